@@ -1,0 +1,1 @@
+"""A small dataflow language for tensor programs."""

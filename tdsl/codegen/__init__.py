@@ -1,0 +1,1 @@
+"""From a fused kernel to source: schedules and the two printers."""

@@ -1,0 +1,1 @@
+"""16-bit floats: where they round, and what that costs."""

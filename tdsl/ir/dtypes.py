@@ -1,0 +1,87 @@
+"""Element types, and the `dtype[sizes]` notation for specs."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`dtype[sizes]` as the user wrote it; a dtype of None admits any float."""
+
+    dtype: DType | None
+    sizes: tuple[Any, ...]
+
+    def __repr__(self) -> str:
+        sizes = ", ".join("..." if size is ... else str(size) for size in self.sizes)
+        return f"{self.dtype or 'floating'}[{sizes}]"
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """There is one instance of each, so `is` compares them."""
+
+    name: str
+    kind: Literal["bool", "int", "float"]
+    numpy: np.dtype[Any]
+    torch: torch.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> builtins.bool:
+        return self.kind == "float"
+
+    @property
+    def is_half(self) -> builtins.bool:
+        """Whether this is a 16-bit storage format, whose arithmetic happens in float32."""
+        return self.is_float and self.itemsize == 2
+
+    def __getitem__(self, sizes: Any) -> Spec:
+        return Spec(self, sizes if isinstance(sizes, tuple) else (sizes,))
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name  # pickle and deepcopy find the module's own instance
+
+
+bool = DType("bool", "bool", np.dtype(np.bool_), torch.bool)
+int8 = DType("int8", "int", np.dtype(np.int8), torch.int8)
+uint8 = DType("uint8", "int", np.dtype(np.uint8), torch.uint8)
+int16 = DType("int16", "int", np.dtype(np.int16), torch.int16)
+int32 = DType("int32", "int", np.dtype(np.int32), torch.int32)
+int64 = DType("int64", "int", np.dtype(np.int64), torch.int64)
+float16 = DType("float16", "float", np.dtype(np.float16), torch.float16)
+bfloat16 = DType("bfloat16", "float", np.dtype(ml_dtypes.bfloat16), torch.bfloat16)
+float32 = DType("float32", "float", np.dtype(np.float32), torch.float32)
+float64 = DType("float64", "float", np.dtype(np.float64), torch.float64)
+
+ALL = (bool, int8, uint8, int16, int32, int64, float16, bfloat16, float32, float64)
+_SPELLINGS: dict[Any, DType] = {key: d for d in ALL for key in (d, d.name, d.torch)}
+
+
+def lookup(spelling: Any) -> DType | None:
+    """The dtype for one of ours, torch's or NumPy's (in either byte order), or for its name."""
+    if isinstance(spelling, DType | str | torch.dtype):
+        return _SPELLINGS.get(spelling)
+    if isinstance(spelling, np.dtype | type):
+        try:
+            return _SPELLINGS.get(np.dtype(spelling).name)
+        except TypeError:
+            return None
+    return None
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype in which arithmetic on `dtype` happens."""
+    return float32 if dtype.is_half else dtype

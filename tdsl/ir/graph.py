@@ -1,0 +1,174 @@
+"""Immutable dataflow graphs, and the one way to rewrite them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tdsl.ir import sizes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import Error, ShapeError
+from tdsl.ir.location import Location, at, here
+from tdsl.ir.sizes import Shape, Size, Sym
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One value. `primitives` has a constructor for each `op`.
+
+    A node is made after its arguments, so `serial` orders any set of nodes topologically.
+    Parameters are hashable: numbers, text, dtypes, sizes, graphs and tuples of these.
+    """
+
+    op: str
+    args: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    params: Mapping[str, Any] = field(default_factory=dict)
+    location: Location = field(default_factory=here)
+    serial: int = field(default_factory=_serials.__next__, init=False)
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self.params[parameter]
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return sizes.product(self.shape)
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    def on(self, *args: Node) -> Node:
+        """The same operation on other arguments."""
+        return replace(self, args=args)
+
+    def map_sizes(self, change: Callable[[Sym], Size]) -> Node:
+        """The node with `change` applied to each symbolic size of its shape, parameters and subgraphs."""
+        params = {name: _map_sizes(value, change) for name, value in self.params.items()}
+        return replace(self, shape=_map_sizes(self.shape, change), params=params)
+
+
+def _map_sizes(value: Any, change: Callable[[Sym], Size]) -> Any:
+    if isinstance(value, Sym):
+        return change(value)
+    if isinstance(value, Graph):
+        return value.map_sizes(change)
+    return tuple(_map_sizes(item, change) for item in value) if isinstance(value, tuple) else value
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`left == right`, or `left <= right`: a fact about sizes that each call must check."""
+
+    left: Size
+    relation: str
+    right: Size
+    message: str
+    location: Location
+    error: type[Error] = ShapeError
+
+    def failure(self, values: Mapping[Sym, int]) -> Error:
+        used = sorted(sizes.symbols(self.left, self.right), key=str)
+        return self.error(
+            self.message,
+            f"this needs {self.left} {self.relation} {self.right}",
+            f"but in this call {', '.join(f'{s} = {values[s]}' for s in used)}",
+            at=self.location,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A closed program: it reads nothing but its inputs and size symbols.
+
+    `effects` are kept although no output needs them: requirements, and loops that hold some.
+    """
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    effects: tuple[Node, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The inputs, then every node that an output or effect needs, in the order of their making."""
+        return (*self.inputs, *ancestors((*self.outputs, *self.effects), stop=set(self.inputs).__contains__))
+
+    @cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        """The nodes that take each node as an argument, once each."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for arg in dict.fromkeys(node.args):
+                users[arg].append(node)
+        return users
+
+    def rewrite(self, rule: Callable[[Node, Node], Node]) -> Graph:
+        """Replaces each node but the inputs, in order, with `rule(old, new)`.
+
+        `new` is `old` on the rewritten arguments. Nodes that the rule makes inherit the location.
+        An effect that is rewritten to a constant is dropped.
+        """
+        done = self.apply(self.inputs, rule)
+        effects = (done[node] for node in self.effects)
+        return replace(
+            self,
+            outputs=tuple(done[node] for node in self.outputs),
+            effects=tuple(dict.fromkeys(node for node in effects if node.op != "const")),
+        )
+
+    def apply(
+        self, args: Sequence[Node], rule: Callable[[Node, Node], Node] = lambda old, new: new
+    ) -> dict[Node, Node]:
+        """Builds the graph again on `args` in place of its inputs; gives each node's counterpart."""
+        done = dict(zip(self.inputs, args, strict=True))
+        for node in self.nodes[len(self.inputs) :]:
+            with at(node.location):
+                done[node] = rule(node, node.on(*(done[arg] for arg in node.args)))
+        return done
+
+    def map_sizes(self, change: Callable[[Sym], Size]) -> Graph:
+        inputs = tuple(node.map_sizes(change) for node in self.inputs)
+        done = self.apply(inputs, lambda old, new: new.map_sizes(change))
+        outputs, effects = (tuple(done[node] for node in nodes) for nodes in (self.outputs, self.effects))
+        return Graph(inputs, outputs, effects, self.conditions)
+
+    def __str__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = []
+        for node in self.nodes:
+            words = [names[arg] for arg in node.args]
+            words += [
+                f"{key}={value!r}" for key, value in node.params.items() if not isinstance(value, Graph)
+            ]
+            lines.append(f"{names[node]}: {node.type} = {node.op}({', '.join(words)})  # {node.location}")
+            for key, value in node.params.items():
+                if isinstance(value, Graph):
+                    lines += [f"  {key}:", *(f"    {line}" for line in str(value).splitlines())]
+        lines += [f"check {c.left} {c.relation} {c.right}  # {c.location}" for c in self.conditions]
+        return "\n".join([*lines, f"return {', '.join(names[node] for node in self.outputs)}"])
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`roots` and all that they need, in order. The search does not enter nodes that `stop` picks."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in seen and not stop(node):
+            seen.add(node)
+            pending += node.args
+    return sorted(seen, key=lambda node: node.serial)

@@ -1,0 +1,314 @@
+"""The primitives. Each has a constructor, which is its type rule, and under it its NumPy meaning.
+
+Constructors trust their callers: the language checks what users write. Sizes that should be equal
+may differ in form (`D` and `768`) where a condition of the graph makes them equal. A meaning gets
+the node, with every size a number, and an array per argument.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.errors import CheckError
+from tdsl.ir.graph import Node
+from tdsl.ir.sizes import Shape, Size
+
+Meaning = Callable[..., Any]
+MEANINGS: dict[str, Meaning] = {}
+
+#: Primitives that only say where in their argument each element is.
+VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "pad"})
+#: For each kind of reduction, the elementwise operation that it repeats.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+
+
+def meaning(*ops: str) -> Callable[[Meaning], Meaning]:
+    def register(function: Meaning) -> Meaning:
+        MEANINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def _with(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def parameter(name: str, shape: Shape, dtype: DType, by_value: bool = False) -> Node:
+    """An input of a graph. One `by_value` is a 0-d float64 or int64 that arrives as a Python number."""
+    return Node("input", (), shape, dtype, {"name": name, "by_value": by_value})
+
+
+def const(value: bool | float, shape: Shape, dtype: DType) -> Node:
+    """`value` everywhere. A float is kept as written, and rounds to the dtype of the arithmetic."""
+    number = {"bool": bool, "int": int, "float": float}[dtype.kind](value)
+    return Node("const", (), shape, dtype, {"value": number})
+
+
+@meaning("const")
+def _const(node: Node) -> Any:
+    return np.broadcast_to(node["value"], _numbers(node.shape))
+
+
+def iota(length: Size) -> Node:
+    return Node("iota", (), (length,), dtypes.int64)
+
+
+@meaning("iota")
+def _iota(node: Node) -> Any:
+    return np.arange(*_numbers(node.shape))
+
+
+def size_value(size: Size) -> Node:
+    """A size as a 0-d int64."""
+    if isinstance(size, int):
+        return const(size, (), dtypes.int64)
+    return Node("size", (), (), dtypes.int64, {"size": size})
+
+
+@meaning("size")
+def _size(node: Node) -> Any:
+    return node["size"]
+
+
+def elementwise(op: str, *args: Node) -> Node:
+    dtype = dtypes.bool if ELEMENTWISE[op].compares else args[-1].dtype
+    return Node(op, args, args[0].shape, dtype)
+
+
+@meaning(*ELEMENTWISE)
+def _elementwise(node: Node, *args: np.ndarray) -> Any:
+    return ELEMENTWISE[node.op].meaning(*args)
+
+
+def convert(x: Node, dtype: DType) -> Node:
+    """Promotion: a change of dtype that, until the graph is widened, does not round."""
+    return x if x.dtype is dtype else Node("convert", (x,), x.shape, dtype)
+
+
+@meaning("convert")
+def _convert(node: Node, x: np.ndarray) -> Any:
+    return x
+
+
+def astype(x: Node, dtype: DType) -> Node:
+    """A change of dtype that always rounds."""
+    return Node("astype", (x,), x.shape, dtype)
+
+
+@meaning("astype")
+def _astype(node: Node, x: np.ndarray) -> Any:
+    return x.astype(node.dtype.numpy)
+
+
+def bitcast(x: Node, dtype: DType) -> Node:
+    """The bits of a float as the signed integer of its width, or the other way."""
+    return Node("bitcast", (x,), x.shape, dtype)
+
+
+@meaning("bitcast")
+def _bitcast(node: Node, x: np.ndarray) -> Any:
+    return x.astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
+
+
+def reshape(x: Node, shape: Sequence[Size]) -> Node:
+    return x if x.shape == tuple(shape) else Node("reshape", (x,), tuple(shape), x.dtype)
+
+
+@meaning("reshape")
+def _reshape(node: Node, x: np.ndarray) -> Any:
+    return x.reshape(_numbers(node.shape))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    if list(order) == list(range(x.ndim)):
+        return x
+    return Node("permute", (x,), tuple(x.shape[axis] for axis in order), x.dtype, {"order": tuple(order)})
+
+
+@meaning("permute")
+def _permute(node: Node, x: np.ndarray) -> Any:
+    return x.transpose(node["order"])
+
+
+def broadcast(x: Node, shape: Sequence[Size]) -> Node:
+    """Adds leading axes, and stretches those whose size is the literal 1."""
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    stretched = tuple(new if old == 1 else old for old, new in zip(x.shape, shape))
+    return x if x.shape == stretched else Node("broadcast", (x,), stretched, x.dtype)
+
+
+@meaning("broadcast")
+def _broadcast(node: Node, x: np.ndarray) -> Any:
+    return np.broadcast_to(x, _numbers(node.shape))
+
+
+def slice_axis(x: Node, axis: int, start: Size, size: Size, step: Size = 1, skew: Size = 0) -> Node:
+    """out[…, i, …, k] = x[…, start + i*step + k*skew, …, k], which must exist; k is the last axis."""
+    if (start, size, step, skew) == (0, x.shape[axis], 1, 0):
+        return x
+    params = {"axis": axis, "start": start, "step": step, "skew": skew}
+    return Node("slice", (x,), _with(x.shape, axis, size), x.dtype, params)
+
+
+def _positions(node: Node, shape: Sequence[int]) -> list[np.ndarray]:
+    """For each index in `shape`, the index that a slice reads or a pad writes."""
+    index = list(np.indices(shape, sparse=True))
+    index[node["axis"]] = node["start"] + index[node["axis"]] * node["step"] + index[-1] * node["skew"]
+    return index
+
+
+@meaning("slice")
+def _slice(node: Node, x: np.ndarray) -> Any:
+    return x[tuple(_positions(node, _numbers(node.shape)))]
+
+
+def pad_axis(
+    x: Node, axis: int, start: Size, size: Size, step: Size = 1, skew: Size = 0, fill: float = 0
+) -> Node:
+    """The transpose of a slice: out[…, start + i*step + k*skew, …, k] = x[…, i, …, k], `fill` elsewhere.
+
+    Elements that land outside `size` are dropped. A symbolic step is positive.
+    """
+    if (start, size, step, skew) == (0, x.shape[axis], 1, 0):
+        return x
+    params = {"axis": axis, "start": start, "step": step, "skew": skew}
+    filled = const(fill, (), x.dtype).params
+    return Node("pad", (x,), _with(x.shape, axis, size), x.dtype, {**params, **filled})
+
+
+@meaning("pad")
+def _pad(node: Node, x: np.ndarray) -> Any:
+    out = np.full(_numbers(node.shape), node["value"], x.dtype)
+    index = np.broadcast_arrays(*_positions(node, x.shape))
+    lands = (index[node["axis"]] >= 0) & (index[node["axis"]] < node.shape[node["axis"]])
+    out[tuple(i[lands] for i in index)] = x[lands]
+    return out
+
+
+def window(x: Node, axis: int, count: Size, width: Size, stride: Size = 1, dilation: Size = 1) -> Node:
+    """out[…, i, …, k] = x[…, i*stride + k*dilation, …]: `count` windows, each along a new last axis."""
+    repeated = broadcast(reshape(x, (*x.shape, 1)), (*x.shape, width))
+    return slice_axis(repeated, axis, 0, count, stride, dilation)
+
+
+def gather(x: Node, axes: Sequence[int], indices: Sequence[Node]) -> Node:
+    """out[s…, r…] = x at indices[j][s…] on axes[j], and at r… on its other axes.
+
+    The indices are int64 and have one shape. One that is out of range, or negative, reads 0.
+    """
+    rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return Node("gather", (x, *indices), (*indices[0].shape, *rest), x.dtype, {"axes": tuple(axes)})
+
+
+def _indexed(node: Node, x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, Any, Any]:
+    """`x` with the indexed axes first, where the indices are in range, and those indices."""
+    moved = np.moveaxis(x, node["axes"], range(len(indices)))
+    inside = np.logical_and.reduce([(i >= 0) & (i < n) for i, n in zip(indices, moved.shape)])
+    return moved, inside, tuple(i[inside] for i in indices)
+
+
+@meaning("gather")
+def _gather(node: Node, x: np.ndarray, *indices: np.ndarray) -> Any:
+    moved, inside, index = _indexed(node, x, indices)
+    out = np.zeros(_numbers(node.shape), x.dtype)
+    out[inside] = moved[index]
+    return out
+
+
+def scatter(
+    x: Node, updates: Node, axes: Sequence[int], indices: Sequence[Node], mode: str, unique: bool
+) -> Node:
+    """`x` with `updates` "set" at or "add"ed to the places that a gather would read.
+
+    Updates out of range are dropped. `unique` promises that no place is named twice.
+    """
+    params = {"axes": tuple(axes), "mode": mode, "unique": unique}
+    return Node("scatter", (x, updates, *indices), x.shape, x.dtype, params)
+
+
+@meaning("scatter")
+def _scatter(node: Node, x: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> Any:
+    out = x.copy()
+    moved, inside, index = _indexed(node, out, indices)
+    if node["mode"] == "add":
+        np.add.at(moved, index, updates[inside])
+    else:
+        moved[index] = updates[inside]
+    return out
+
+
+def identity_of(kind: str, dtype: DType) -> bool | float:
+    """What a reduction of nothing gives."""
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if dtype.kind == "int":
+        return int(np.iinfo(dtype.numpy).min if kind == "max" else np.iinfo(dtype.numpy).max)
+    return kind == "min" if dtype.kind == "bool" else -math.inf if kind == "max" else math.inf
+
+
+def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
+    """The "sum", "prod", "max" or "min" over `axes`, which go. Only the last two take bool."""
+    if not axes:
+        return x
+    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+    return Node("reduce", (x,), shape, x.dtype, {"kind": kind, "axes": tuple(sorted(axes))})
+
+
+@meaning("reduce")
+def _reduce(node: Node, x: np.ndarray) -> Any:
+    combine: Any = ELEMENTWISE[COMBINERS[node["kind"]]].meaning
+    return combine.reduce(x, node["axes"], x.dtype, initial=identity_of(node["kind"], node.dtype))
+
+
+def cumulate(kind: str, x: Node, axis: int) -> Node:
+    """The running "sum" or "prod" along `axis`, each element included in its own."""
+    return Node("cumulate", (x,), x.shape, x.dtype, {"kind": kind, "axis": axis})
+
+
+@meaning("cumulate")
+def _cumulate(node: Node, x: np.ndarray) -> Any:
+    return (np.cumsum if node["kind"] == "sum" else np.cumprod)(x, node["axis"], x.dtype)
+
+
+def contract(a: Node, b: Node, batch: int, inner: int) -> Node:
+    """out[b…, m…, n…] = sum over k… of a[b…, m…, k…] * b[b…, k…, n…], for numbers of one dtype.
+
+    `batch` counts the axes b… and `inner` the axes k…. Once the graph is widened, 16-bit operands
+    have a float32 result.
+    """
+    shape = (*a.shape[: a.ndim - inner], *b.shape[batch + inner :])
+    return Node("contract", (a, b), shape, a.dtype, {"batch": batch, "inner": inner})
+
+
+@meaning("contract")
+def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
+    batch, inner = node["batch"], node["inner"]
+    count, k = math.prod(a.shape[:batch]), math.prod(a.shape[a.ndim - inner :])
+    m, n = math.prod(a.shape[batch : a.ndim - inner]), math.prod(b.shape[batch + inner :])
+    if a.dtype.itemsize == 2 and node.dtype.is_float:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    return (a.reshape(count, m, k) @ b.reshape(count, k, n)).reshape(_numbers(node.shape))
+
+
+def require(condition: Node, message: str) -> Node:
+    """An effect that fails the call with a `CheckError` unless `condition` holds everywhere."""
+    return Node("require", (condition,), condition.shape, dtypes.bool, {"message": message})
+
+
+@meaning("require")
+def _require(node: Node, condition: np.ndarray) -> Any:
+    if not condition.all():
+        raise CheckError(node["message"], at=node.location)
+    return condition
+
+
+def _numbers(shape: Shape) -> tuple[int, ...]:
+    return tuple(size for size in shape if isinstance(size, int))

@@ -1,0 +1,1 @@
+"""What users write: tensors, operations and transformations."""

@@ -1,0 +1,201 @@
+"""The tile program: what a schedule makes, and all that a printer knows.
+
+A launch runs one program per tile of its grid axes, in any order. Within a program every axis has
+a current tile: a grid axis has the program's own, a looped axis its iteration's, and any other
+axis is *whole*, with one tile that covers it. A value holds one element for each position in the
+tiles of its `axes`, and values broadcast against each other by axis.
+
+The last tile of an axis may stick out past its extent. Loads, stores, reductions, prefixes and dots
+ignore that tail; other values may hold anything there.
+
+Values are pure and are not listed anywhere: a printer emits one when a statement first needs it,
+in the innermost open loop whose axis is in its `scope`. Stores that follow one another in a body
+happen after all of them have read their operands, so a kernel may update a buffer in place.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from tdsl.ir import sizes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.location import Location
+from tdsl.ir.sizes import Size, Sym
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """`name` is an identifier of our own making. A value's axes are sorted by `order`.
+
+    On a GPU `tile` is a power of two. An axis whose tile is 1 is a scalar, and is never whole.
+    """
+
+    name: str
+    extent: Size
+    tile: int
+    order: int
+
+    @cached_property
+    def index(self) -> Sym:
+        """The position along the whole axis."""
+        return sizes.symbol(self.name, 0, self.extent - 1, "index")
+
+    @cached_property
+    def start(self) -> Sym:
+        """The position at which the current tile begins, a multiple of `tile`."""
+        return (
+            self.index if self.tile == 1 else sizes.symbol(f"{self.name}_start", 0, self.extent - 1, "index")
+        )
+
+    @property
+    def has_tail(self) -> bool:
+        return self.extent == 0 or sizes.exact_quotient(self.extent, self.tile) is None
+
+    @property
+    def tiles(self) -> Size:
+        return sizes.ceildiv(self.extent, self.tile)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`size` contiguous elements, or a float64 or int64 passed `by_value`. `name` is any user text."""
+
+    name: str
+    dtype: DType
+    size: Size
+    by_value: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    """
+    op        args              param
+    const                       the number
+    index     gathered ints     (expression, a symbol for each arg): an integer over sizes and axes
+    test      gathered ints     the same; a bool that says whether the expression is >= 0
+    scalar                      the by-value Buffer
+    load      offset[, valid]   the Buffer; the offset is an `index`; 0 where not valid
+    convert   x                 rounds to nearest even; a float to an int truncates
+    bitcast   x
+    (an elementwise op)         never on 16-bit floats, but for `where`
+    reduce    x                 (kind, axes); x is broadcast to any of these that it lacks
+    prefix    x                 (kind, axis): the inclusive running sum or product within the tile
+    dot       a, b, acc         (m, k, n): acc + the sum over k of a * b; a varies over at most m
+                                and k, b over k and n; 16-bit operands have a float32 acc
+    carry                       a loop's variable, as the iteration begins
+    result                      (loop, position): that variable after the loop
+
+    An `index` is an int64, which a launch that is not `wide` may compute in 32 bits.
+    """
+
+    op: str
+    args: tuple[Value, ...]
+    dtype: DType
+    axes: tuple[Axis, ...]  # those with a tile above 1 along which it varies
+    scope: frozenset[Axis]  # every axis whose current tile it depends on
+    param: Any
+    location: Location | None
+    serial: int = field(default_factory=_serials.__next__, init=False)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}[{', '.join(axis.name for axis in self.axes)}]>"
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Writes once for each position of `axes`, which include those of its operands.
+
+    With "set" no two writes of a launch name one place. With "race" they may, and any one wins.
+    With "add" they may, and all are added.
+    """
+
+    buffer: Buffer
+    offset: Value
+    value: Value
+    valid: Value | None
+    axes: tuple[Axis, ...]
+    mode: Literal["set", "race", "add"]
+    location: Location | None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.offset, self.value) if self.valid is None else (self.offset, self.value, self.valid)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Visits in order the tiles of `axis` that start in `lo <= start < hi`; `lo` is a tile's start.
+
+    The bounds are expressions over sizes and the `start` of other axes. Each carry begins as its
+    init and becomes its update, all at once, after the body; both are broadcast to the carry's axes.
+    A loop with a body is a statement; one without is emitted when a `result` of it is first needed.
+    """
+
+    axis: Axis
+    lo: Size
+    hi: Size
+    carries: tuple[Value, ...] = ()
+    inits: tuple[Value, ...] = ()
+    updates: tuple[Value, ...] = ()
+    body: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Makes what the program has stored visible to its own later loads."""
+
+
+Statement: TypeAlias = Store | Loop | Barrier
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel launch. Its arguments are `buffers`, then `symbols`."""
+
+    name: str
+    grid: tuple[Axis, ...]  # flat: the last axis varies fastest from one program to the next
+    axes: tuple[Axis, ...]  # all of them
+    buffers: tuple[Buffer, ...]
+    symbols: tuple[Sym, ...]
+    body: tuple[Statement, ...]
+    wide: bool = False  # index arithmetic needs 64 bits
+    tf32: bool = False
+    #: For a GPU: "warps", "stages", and "group", the number of tiles of the last grid axis but one
+    #: that neighbouring programs cover before they move along the last.
+    options: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def programs(self) -> Size:
+        return sizes.product(axis.tiles for axis in self.grid)
+
+    @cached_property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(item for item in walk(self.body) if isinstance(item, Store))
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        return tuple(item for item in walk(self.body) if isinstance(item, Value))
+
+
+def walk(roots: Sequence[Statement | Value]) -> Iterator[Statement | Value]:
+    """Everything that `roots` hold or need, once each."""
+    seen: set[int] = set()
+    pending = list(reversed(roots))
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        yield item
+        if isinstance(item, Value):
+            pending += (item.param[0],) if item.op == "result" else item.args[::-1]
+        elif isinstance(item, Store):
+            pending += item.operands[::-1]
+        elif isinstance(item, Loop):
+            pending += (*item.inits, *item.body, *item.updates)[::-1]

@@ -1,0 +1,1 @@
+"""`jit`: from a Python function and its arguments to a compiled program, and back to torch or NumPy."""

@@ -1,0 +1,92 @@
+"""Brings the caller's tensors and arrays to the form that compiled programs take, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import DTypeError, TraceError
+from tdsl.ir.location import here
+from tdsl.lang import operands
+
+CPU = torch.device("cpu")
+#: Kernels for a GPU assume that every tensor starts on a multiple of this many bytes.
+ALIGNMENT = 16
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory where torch can, else copies it."""
+    array = np.require(array, array.dtype.newbyteorder("="), "CAWE")
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):  # on an axis of size 1
+        array = array.copy()
+    if array.dtype == dtypes.bfloat16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """A tensor, an array or a number as an array."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(dtypes.bfloat16.numpy)
+    return value.numpy(force=True)
+
+
+def dense(value: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
+    """A contiguous, aligned tensor on `device`: the value itself if it is one."""
+    tensor = to_torch(value) if isinstance(value, np.ndarray) else value
+    tensor = tensor.to(device).resolve_neg().contiguous()
+    return tensor if device.type == "cpu" else aligned(tensor)
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def integer(value: Any, name: str, dtype: DType) -> int:
+    """A run-time int argument, checked to fit the dtype of its spec."""
+    if not operands.holds(dtype, value):
+        raise DTypeError(f"argument {name} is {value}, which does not fit in {dtype}", at=here())
+    return int(value)
+
+
+def goes_anywhere(value: Any) -> bool:
+    """Whether this is a random key or a 0-d CPU tensor."""
+    if tuple(value.shape) == (2,) and dtypes.lookup(value.dtype) is dtypes.int64:
+        return True
+    return value.ndim == 0 and device_of(value) == CPU
+
+
+def device_of(value: Any) -> torch.device:
+    return value.device if isinstance(value, torch.Tensor) else CPU
+
+
+def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
+    """The device on which a call with these tensors and arrays runs."""
+    devices = {device_of(value): name for name, value in reversed(named) if not goes_anywhere(value)}
+    if len(devices) > 1:
+        places = [f"{name} is on {device}" for device, name in reversed(devices.items())]
+        raise TraceError(
+            "the tensors are on different devices", *places, "Move them with .to(device).", at=here()
+        )
+    loose = sorted((device_of(value) for _, value in named), key=CPU.__eq__)
+    return next(iter([*devices, *loose, torch.get_default_device()]))
+
+
+def overlapping(tensors: Sequence[Any]) -> set[int]:
+    """The positions of the contiguous tensors that share memory with another."""
+    spans = sorted((x.data_ptr(), x.nbytes, i) for i, x in enumerate(tensors) if isinstance(x, torch.Tensor))
+    shared: set[int] = set()
+    end, owner = 0, -1
+    for start, length, i in spans:
+        if length and start < end:
+            shared |= {i, owner}
+        if start + length > end:
+            end, owner = start + length, i
+    return shared

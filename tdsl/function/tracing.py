@@ -1,0 +1,240 @@
+"""Turns a call's arguments into a key and, once for each key, the function into a graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tdsl.function import arrays
+from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.location import at, here
+from tdsl.ir.reference import Evaluator
+from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.lang import operands, pytree, specs, trace
+from tdsl.lang.dims import Dim, resolve, wrap
+from tdsl.lang.specs import Leaf, Pattern
+from tdsl.lang.tensor import Tensor
+from tdsl.passes.gradients import expand_gradients
+
+Array = torch.Tensor | np.ndarray
+
+
+class Kind(NamedTuple):
+    """What a trace depends on in one argument."""
+
+    #: "tensor"; "number", passed at run time; "size", an int bound to a name; or "static".
+    role: str
+    dtype: DType | None = None
+    #: A static value with its type; or a tensor's shape, or only its rank if it has a spec.
+    detail: Hashable = None
+
+
+def classify(leaf: Leaf, value: Any, static_floats: bool) -> tuple[Kind, Shape | None]:
+    """An argument's kind, and the shape that its spec must match."""
+    if isinstance(value, Tensor):
+        trace.current()
+    if isinstance(leaf.spec, Dim):
+        specs.check_int(leaf, value)
+        return Kind("size"), (value.size if isinstance(value, Dim) else int(value),)
+    if isinstance(value, Array | Spec):
+        dtype, shape = _tensor_type(leaf, value)
+        specs.check_dtype(leaf, dtype)
+        return (
+            (Kind("tensor", dtype, shape), None)
+            if leaf.spec is None
+            else (Kind("tensor", dtype, len(shape)), shape)
+        )
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if leaf.spec is not None:
+        if not isinstance(value, operands.Number):
+            raise DTypeError(
+                f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}", at=here()
+            )
+        return Kind("number", specs.scalar_dtype(leaf, operands.kind_of(value))), ()
+    if isinstance(value, float) and not static_floats:
+        return Kind("number"), None
+    try:
+        hash(value)
+    except TypeError:
+        raise TraceError(
+            f"argument {leaf.name} is a {type(value).__name__}, which is not a tensor and not hashable",
+            "Pass tensors, numbers and hashable values, in tuples, lists, dicts, NamedTuples or dataclasses.",
+            at=here(),
+        ) from None
+    return Kind("static", None, (type(value), repr(value) if isinstance(value, float) else value)), None
+
+
+def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
+    if isinstance(value, Spec):
+        if value.dtype is None or any(size is ... for size in value.sizes):
+            raise DTypeError(
+                f"{value} cannot stand for argument {leaf.name}: give its dtype and every axis", at=here()
+            )
+        return value.dtype, tuple(
+            _in_graph(size.size) if isinstance(size, Dim) else operands.to_length(size)
+            for size in value.sizes
+        )
+    if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
+        raise DTypeError(f"argument {leaf.name} is not a dense tensor", "Pass x.to_dense().", at=here())
+    return operands.to_dtype(value.dtype), tuple(value.shape)
+
+
+def _in_graph(size: Size) -> Size:
+    """`size` over a graph's symbols in place of declared names."""
+    return sizes.substitute(size, {s: sizes.symbol(s.name, *s.range) for s in sizes.symbols(size)})
+
+
+@dataclass(eq=False)
+class Traced:
+    """One trace of a function. The graph's inputs are the arguments at `positions`, then the captures."""
+
+    graph: Graph
+    leaves: Sequence[Leaf]
+    kinds: Sequence[Kind]
+    positions: tuple[int, ...]
+    captures: tuple[trace.Capture, ...]
+    pattern: Pattern
+    #: The graph's symbol for each declared name.
+    symbols: Mapping[Sym, Sym]
+    structure: pytree.Structure
+    #: For each leaf of the result, `Tensor` where it is the graph's next output, else a size or a constant.
+    results: Sequence[Any]
+    #: What has been compiled from the graph, by whatever tells the versions apart.
+    programs: dict[Hashable, Any] = field(default_factory=dict)
+
+    def is_stale(self) -> bool:
+        """Whether a captured tensor no longer has the type that was traced."""
+        return any(
+            tuple(value.shape) != node.shape or dtypes.lookup(value.dtype) is not node.dtype
+            for value, node, _ in self.captures
+        )
+
+    def sizes(self, shapes: Sequence[Shape | None]) -> dict[Sym, int]:
+        """The graph's sizes for arguments of these shapes; those of symbolic stand-ins are left out."""
+        values = self.pattern.match(shapes)
+        return {self.symbols[name]: value for name, value in values.items() if isinstance(value, int)}
+
+    def packer(self, known: Mapping[Sym, int]) -> Callable[[Sequence[Any]], Any]:
+        """A function from the graph's outputs to what the user's function returns."""
+        results = [sizes.evaluate(x.size, known) if isinstance(x, Dim) else x for x in self.results]
+
+        def pack(outputs: Sequence[Any]) -> Any:
+            rest = iter(outputs)
+            return pytree.unflatten(self.structure, [next(rest) if x is Tensor else x for x in results])
+
+        return operator.itemgetter(0) if self.structure is None and results[0] is Tensor else pack
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One call's arguments, checked and matched with their trace."""
+
+    traced: Traced
+    #: The leaves of the arguments.
+    values: Sequence[Any]
+    sizes: Mapping[Sym, int]
+
+    def inputs(self) -> list[Any]:
+        """A tensor, an array or a number for each input of the graph."""
+        inputs = [self.values[i] for i in self.traced.positions]
+        if any(isinstance(x, Spec | Dim) for x in self.values):
+            raise TraceError(
+                "a call needs real tensors and numbers; only trace and lower take specs", at=here()
+            )
+        return inputs + [capture.value for capture in self.traced.captures]
+
+    def device(self) -> torch.device:
+        """Where the call runs. Captured NumPy arrays go anywhere."""
+        named = [
+            (f"argument {leaf.name}", x)
+            for leaf, x in zip(self.traced.leaves, self.values)
+            if isinstance(x, Array)
+        ]
+        named += [
+            (f"the tensor captured at {node.location}", value)
+            for value, node, _ in self.traced.captures
+            if isinstance(value, torch.Tensor)
+        ]
+        return arrays.common_device(named)
+
+    def gives_numpy(self) -> bool:
+        """Whether the arguments are NumPy arrays, but for keys and 0-d tensors."""
+        return any(isinstance(x, np.ndarray) for x in self.values) and all(
+            arrays.goes_anywhere(x) and not x.requires_grad
+            for x in self.values
+            if isinstance(x, torch.Tensor)
+        )
+
+    def reference(self) -> Any:
+        """What the function returns, by NumPy in float64."""
+        graph = self.traced.graph
+        for condition in graph.conditions:
+            left, right = (sizes.evaluate(side, self.sizes) for side in (condition.left, condition.right))
+            if left > right or (left < right and condition.relation == "=="):
+                raise condition.failure(self.sizes)
+        outputs = Evaluator(self.sizes)(expand_gradients(graph), [arrays.to_numpy(x) for x in self.inputs()])
+        return self.traced.packer(self.sizes)([np.array(x) for x in outputs])
+
+
+def trace_call(
+    function: Callable[..., Any],
+    structure: pytree.Structure,
+    leaves: Sequence[Leaf],
+    values: Sequence[Any],
+    kinds: Sequence[Kind],
+    shapes: Sequence[Shape | None],
+    autocast: DType | None,
+) -> Traced:
+    """Runs `function` on stand-ins for `values`."""
+    pattern = Pattern(leaves, shapes)
+    pattern.match(shapes)
+    by_name: dict[str, Sym] = {}
+    symbols = {
+        name: by_name.setdefault(name.name, sizes.symbol(name.name, *name.range)) for name in pattern.names
+    }
+    inputs: dict[int, Node] = {}
+    arguments = list(values)
+    with trace.tracing(trace.Trace(autocast, by_name)) as running, at(None):
+        for i, (leaf, kind) in enumerate(zip(leaves, kinds)):
+            shape: Any = tuple(sizes.substitute(size, symbols) for size in pattern.shapes.get(i, ()))
+            if kind.role == "size":
+                arguments[i] = wrap(shape[0])
+            elif kind.role == "tensor":
+                assert kind.dtype is not None
+                inputs[i] = prims.parameter(leaf.name, shape if leaf.spec else kind.detail, kind.dtype)
+                arguments[i] = Tensor(inputs[i])
+            elif kind.role == "number":
+                wide = dtypes.float64 if kind.dtype is None or kind.dtype.is_float else dtypes.int64
+                inputs[i] = prims.parameter(leaf.name, (), wide, by_value=True)
+                arguments[i] = Tensor(prims.convert(inputs[i], kind.dtype or wide), weak=kind.dtype is None)
+        args, kwargs = pytree.unflatten(structure, arguments)
+        returned, result_structure = pytree.flatten(function(*args, **kwargs))
+        outputs = [operands.as_node(x) for x in returned if isinstance(x, Tensor | Array)]
+        results = [
+            Tensor if isinstance(x, Tensor | Array) else wrap(resolve(x.size)) if isinstance(x, Dim) else x
+            for x in returned
+        ]
+        graph = running.close(list(inputs.values()), outputs)
+    for node in outputs:
+        if control.is_runtime(*node.shape):
+            raise ShapeError(
+                f"the result {node.type} has a size that is only known at run time",
+                "Write it into a tensor of fixed size with .at[:n].set, and return n beside that.",
+                at=node.location,
+            )
+    if any(isinstance(x, Dim) and control.is_runtime(x.size) for x in results):
+        raise ShapeError(
+            "a size that is only known at run time is returned", "Return tdsl.asarray(size).", at=here()
+        )
+    captures = tuple(running.captures.values())
+    return Traced(graph, leaves, kinds, tuple(inputs), captures, pattern, symbols, result_structure, results)

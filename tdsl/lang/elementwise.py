@@ -1,0 +1,292 @@
+"""The elementwise functions, with promotion and broadcasting."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tdsl.ir import dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.errors import DTypeError
+from tdsl.ir.location import here
+from tdsl.lang import operands, trace
+from tdsl.lang.dims import Dim, wrap
+from tdsl.lang.operands import Number, as_node, is_weak, kind_of, operand, to_dtype, to_size
+from tdsl.lang.tensor import Tensor
+from tdsl.lang.trace import operation
+
+#: What arithmetic means when every operand is a bool, as in torch.
+_ON_BOOLS = {"add": "or", "mul": "and"}
+_BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
+
+
+def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
+    """The dtype in which `op` works on these values."""
+    rule = ELEMENTWISE[op]
+    dtype = operands.common_dtype(values)
+    if rule.kinds == ("float",) and not dtype.is_float:
+        dtype = dtypes.float32
+    if rule.compares and dtype.kind != "float":
+        narrow = dtype.kind in rule.kinds and all(
+            not x.weak if isinstance(x, Tensor) else operands.holds(dtype, x) for x in values
+        )
+        dtype = dtype if narrow else dtypes.int64
+    if dtype.kind not in rule.kinds:
+        given = " and ".join(str(x.dtype) if isinstance(x, Tensor) else repr(x) for x in values)
+        advice = "Use ~, ^ or astype." if dtype.kind == "bool" else "Use astype first."
+        raise DTypeError(f"{name} takes {' or '.join(rule.kinds)} tensors, not {given}", advice, at=here())
+    return dtypes.float64 if dtype.is_float and all(map(is_weak, values)) else dtype
+
+
+def _as_compared(value: Tensor | Number) -> Tensor | Number:
+    """A Python float as a float32 kernel sees it, so that the float64 reference compares alike."""
+    if not is_weak(value) or kind_of(value) != "float":
+        return value
+    if isinstance(value, Tensor):
+        return Tensor(prims.astype(value.node, dtypes.float32))
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
+
+
+def apply(op: str, *args: Any, name: str = "") -> Tensor:
+    """The primitive `op` on promoted, broadcast operands. `name` is what users call it."""
+    values = [operand(arg) for arg in args]
+    condition = [values.pop(0)] if op == "where" else []
+    if op in _ON_BOOLS and all(kind_of(value) == "bool" for value in values):
+        op = _ON_BOOLS[op]
+    dtype = _dtype_for(op, name or op, values)
+    given = [value.node for value in (*condition, *values) if isinstance(value, Tensor)]
+    shape = operands.broadcast_shapes([node.shape for node in given], name or op, given)
+    weak = not shape and all(map(is_weak, values))
+    if dtype.is_float and shape and all(map(is_weak, values)):
+        dtype = dtypes.float32
+    if ELEMENTWISE[op].compares and dtype.is_float and dtype is not dtypes.float64:
+        values = [_as_compared(value) for value in values]
+    nodes = [operands.converted(value, dtypes.bool, shape) for value in condition]
+    nodes += [operands.converted(value, dtype, shape) for value in values]
+    result = prims.elementwise(op, *(operands.spread(node, shape) for node in nodes))
+    return Tensor(result, weak and result.dtype.kind != "bool")
+
+
+def _named(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Elementwise `{name}`."
+    return operation(function)
+
+
+def _unary(name: str, op: str = "") -> Callable[..., Tensor]:
+    return _named(name, lambda x, /: apply(op or name, x, name=name))
+
+
+def _binary(name: str, op: str = "") -> Callable[..., Tensor]:
+    return _named(name, lambda x1, x2, /: apply(op or name, x1, x2, name=name))
+
+
+def _rounding(name: str) -> Callable[..., Tensor]:
+    return _named(name, lambda x, /: apply(name, x) if _is_float(x) else _tensor(x))
+
+
+def _logical(name: str, op: str) -> Callable[..., Tensor]:
+    return _named(name, lambda x1, x2, /: apply(op, truth(x1), truth(x2), name=name))
+
+
+def _is_float(*values: Any) -> bool:
+    return any(kind_of(operand(value)) == "float" for value in values)
+
+
+def _tensor(value: Any) -> Tensor:
+    """A tensor, which is weak if `value` is a Python number."""
+    value = operand(value)
+    if isinstance(value, Tensor):
+        return value
+    dtype = {"bool": dtypes.bool, "int": dtypes.int64, "float": dtypes.float64}[kind_of(value)]
+    return Tensor(operands.converted(value, dtype), weak=dtype is not dtypes.bool)
+
+
+def truth(x: Any) -> Tensor:
+    x = _tensor(x)
+    return x if x.dtype is dtypes.bool else x != 0
+
+
+sqrt, rsqrt, exp, expm1, log, log1p = map(_unary, ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+abs, erf, sigmoid = map(_unary, ("abs", "erf", "sigmoid"))
+floor, ceil, round = map(_rounding, ("floor", "ceil", "round"))
+add, atan2, hypot, copysign = map(_binary, ("add", "atan2", "hypot", "copysign"))
+negative = _unary("negative", "neg")
+subtract = _binary("subtract", "sub")
+multiply = _binary("multiply", "mul")
+divide = _binary("divide", "div")
+equal = _binary("equal", "eq")
+not_equal = _binary("not_equal", "ne")
+less = _binary("less", "lt")
+less_equal = _binary("less_equal", "le")
+greater = _named("greater", lambda x1, x2, /: apply("lt", x2, x1, name="greater"))
+greater_equal = _named("greater_equal", lambda x1, x2, /: apply("le", x2, x1, name="greater_equal"))
+bitwise_invert = _unary("bitwise_invert", "not")
+bitwise_and = _binary("bitwise_and", "and")
+bitwise_or = _binary("bitwise_or", "or")
+bitwise_xor = _binary("bitwise_xor", "xor")
+bitwise_left_shift = _binary("bitwise_left_shift", "shl")
+bitwise_right_shift = _binary("bitwise_right_shift", "shr")
+logical_and = _logical("logical_and", "and")
+logical_or = _logical("logical_or", "or")
+logical_xor = _logical("logical_xor", "xor")
+logical_not = _named("logical_not", lambda x, /: ~truth(x))
+positive, real, conj = (_named(name, lambda x, /: _tensor(x)) for name in ("positive", "real", "conj"))
+square = _named("square", lambda x, /: multiply(x, x))
+reciprocal = _named("reciprocal", lambda x, /: divide(1, x))
+log2 = _named("log2", lambda x, /: log(x) / math.log(2))
+log10 = _named("log10", lambda x, /: log(x) / math.log(10))
+isnan = _named("isnan", lambda x, /: not_equal(x, x))
+isinf = _named("isinf", lambda x, /: abs(x) == math.inf if _is_float(x) else not_equal(x, x))
+isfinite = _named("isfinite", lambda x, /: abs(x) < math.inf if _is_float(x) else equal(x, x))
+signbit = _named("signbit", lambda x, /: copysign(1.0, x) < 0)
+
+
+def _extreme(op: str, of_sizes: Callable[[Any, Any], Any], x1: Any, x2: Any) -> Any:
+    if any(isinstance(x, Dim) for x in (x1, x2)) and all(isinstance(x, Dim | int) for x in (x1, x2)):
+        return wrap(of_sizes(to_size(x1), to_size(x2)))
+    return apply(op, x1, x2)
+
+
+@operation
+def maximum(x1: Any, x2: Any, /) -> Tensor:
+    """The greater of each pair, or NaN. Of two sizes it gives a size."""
+    return _extreme("maximum", sizes.maximum, x1, x2)
+
+
+@operation
+def minimum(x1: Any, x2: Any, /) -> Tensor:
+    """The lesser of each pair, or NaN. Of two sizes it gives a size."""
+    return _extreme("minimum", sizes.minimum, x1, x2)
+
+
+@operation
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """`x1` where `condition` holds, else `x2`."""
+    return apply("where", truth(condition), x1, x2)
+
+
+@operation
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """`x` held within the bounds. At a bound the gradient is all `x`'s, as in torch."""
+    x = _tensor(x)
+    for bound, outside in ((min, less), (max, greater)):
+        if bound is not None:
+            number = operand(bound)
+            if isinstance(number, Tensor) or math.isnan(number):
+                x = where(outside(x, number) | isnan(number), number, x)
+            elif (
+                not isinstance(number, int)
+                or operands.holds(x.dtype, number)
+                or (number > 0) == (outside is less)
+            ):
+                x = where(outside(x, number), number, x)
+    return x
+
+
+@operation
+def sign(x: Any, /) -> Tensor:
+    """-1, 0 or 1; NaN for NaN."""
+    x = _tensor(x)
+    if x.dtype is dtypes.bool:
+        return x
+    above, below = (Tensor(prims.convert(side.node, x.node.dtype), x.weak) for side in (x > 0, x < 0))
+    return where(isnan(x), x, above - below) if x.dtype.is_float else above - below
+
+
+@operation
+def trunc(x: Any, /) -> Tensor:
+    """Rounds towards zero."""
+    return where(less(x, 0), ceil(x), floor(x)) if _is_float(x) else _tensor(x)
+
+
+def _wraps_round(rest: Tensor, divisor: Any) -> Tensor:
+    """Where a truncated division's remainder has the wrong sign for a floored one."""
+    return (rest != 0) & ((rest < 0) != less(divisor, 0))
+
+
+@operation
+def remainder(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 % x2`, which has the sign of `x2`."""
+    if not _is_float(x1, x2):
+        return apply("mod", x1, x2, name="remainder")
+    rest = apply("fmod", x1, x2, name="remainder")
+    return where(_wraps_round(rest, x2), rest + x2, where(rest == 0, copysign(rest, x2), rest))
+
+
+@operation
+def floor_divide(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 // x2`. For floats it agrees with `remainder`, which `floor(x1 / x2)` would not."""
+    if not _is_float(x1, x2):
+        return apply("floordiv", x1, x2, name="floor_divide")
+    rest = apply("fmod", x1, x2, name="floor_divide")
+    whole = subtract(x1, rest) / x2
+    whole = round(where(_wraps_round(rest, x2), whole - 1, whole))
+    quotient = divide(x1, x2)
+    return where(equal(x2, 0), quotient, where(whole == 0, copysign(whole, quotient), whole))
+
+
+@operation
+def pow(x1: Any, x2: Any, /) -> Tensor:
+    """`x1 ** x2`. An integer to a negative power is truncated, as in torch."""
+    base, exponent = _tensor(x1), operand(x2)
+    if isinstance(exponent, Tensor) or base.dtype is dtypes.bool:
+        return apply("pow", base, exponent)
+    if isinstance(exponent, float) and not base.dtype.is_float:
+        base = base * 1.0
+    if base.dtype.is_float and builtins.abs(exponent) == 0.5:
+        return sqrt(base) if exponent > 0 else rsqrt(base)
+    if exponent not in (1, 2, 3, 4) and not (base.dtype.is_float and exponent in (-1, -2)):
+        return apply("pow", base, exponent)
+    count = int(builtins.abs(exponent))
+    power = base if count == 1 else base * base
+    power = power if count <= 2 else power * (base if count == 3 else power)
+    return power if exponent > 0 else 1 / power
+
+
+@operation
+def logaddexp(x1: Any, x2: Any, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    x1, x2 = (x if _is_float(x1, x2) else multiply(x, 1.0) for x in (x1, x2))
+    gap = subtract(x1, x2)
+    return where(isnan(gap), add(x1, x2), apply("maximum", x1, x2) + log1p(exp(-abs(gap))))
+
+
+@operation
+def nextafter(x1: Any, x2: Any, /) -> Tensor:
+    """The next value of the dtype after `x1`, towards `x2`."""
+    nodes = [operands.need_kind(node, ["float"], "nextafter") for node in operands.promote(x1, x2)]
+    dtype = nodes[0].dtype
+    start, goal = (Tensor(prims.astype(node, dtype)) for node in nodes)
+    bits = Tensor(prims.bitcast(start.node, _BITS[dtype.itemsize]))
+    sign_bit = -(1 << (8 * dtype.itemsize - 1))
+    stepped = where((start < goal) == (start > 0), bits + 1, bits - 1)
+    least = where(goal < 0, bits & 0 | sign_bit, 0) | 1
+    moved = Tensor(prims.bitcast(where(start == 0, least, stepped).node, dtype))
+    return where(isnan(start) | isnan(goal), math.nan, where(start == goal, goal, moved))
+
+
+@operation
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """`x` in `dtype`. This always rounds, even to the dtype that `x` has."""
+    x, dtype = _tensor(x), to_dtype(dtype)
+    if dtype is dtypes.bool:
+        return truth(x)
+    return Tensor(x.node if x.node.dtype is dtype and not dtype.is_float else prims.astype(x.node, dtype))
+
+
+@operation
+def require(condition: Any, message: str) -> None:
+    """Fails the call with a `CheckError` unless `condition` holds everywhere."""
+    node = operands.need_kind(as_node(condition), ["bool"], "require")
+    if node.op != "const" or not node["value"]:
+        trace.current().effects.append(prims.require(node, str(message)))

@@ -1,0 +1,271 @@
+"""Checks what users pass to operations, and brings it to the form that primitives take."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdsl.ir import dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.graph import Node
+from tdsl.ir.location import here
+from tdsl.ir.sizes import Shape, Size
+from tdsl.lang import trace
+from tdsl.lang.dims import Dim, resolve
+from tdsl.lang.tensor import Tensor
+
+Number = bool | int | float
+_KINDS = ("bool", "int", "float")
+_DEFAULTS = {"bool": dtypes.bool, "int": dtypes.int64, "float": dtypes.float32}
+
+
+def to_dtype(spelling: Any) -> DType:
+    dtype = dtypes.float32 if spelling is float else dtypes.lookup(spelling)
+    if dtype is None:
+        problem = "complex numbers are not supported yet" if "complex" in str(spelling) else None
+        raise DTypeError(
+            problem or f"{spelling} is not a dtype that tdsl has",
+            f"The dtypes are {', '.join(map(str, dtypes.ALL))}.",
+            at=here(),
+        )
+    return dtype
+
+
+def to_size(value: Any, what: str = "a size") -> Size:
+    """An integer or a symbolic size, of either sign."""
+    if isinstance(value, Dim):
+        return resolve(value.size)
+    if isinstance(value, Integral):
+        return int(value)
+    advice = ["A size cannot depend on a tensor's values; use // to divide one."] * isinstance(value, Tensor)
+    raise ShapeError(f"{what} must be an integer or a symbolic size, not {value!r}", *advice, at=here())
+
+
+def to_int(value: Any, what: str) -> int:
+    size = to_size(value, what)
+    if not isinstance(size, int):
+        raise ShapeError(f"{what} must be a number when the function is traced, not {size}", at=here())
+    return size
+
+
+def to_length(value: Any, what: str = "a size") -> Size:
+    size = to_size(value, what)
+    trace.need(0, "<=", size, f"{what} cannot be negative, but is {size}")
+    return size
+
+
+def listed(value: Any) -> tuple[Any, ...]:
+    """A sequence's items, or the one value."""
+    return tuple(value) if isinstance(value, tuple | list | range) else (value,)
+
+
+def to_shape(value: Any) -> Shape:
+    return tuple(to_length(size) for size in listed(value))
+
+
+def to_axis(axis: Any, ndim: int) -> int:
+    if not isinstance(axis, Integral) or isinstance(axis, bool):
+        raise ShapeError(f"an axis must be an integer, not {axis!r}", at=here())
+    if not -ndim <= int(axis) < ndim:
+        raise ShapeError(f"axis {axis} is out of range for {ndim} axes", at=here())
+    return int(axis) % ndim
+
+
+def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """One axis or several, in the order given; None means all."""
+    axes = tuple(range(ndim)) if axis is None else tuple(to_axis(one, ndim) for one in listed(axis))
+    if len(set(axes)) != len(axes):
+        raise ShapeError(f"the axes {axis} name one axis twice", at=here())
+    return axes
+
+
+def capture(value: torch.Tensor | np.ndarray, constant: bool = False) -> Tensor:
+    """The hidden input that stands for a real tensor."""
+    captures = trace.current().captures
+    if id(value) not in captures:
+        node = prims.parameter(f"captured{len(captures)}", tuple(value.shape), to_dtype(value.dtype))
+        captures[id(value)] = trace.Capture(value, node, constant)
+    return Tensor(captures[id(value)].node)
+
+
+def operand(value: Any) -> Tensor | Number:
+    """A tensor, or a Python number that has yet to meet one."""
+    if isinstance(value, Tensor | Number) and not isinstance(value, np.generic):
+        return value
+    if isinstance(value, Dim):
+        size = resolve(value.size)
+        return size if isinstance(size, int) else Tensor(prims.size_value(size), weak=True)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return capture(value)
+    if isinstance(value, np.generic) and not isinstance(value, np.flexible):
+        return operand(value.item())
+    if isinstance(value, list | tuple | range):
+        from tdsl.lang.creation import asarray
+
+        return asarray(value)
+    if isinstance(value, complex):
+        to_dtype(complex)
+    raise TraceError(f"expected a tensor or a number, not {value!r}", at=here())
+
+
+def is_weak(value: Tensor | Number) -> bool:
+    return not isinstance(value, Tensor) or value.weak
+
+
+def kind_of(value: Tensor | Number) -> str:
+    if isinstance(value, Tensor):
+        return value.dtype.kind
+    return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
+
+
+@functools.cache
+def promote_types(a: DType, b: DType) -> DType:
+    """The array API's table is part of torch's."""
+    return to_dtype(torch.promote_types(a.torch, b.torch))
+
+
+def common_dtype(values: Sequence[Tensor | Number]) -> DType:
+    """Python numbers raise the kind of the result, but never its width."""
+    strong = [value.dtype for value in values if isinstance(value, Tensor) and not value.weak]
+    dtype = functools.reduce(promote_types, strong, dtypes.bool)
+    kind = max(map(kind_of, values), key=_KINDS.index)
+    return dtype if dtype.kind == kind else _DEFAULTS[kind]
+
+
+def can_hold(dtype: DType, kind: str) -> bool:
+    return _KINDS.index(kind) <= _KINDS.index(dtype.kind)
+
+
+def holds(dtype: DType, number: Number) -> bool:
+    return dtype.kind != "int" or np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
+
+
+def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:
+    """`value` in `dtype`, unrounded. A Python number takes `shape`; a tensor keeps its own."""
+    if isinstance(value, Tensor):
+        return prims.convert(value.node, dtype)
+    if not holds(dtype, value):
+        raise DTypeError(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.", at=here())
+    return prims.const(value, shape, dtype)
+
+
+def as_node(value: Any) -> Node:
+    """The node of anything tensor-like. Python numbers become float32, int64 or bool."""
+    if isinstance(value, Tensor) and not value.weak:
+        return value.node
+    return promote(value)[0]
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) and not value.weak else Tensor(as_node(value))
+
+
+def promote(*values: Any) -> list[Node]:
+    """The values in their common dtype, each with its own shape."""
+    operands = [operand(value) for value in values]
+    dtype = common_dtype(operands)
+    return [converted(value, dtype) for value in operands]
+
+
+def describe(node: Node) -> str:
+    """A value's type and where it came from."""
+    while node.op == "convert":
+        node = node.args[0]
+    origin = f"argument {node['name']}" if node.op == "input" else f"from line {node.location.line}"
+    return f"{node.type}  ({origin})"
+
+
+def _sides(nodes: Sequence[Node]) -> list[str]:
+    labels = ["left: ", "right:"] if len(nodes) == 2 else [f"operand {i + 1}:" for i in range(len(nodes))]
+    return [f"{label} {describe(node)}" for label, node in zip(labels, nodes)]
+
+
+def same_size(a: Size, b: Size, problem: str, nodes: Sequence[Node], *advice: str) -> Size:
+    """Requires two sizes of `nodes` to be equal, and gives the simpler."""
+    if a != b:
+        trace.need(a, "==", b, f"{problem}, but {a} is not {b}", *_sides(nodes), *advice)
+    return b if isinstance(b, int) else a
+
+
+def _is_clamped_one(size: Size) -> bool:
+    """Whether this is `min(1, N)`, the size of `x[:1]` and `x[-1:]`, which counts as a literal 1."""
+    return isinstance(size, sizes.Sym) and size.kind == "min" and 1 in size.operands
+
+
+def spread(x: Node, shape: Shape) -> Node:
+    """`x` broadcast to `shape`, whose sizes have been checked against its own."""
+    own = list(x.shape)
+    for axis in range(-x.ndim, 0):
+        if own[axis] != shape[axis] and _is_clamped_one(own[axis]):
+            trace.need(own[axis], "==", 1, f"an empty slice of an axis cannot broadcast to {shape[axis]}")
+            own[axis] = 1
+    return prims.reshape(prims.broadcast(prims.reshape(x, own), shape), shape)
+
+
+def broadcast_shapes(shapes: Sequence[Shape], what: str, nodes: Sequence[Node]) -> Shape:
+    """The shape that all stretch to. `what` and `nodes` go in the error."""
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1 or (size != 1 and _is_clamped_one(result[axis])):
+                result[axis] = size
+            elif size != 1 and not _is_clamped_one(size):
+                problem = f"{what} needs sizes that are equal or the literal 1"
+                result[axis] = same_size(result[axis], size, problem, nodes)
+    return tuple(result)
+
+
+def stretch(x: Node, shape: Shape, what: str) -> Node:
+    """`x` broadcast to exactly `shape`."""
+    problem = f"{what} cannot broadcast {x.type} to [{', '.join(map(str, shape))}]"
+    if x.ndim > len(shape):
+        raise ShapeError(f"{problem}, which has fewer axes", at=here())
+    for size, wanted in zip(x.shape[::-1], shape[::-1]):
+        if size != 1 and not _is_clamped_one(size):
+            trace.need(size, "==", wanted, f"{problem}: {size} is not {wanted}")
+    return spread(x, shape)
+
+
+def fit(value: Any, shape: Shape, dtype: DType, what: str) -> Node:
+    """`value` as it is stored in a tensor of this shape and dtype, whose kind must be able to hold it."""
+    value = operand(value)
+    if not can_hold(dtype, kind_of(value)):
+        given = value.dtype if isinstance(value, Tensor) else repr(value)
+        raise DTypeError(f"{what} cannot put {given} in a tensor of {dtype}", "Use astype first.", at=here())
+    return stretch(converted(value, dtype, shape), shape, what)
+
+
+def need_kind(x: Node, kinds: Sequence[str], what: str) -> Node:
+    if x.dtype.kind not in kinds:
+        raise DTypeError(
+            f"{what} takes {' or '.join(kinds)} tensors, not {describe(x)}", "Use astype first.", at=here()
+        )
+    return x
+
+
+def need_rank(x: Node, least: int, what: str) -> Node:
+    if x.ndim < least:
+        raise ShapeError(f"{what} needs at least {least} axes, not {describe(x)}", at=here())
+    return x
+
+
+def as_float(value: Any) -> Tensor:
+    """Integers and bools become float32, as in torch."""
+    x = as_tensor(value)
+    return x if x.dtype.is_float else Tensor(prims.convert(x.node, dtypes.float32))
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Each element's index along `axis`, shaped to broadcast against `shape`."""
+    return Tensor(prims.reshape(prims.iota(shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1))))
+
+
+def nonnegative(size: Size) -> Size:
+    return sizes.maximum(size, 0)

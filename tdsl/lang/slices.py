@@ -1,0 +1,142 @@
+"""What a Python slice selects, when its bounds may be numbers, sizes or tensors."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tdsl.ir import dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.errors import CheckError, ShapeError
+from tdsl.ir.graph import Node
+from tdsl.ir.location import here
+from tdsl.ir.sizes import Size
+from tdsl.lang import elementwise as ew
+from tdsl.lang import operands
+from tdsl.lang.dims import Dim, wrap
+from tdsl.lang.operands import to_size
+from tdsl.lang.tensor import Tensor
+from tdsl.lang.trace import need
+
+#: How far back two bounds are compared, to see that `i` and `i + T` are `T` apart.
+_DEPTH = 8
+
+
+class Span(NamedTuple):
+    """`size` places, `step` apart. The start may be a 0-d int64 value."""
+
+    start: Size | Node
+    size: Size
+    step: Size
+
+    def places(self) -> Node:
+        offsets = Tensor(prims.iota(self.size))
+        offsets = offsets if self.step == 1 else offsets * wrap(self.step)
+        if self.start == 0:
+            return offsets.node
+        return (offsets + (Tensor(self.start) if isinstance(self.start, Node) else wrap(self.start))).node
+
+
+def span_of(part: slice, x: Node, axis: int) -> Span:
+    """The places that `part` selects on an axis of `x`. Numbers clamp; other bounds are checked to fit."""
+    length = x.shape[axis]
+    step = 1 if part.step is None else to_size(part.step, "a slice's step")
+    backwards = isinstance(step, int) and step < 0
+    stride = -step if backwards else step
+    need(1, "<=", stride, f"a slice's step cannot be 0, nor a negative size, but is {step}")
+    start, stop = (_bound(bound) for bound in (part.start, part.stop))
+    problem = f"does not fit axis {axis} of {x.type}"
+    if isinstance(start, Node) or isinstance(stop, Node):
+        if backwards:
+            raise ShapeError(
+                "a slice with a tensor as a bound needs a positive step", "Flip it afterwards.", at=here()
+            )
+        return _tensor_span(start, stop, step, length, f"a slice {problem}")
+    # A backward slice is a forward one of the flipped axis.
+    first = 0 if start is None else _position(start, length, backwards, is_stop=False)
+    end = length if stop is None else _position(stop, length, backwards, is_stop=True)
+    size = sizes.ceildiv(end - first, stride)
+    if isinstance(start, sizes.Sym) or isinstance(stop, sizes.Sym):
+        text = ":".join("" if bound is None else str(bound) for bound in (start, stop))
+        for low, high in ((0, first), (first, end), (end, length)):
+            need(low, "<=", high, f"the slice {text} {problem}", "A symbolic bound does not clamp.")
+    else:
+        size = sizes.maximum(size, 0)
+    return Span(length - 1 - first if backwards else first, size, step)
+
+
+def _bound(bound: Any) -> Size | Node | None:
+    if bound is None:
+        return None
+    if isinstance(bound, Integral | Dim | float):
+        return to_size(bound, "a slice's bound")
+    node = operands.need_kind(operands.as_node(bound), ["int"], "a slice's bound")
+    if node.ndim:
+        raise ShapeError(f"a slice's bound must be 0-d, not {operands.describe(node)}", at=here())
+    return prims.convert(node, dtypes.int64)
+
+
+def _position(bound: Size, length: Size, backwards: bool, is_stop: bool) -> Size:
+    """A bound counted from the start. A number is clamped only where that can change the slice's size."""
+    if not isinstance(bound, int):
+        position = bound + length if sizes.at_most(bound, 0) else bound
+        return length - 1 - position if backwards else position
+    bound = -1 - bound if backwards else bound
+    if is_stop:
+        return length + bound if bound < 0 else sizes.minimum(bound, length)
+    return length - sizes.minimum(-bound, length) if bound < 0 else bound
+
+
+def _tensor_span(
+    start: Size | Node | None, stop: Size | Node | None, step: Size, length: Size, problem: str
+) -> Span:
+    count = wrap(length)
+
+    def counted(bound: Size | Node | None, is_stop: bool) -> Any:
+        if isinstance(bound, Node):
+            return ew.where(Tensor(bound) < 0, Tensor(bound) + count, Tensor(bound))
+        return (count if is_stop else 0) if bound is None else wrap(_position(bound, length, False, is_stop))
+
+    first, end = counted(start, False), counted(stop, True)
+    gap = _distance(start, stop) if isinstance(start, Node) and isinstance(stop, Node) else None
+    if gap is not None:
+        need(0, "<=", gap, f"{problem}: its size would be {gap}")
+        need(gap, "<=", length, f"{problem}: its size is {gap}", error=CheckError)
+        ew.require((first >= 0) & (end <= count) & (end - first == wrap(gap)), problem)
+        return Span(ew.clip(first, 0, wrap(length - gap)).node, sizes.ceildiv(gap, step), step)
+    ew.require(ew.less_equal(0, first) & ew.less_equal(first, end) & ew.less_equal(end, count), problem)
+    first = ew.clip(first, 0, count) if isinstance(first, Tensor) else first
+    origin = first.node if isinstance(first, Tensor) else to_size(first)
+    room = length if isinstance(origin, Node) else sizes.maximum(length - origin, 0)
+    taken = ew.maximum(ew.minimum(end, count) - first, 0)
+    taken = taken if step == 1 else (taken + wrap(step - 1)) // wrap(step)
+    return Span(origin, _run_time_size(taken.node, sizes.ceildiv(room, step)), step)
+
+
+def _run_time_size(length: Node, bound: Size) -> Size:
+    from tdsl.lang.runtime_sizes import runtime_size
+
+    return runtime_size(length, bound)
+
+
+def _distance(start: Node, stop: Node) -> Size | None:
+    """`stop - start`, if the tensors in them cancel."""
+    unknowns: dict[Any, Size] = {}
+
+    def formula(node: Node, depth: int) -> Size:
+        if node.dtype.kind == "int" and node.op in ("const", "size") and not node.ndim:
+            return node["value" if node.op == "const" else "size"]
+        key: Any = node
+        if depth and node.op != "input":
+            args = [formula(arg, depth - 1) for arg in node.args]
+            if all(value.dtype.kind == "int" and not value.ndim for value in (node, *node.args)):
+                if node.op in ("add", "sub", "mul"):
+                    a, b = args
+                    return a + b if node.op == "add" else a - b if node.op == "sub" else a * b
+                if node.op == "convert":
+                    return args[0]
+            key = (node.op, node.shape, node.dtype, *node.params.items(), *args)
+        return unknowns.setdefault(key, sizes.symbol(f"value{len(unknowns)}", role="value"))
+
+    gap = formula(stop, _DEPTH) - formula(start, _DEPTH)
+    return None if any(symbol.role == "value" for symbol in sizes.symbols(gap)) else gap

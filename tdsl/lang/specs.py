@@ -1,0 +1,301 @@
+"""Matches a call's arguments with a function's specs, whether the call is real or inlined."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tdsl.ir import sizes
+from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
+from tdsl.ir.location import here
+from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.lang import annotations as reading
+from tdsl.lang import operands, pytree, trace
+from tdsl.lang.dims import Dim, declared, resolve, wrap
+from tdsl.lang.tensor import Tensor
+
+
+class Leaf(NamedTuple):
+    """One leaf of a call's arguments."""
+
+    parameter: str
+    name: str  # such as blocks[0].weight
+    spec: Spec | Dim | None
+
+
+def _innermost(function: Any) -> Any:
+    """The `def` behind wrappers, partials, bound methods and callable objects."""
+    while True:
+        function = inspect.unwrap(function)
+        inner = (
+            function.func if isinstance(function, functools.partial) else getattr(function, "__func__", None)
+        )
+        if inner is None:
+            return function if hasattr(function, "__code__") else type(function).__call__
+        function = inner
+
+
+class Signature:
+    """A function's parameters, and the template (see `annotations`) of each."""
+
+    def __init__(self, function: Callable[..., Any], specs: Any = None) -> None:
+        self.name: str = getattr(function, "__name__", None) or getattr(
+            _innermost(function), "__name__", "function"
+        )
+        self.python = inspect.signature(function)
+        self._function, self._specs = function, specs
+        self._locals = reading.defining_scope(_innermost(function))
+        self._leaves: dict[pytree.Structure, list[Leaf]] = {}
+        kinds = [parameter.kind for parameter in self.python.parameters.values()]
+        self.positional = [
+            name for name, p in self.python.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD
+        ]
+        if specs is not None and (
+            not isinstance(specs, tuple | list)
+            or (len(specs) > len(self.positional) and inspect.Parameter.VAR_POSITIONAL not in kinds)
+        ):
+            raise TraceError(
+                f"specs must be a tuple with one entry for each of {self.name}'s arguments"
+                f" ({', '.join(self.positional)}), not {specs!r}",
+                at=here(),
+            )
+
+    @functools.cached_property
+    def templates(self) -> dict[str, Any]:
+        """By parameter. Read at the first call, when the names in annotations all exist."""
+        wrapper: Any = self._function
+        while self._specs is None and wrapper is not None:
+            if isinstance(getattr(wrapper, "signature", None), Signature):
+                return dict(wrapper.signature.templates)
+            wrapper = getattr(wrapper, "__wrapped__", None)
+        inner = _innermost(self._function)
+        scope = {**getattr(inner, "__globals__", {}), **self._locals}
+        if getattr(inner, "__closure__", None):
+            scope.update(inspect.getclosurevars(inner).nonlocals)
+        given = {name: parameter.annotation for name, parameter in self.python.parameters.items()}
+        if self._specs is not None:
+            given.update(zip(self.positional, self._specs))
+            for name, parameter in self.python.parameters.items():
+                if parameter.kind is parameter.VAR_POSITIONAL and len(self._specs) > len(self.positional):
+                    given[name] = tuple(self._specs[len(self.positional) :])
+            for leaf in pytree.tree_leaves(self._specs):
+                if reading.template(leaf, scope) is None:
+                    raise TraceError(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].", at=here())
+        return {name: reading.template(annotation, scope) for name, annotation in given.items()}
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that have specs. They count as arguments; the others are constants of the function."""
+        return {
+            name: parameter.default
+            for name, parameter in self.python.parameters.items()
+            if parameter.default is not parameter.empty and parameter.default is not None
+            if self.templates.get(name) is not None
+        }
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self.python.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(self.python.parameters)
+            raise TraceError(f"wrong arguments for {self.name}({names}): {error}", at=here()) from None
+
+    def normalise(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """One spelling for all the ways to pass the same arguments."""
+        bound = self._bind(args, kwargs)
+        bound.arguments = {**self.defaults, **bound.arguments}  # type: ignore[assignment]
+        return bound.args, bound.kwargs
+
+    def leaves(self, structure: pytree.Structure) -> list[Leaf]:
+        """What each leaf of a normalised `(args, kwargs)` with this structure is."""
+        if structure not in self._leaves:
+            numbered = pytree.unflatten(structure, range(len(pytree.paths(structure))))
+            found: dict[int, Leaf] = {}
+            for name, value in self._bind(*numbered).arguments.items():
+                numbers, part = pytree.flatten(value)
+                specs = reading.leaf_specs(self.templates.get(name), part, name)
+                found.update(zip(numbers, map(Leaf, [name] * len(specs), pytree.paths(part, name), specs)))
+            self._leaves[structure] = [found[number] for number in sorted(found)]
+        return self._leaves[structure]
+
+    def inline(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Calls `function` inside the running trace, with its names bound to these arguments' sizes."""
+        values, structure = pytree.flatten(self.normalise(args, kwargs))
+        leaves = self.leaves(structure)
+        values = [_traced(leaf, _resolved(value)) for leaf, value in zip(leaves, values)]
+        shapes = [
+            None if leaf.spec is None else x.node.shape if isinstance(x, Tensor) else (operands.to_size(x),)
+            for leaf, x in zip(leaves, values)
+        ]
+        bound = Pattern(leaves, shapes).match(shapes)
+        args, kwargs = pytree.unflatten(structure, values)
+        with trace.naming({name.name: size for name, size in bound.items()}):
+            return pytree.tree_map(_resolved, function(*args, **kwargs))
+
+
+def _resolved(value: Any) -> Any:
+    return wrap(resolve(value.size)) if isinstance(value, Dim) else value
+
+
+def _traced(leaf: Leaf, value: Any) -> Any:
+    """An inlined function's argument, as its spec wants it."""
+    if leaf.spec is None:
+        return value
+    if isinstance(leaf.spec, Dim):
+        check_int(leaf, value)
+        return value
+    value = operands.operand(value)
+    if operands.is_weak(value):
+        return Tensor(operands.converted(value, scalar_dtype(leaf, operands.kind_of(value))))
+    check_dtype(leaf, value.dtype)
+    return value
+
+
+def check_int(leaf: Leaf, value: Any) -> None:
+    if not isinstance(value, Integral | Dim):
+        raise DTypeError(
+            f"argument {leaf.name} is the size {leaf.spec}, so must be an int, not a {type(value).__name__}",
+            at=here(),
+        )
+
+
+def check_dtype(leaf: Leaf, dtype: DType) -> None:
+    if isinstance(leaf.spec, Spec) and not (
+        dtype is leaf.spec.dtype or (leaf.spec.dtype is None and dtype.is_float)
+    ):
+        raise DTypeError(
+            f"argument {leaf.name} is {dtype}, but its spec is {leaf.spec}",
+            "Convert the argument, or change the spec: tdsl.floating[...] admits every float dtype.",
+            at=here(),
+        )
+
+
+def scalar_dtype(leaf: Leaf, kind: str) -> DType:
+    """The dtype that a Python number of this kind takes from its spec."""
+    assert isinstance(leaf.spec, Spec)
+    dtype = leaf.spec.dtype or operands.to_dtype(float)
+    if not operands.can_hold(dtype, kind):
+        raise DTypeError(f"argument {leaf.name} is a Python {kind}, but its spec is {leaf.spec}", at=here())
+    return dtype
+
+
+class Pattern:
+    """The specs' sizes for arguments of given ranks, and how to solve them for the names.
+
+    The shape of an int annotated with a size is `(value,)`; that of a leaf without a spec is None.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], shapes: Sequence[Shape | None]) -> None:
+        self._leaves = leaves
+        written = {i: _written(leaf) for i, leaf in enumerate(leaves) if shapes[i] is not None}
+        taken = {
+            name.name for row in written.values() for name in declared(*(s for s in row if s is not ...))
+        }
+        prefix = "batch" + "_" * max((len(name) for name in taken if name.startswith("batch")), default=0)
+        batch: Shape | None = None
+        #: The shape that each leaf with a spec must have, in declared names.
+        self.shapes: dict[int, Shape] = {}
+        for i, row in written.items():
+            rank = len(shapes[i] or ())
+            if row[:1] == (...,):
+                if batch is None:
+                    batch = tuple(
+                        sizes.symbol(f"{prefix}{k}", role="name") for k in range(rank - len(row) + 1)
+                    )
+                row = (*batch, *row[1:])
+            if len(row) != rank:
+                raise ShapeError(
+                    f"argument {leaves[i].name} has {rank} axes, but its spec {leaves[i].spec} needs {len(row)}",
+                    f"its shape: {list(shapes[i] or ())}",
+                    *["... stands for the same axes in every argument."] * bool(batch),
+                    at=here(),
+                )
+            self.shapes[i] = row
+        self._axes = [(i, axis, size) for i, row in self.shapes.items() for axis, size in enumerate(row)]
+        self.names = declared(*(size for _, _, size in self._axes))
+        self._steps = self._plan()
+
+    def _plan(self) -> dict[str, tuple[int, int, int, Size]]:
+        """For each name in the order of solving, an argument and axis that is `a*name + b`, with a and b."""
+        steps: dict[str, tuple[int, int, int, Size]] = {}
+        axes = sorted(self._axes, key=lambda axis: isinstance(axis[2], Sym) and axis[2].kind != "symbol")
+        for _ in self.names:
+            for i, axis, size in axes:
+                unknown = [name for name in declared(size) if name.name not in steps]
+                if len(unknown) == 1:
+                    slope, rest = sizes.split_multiples(size, unknown[0])
+                    if isinstance(slope, int) and slope and unknown[0] not in sizes.symbols(rest):
+                        steps[unknown[0].name] = (i, axis, slope, rest)
+            if all(name.name in steps for name in self.names):
+                return steps
+        for name in self.names:
+            if name.name not in steps:
+                raise ShapeError(
+                    f"no argument tells the size {name}",
+                    f"Some axis must be a*{name} + b, or an int argument must be annotated `: {name}`.",
+                    at=here(),
+                )
+        return steps
+
+    @functools.cached_property
+    def _expected(self) -> Callable[..., tuple[int, ...]]:
+        return sizes.evaluator([size for _, _, size in self._axes], self.names)
+
+    def match(self, shapes: Sequence[Any]) -> dict[Sym, Size]:
+        """The value of each name for these shapes, which are checked."""
+        values: dict[Sym, Size] = {}
+        for text, (i, axis, slope, rest) in self._steps.items():
+            value = (shapes[i][axis] - sizes.substitute(rest, values)) // slope
+            values.update({name: value for name in self.names if name.name == text})
+        actual = tuple([shapes[i][axis] for i, axis, _ in self._axes])
+        numeric = trace.active.get() is None and all(type(size) is int for size in actual)
+        if not numeric or self._expected(*(values[name] for name in self.names)) != actual:
+            for (i, axis, size), found in zip(self._axes, actual):
+                wanted = sizes.substitute(size, values)
+                if found != wanted:
+                    problem = (
+                        f"axis {axis} is {found}, but {size} is {wanted}"
+                        if size != wanted
+                        else f"axis {axis} is {found}, not {size}"
+                    )
+                    origins = [self._origin(name, values, shapes) for name in declared(size)]
+                    trace.need(found, "==", wanted, f"{self._mismatch(i, shapes)}: {problem}", *origins)
+        for name, value in values.items():
+            low, high = int(name.range[0]), name.range[1]
+            if not numeric or value < low or (high is not None and value > high):  # type: ignore[operator]
+                problem = f"{self._mismatch(self._steps[name.name][0], shapes)}: {name} would be {value}"
+                trace.need(low, "<=", value, f"{problem}, but is at least {low}")
+                trace.need(value, "<=", value if high is None else high, f"{problem}, but is at most {high}")
+        return values
+
+    def _mismatch(self, i: int, shapes: Sequence[Any]) -> str:
+        leaf = self._leaves[i]
+        given = f"value {shapes[i][0]}" if isinstance(leaf.spec, Dim) else f"shape {list(shapes[i])}"
+        return f"argument {leaf.name} of {given} does not fit {leaf.spec}"
+
+    def _origin(self, name: Sym, values: Mapping[Sym, Size], shapes: Sequence[Any]) -> str:
+        i, axis, _, _ = self._steps[name.name]
+        return f"{name} = {values[name]} comes from axis {axis} of {self._leaves[i].name}, of shape {list(shapes[i])}"
+
+
+def _written(leaf: Leaf) -> tuple[Any, ...]:
+    """A spec's sizes, perhaps after a leading `...`."""
+    row = leaf.spec.sizes if isinstance(leaf.spec, Spec) else (leaf.spec,)
+    for axis, size in enumerate(row):
+        if not (
+            isinstance(size, Dim)
+            or (isinstance(size, Integral) and int(size) >= 0)
+            or (size is ... and not axis)
+        ):
+            raise ShapeError(
+                f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
+                "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",
+                at=here(),
+            )
+    return tuple(size.size if isinstance(size, Dim) else size if size is ... else int(size) for size in row)

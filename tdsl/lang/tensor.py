@@ -1,0 +1,223 @@
+"""The tensor that a traced function sees: its operators and methods, and errors for other libraries' habits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tdsl import lang
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import ShapeError, TraceError
+from tdsl.ir.graph import Node
+from tdsl.ir.location import here
+from tdsl.lang import trace
+from tdsl.lang.dims import wrap
+
+if TYPE_CHECKING:
+    from tdsl.lang.indexing import Updater
+
+_SPELLINGS = {
+    "view": "x.reshape(shape)",
+    "flatten": "x.reshape(-1)",
+    "ravel": "x.reshape(-1)",
+    "permute": "x.transpose(order)",
+    "t": "x.T",
+    "unsqueeze": "tdsl.expand_dims(x, axis=axis) or x[:, None]",
+    "expand": "tdsl.broadcast_to(x, shape)",
+    "chunk": "tdsl.split(x, count, axis)",
+    "gather": "tdsl.take_along_axis(x, indices, axis=axis)",
+    "masked_fill": "tdsl.where(mask, value, x)",
+    "clamp": "tdsl.clip(x, min, max)",
+    "softmax": "tdsl.nn.softmax(x, axis)",
+    "relu": "tdsl.nn.relu(x)",
+    "detach": "tdsl.stop_gradient(x)",
+    "backward": "tdsl.grad(f)",
+    "numel": "x.size",
+    "dim": "x.ndim",
+    "to": "x.astype(dtype)",
+    "type_as": "x.astype(other.dtype)",
+    "float": "x.astype(tdsl.float32)",
+    "half": "x.astype(tdsl.float16)",
+    "double": "x.astype(tdsl.float64)",
+    "long": "x.astype(tdsl.int64)",
+    **dict.fromkeys(("contiguous", "clone", "copy"), "x itself: tensors have no layout and never change"),
+    **dict.fromkeys(("device", "cpu", "cuda"), "nothing: a function runs on the device of its arguments"),
+    **dict.fromkeys(("item", "numpy", "tolist"), "return x: it has no value until the function has run"),
+}
+#: What torch calls the operators, when a captured tensor is on their left.
+_REFLECTED = {
+    **{name: f"__r{name}__" for name in ("add", "sub", "mul", "matmul", "pow", "and", "or", "xor")},
+    **{name: f"__r{name}__" for name in ("floordiv", "lshift", "rshift")},
+    **{"div": "__rtruediv__", "remainder": "__rmod__", "eq": "__eq__", "ne": "__ne__"},
+    **{"lt": "__gt__", "le": "__ge__", "gt": "__lt__", "ge": "__le__"},
+}
+
+
+class _NoSuchAttribute(TraceError, AttributeError):
+    """Lets `hasattr` and `getattr` with a default work."""
+
+
+def _forward(name: str, reflected: bool = False) -> Any:
+    """`tdsl.<name>` as a method."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        trace.current()
+        return getattr(lang, name)(*((*args, self) if reflected else (self, *args)), **kwargs)
+
+    method.__code__ = method.__code__.replace(co_name=name)
+    return method
+
+
+def _operators(name: str) -> tuple[Any, Any]:
+    return _forward(name), _forward(name, reflected=True)
+
+
+class Tensor:
+    """A value in a function being traced. It has a shape and a dtype, but no data.
+
+    A `weak` one stands for a Python number: it is 0-d, held in 64 bits, and takes the dtype of what it meets.
+    """
+
+    __slots__ = ("node", "weak")
+    __array_priority__ = 100  # NumPy's operators defer to ours
+
+    def __init__(self, node: Node, weak: bool = False) -> None:
+        self.node, self.weak = node, weak
+        running = trace.current()
+        running.values += 1
+        if node.ndim > trace.MAX_RANK:
+            raise ShapeError(f"a tensor may have {trace.MAX_RANK} axes, not {node.ndim}", at=here())
+        if running.values > trace.MAX_VALUES:
+            raise TraceError(
+                f"the function has more than {trace.MAX_VALUES:,} operations",
+                "Python loops are unrolled. Write a long one with tdsl.scan.",
+                at=here(),
+            )
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(wrap, self.node.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.float32 if self.weak and self.node.dtype.is_float else self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.node.ndim
+
+    @property
+    def size(self) -> Any:
+        return wrap(self.node.size)
+
+    @property
+    def T(self) -> Tensor:
+        return lang.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return lang.matrix_transpose(self)
+
+    @property
+    def at(self) -> Updater:
+        """`x.at[index].set(v)` and `x.at[index].add(v)` give an updated copy."""
+        return lang.indexing.Updater(self)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return lang.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        if len(axes) == 2 and (self.ndim != 2 or axes in ((0, 1), (-2, -1), (0, -1), (-2, 1))):
+            raise TraceError(
+                f"transpose takes the new order of all axes, as in NumPy, so {axes} does not swap two",
+                f"Write tdsl.swapaxes(x, {axes[0]}, {axes[1]}), or x.mT for the last two.",
+                at=here(),
+            )
+        return lang.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype = _forward("astype")
+    sum, prod, mean, var, std = map(_forward, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_forward, ("max", "min", "argmax", "argmin"))
+    any, all, cumsum = map(_forward, ("any", "all", "cumsum"))
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("pow")
+    __matmul__, __rmatmul__ = _operators("matmul")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operators("bitwise_right_shift")
+    __lt__, __gt__ = _operators("less")
+    __le__, __ge__ = _operators("less_equal")
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")
+    __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "bitwise_invert"))
+    __hash__ = object.__hash__
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return lang.indexing.getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TraceError("tensors never change", "Write x = x.at[index].set(value).", at=here())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError("a 0-d tensor has no length and no rows", at=here())
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.node.type})"
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "Python cannot branch on a tensor, whose value is not known when the function is traced",
+            "Use tdsl.where or tdsl.cond to choose, tdsl.require to assert, and & | ~ for and, or, not.",
+            *(
+                ["A float argument is a tensor too; a float that the function captures is not."]
+                * (not self.ndim)
+            ),
+            at=here(),
+        )
+
+    def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(
+            f"Python needs the value of a tensor ({self.node.type}), which is not known when it is traced",
+            "Use tdsl's functions on it, not those of math or NumPy; tdsl.asarray(a)[i] indexes an array.",
+            at=here(),
+        )
+
+    __float__ = __index__ = __array__ = _no_value
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if name == "getitem":
+            return lang.asarray(args[0])[args[1]]
+        if name in _REFLECTED and len(args) == 2 and not kwargs and not isinstance(args[0], Tensor):
+            return getattr(args[1], _REFLECTED[name])(args[0])
+        raise TraceError(
+            f"torch's {name} cannot take a traced tensor", "Use the functions of tdsl and tdsl.nn.", at=here()
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or name in self.__slots__:
+                raise AttributeError(name)
+            spelling = _SPELLINGS.get(name.rstrip("_"))
+            if spelling is None and name.rstrip("_") in lang.__all__:
+                spelling = f"tdsl.{name.rstrip('_')}(x)"
+            advice = [f"Write {spelling}."] if spelling else []
+            raise _NoSuchAttribute(f"a tensor has no .{name}", *advice, at=here())

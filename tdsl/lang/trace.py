@@ -1,0 +1,144 @@
+"""What a running trace collects beside its nodes: effects, conditions on sizes and captured tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar, cast
+
+from tdsl.ir import control, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import Error, ShapeError, TraceError
+from tdsl.ir.graph import Condition, Graph, Node
+from tdsl.ir.location import here
+from tdsl.ir.sizes import Size, Sym
+
+MAX_RANK = 16
+MAX_VALUES = 200_000
+
+T = TypeVar("T", "Trace", None)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Capture(NamedTuple):
+    """A real tensor that the function read without being passed it, and the input that stands for it."""
+
+    value: Any
+    node: Node
+    #: Whether it was made from a Python list, so that nothing can change it.
+    constant: bool
+
+
+@dataclass
+class Trace:
+    #: The dtype of contractions under `torch.autocast`.
+    autocast: DType | None = None
+    #: The size that each declared name has in the function now running.
+    names: Mapping[str, Size] = field(default_factory=dict)
+    #: The effects of the innermost graph being built.
+    effects: list[Node] = field(default_factory=list)
+    conditions: dict[tuple[Size, str, Size], Condition] = field(default_factory=dict)
+    captures: dict[int, Capture] = field(default_factory=dict)
+    values: int = 0
+
+    def close(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+        """The finished graph. Its inputs are `inputs`, then the captured tensors."""
+        inputs = (*inputs, *(capture.node for capture in self.captures.values()))
+        graph = Graph(inputs, tuple(outputs), tuple(self.effects), tuple(self.conditions.values()))
+        for node in graph.nodes[len(inputs) :]:
+            if node.op == "input":
+                raise TraceError(
+                    "a tensor has escaped from the function, loop or branch that made it",
+                    f"It comes from {node['name']}. Return it, rather than storing it outside.",
+                    at=next((user.location for user in graph.users[node]), here()),
+                )
+        return graph
+
+
+active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+#: Runs `function(*args, **kwargs)` on real tensors; `tdsl/__init__.py` sets it.
+run_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def current() -> Trace:
+    trace = active.get()
+    if trace is None:
+        raise TraceError(
+            "a traced tensor or size is used outside the jitted function that made it",
+            "Return it from that function to get its value.",
+            at=here(),
+        )
+    return trace
+
+
+@contextmanager
+def tracing(trace: T) -> Iterator[T]:
+    token = active.set(trace)
+    try:
+        yield trace
+    finally:
+        active.reset(token)
+
+
+@contextmanager
+def naming(names: Mapping[str, Size]) -> Iterator[None]:
+    """Gives declared names these sizes inside; names that it does not mention keep theirs."""
+    trace = current()
+    outer, trace.names = trace.names, {**trace.names, **names}
+    try:
+        yield
+    finally:
+        trace.names = outer
+
+
+def operation(function: F) -> F:
+    """Marks a public function: outside a trace it runs at once, as a jitted function of its own."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active.get() is None:
+            return run_eagerly(call, args, kwargs)
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            names = ", ".join(inspect.signature(function).parameters)
+            raise TraceError(str(error), f"It takes {names}.", at=here()) from None
+
+    # Locations take the operation's name from the outermost frame that is ours.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return cast(F, call)
+
+
+def need(
+    left: Size, relation: str, right: Size, message: str, *details: str, error: type[Error] = ShapeError
+) -> None:
+    """Requires `left == right` or `left <= right`: now where that can be decided, else at each call."""
+    if relation == "==":
+        holds = left == right
+        fails = not holds and (
+            sizes.at_most(left + 1, right)
+            or sizes.at_most(right + 1, left)
+            or all(isinstance(size, Sym) and size.kind == "symbol" for size in (left, right))
+        )
+    else:
+        holds = sizes.at_most(left, right)
+        fails = not holds and sizes.at_most(right + 1, left)
+    if fails:
+        raise error(message, *details, at=here())
+    if not holds and control.is_runtime(left, right):
+        sides = prims.size_value(left), prims.size_value(right)
+        current().effects.append(
+            prims.require(prims.elementwise("eq" if relation == "==" else "le", *sides), message)
+        )
+    elif not holds:
+        text = "; ".join([message, *(" ".join(detail.split()) for detail in details)])
+        condition = Condition(left, relation, right, text, here(), error)
+        current().conditions.setdefault((left, relation, right), condition)

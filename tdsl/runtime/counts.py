@@ -1,0 +1,12 @@
+"""How much work a jitted function has caused."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counts:
+    traces: int = 0
+    #: Runs of a compiler.
+    compiles: int = 0
+    #: Searches for a kernel's config.
+    tunings: int = 0

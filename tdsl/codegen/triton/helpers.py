@@ -1,0 +1,79 @@
+"""The functions that generated kernels call where Triton's own operation has another meaning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_LIBRARY = """
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+def multiply(a, b):
+    return a * b
+
+def mul_zero(a, b):
+    return tl.where(a == 0, a, a * b)
+
+def tanh(x):
+    # 1 - e cancels near 0, where the series takes over.
+    e = tl.exp(-2.0 * tl.abs(x))
+    far = (1.0 - e) / (1.0 + e)
+    xx = x * x
+    series = tl.fma(xx, tl.fma(xx, tl.fma(xx, 62 / 2835, -17 / 315), 2 / 15), -1 / 3)
+    return tl.where(xx < 0.0625, x * tl.fma(xx, series, 1.0), tl.where(x < 0, -far, far))
+
+def div_down(a, b):
+    # For b > 0. Triton's // truncates, and its optimiser assumes that a >= 0.
+    return tl.where(a < 0, -1 - (-1 - a) // b, a // b)
+
+def mod_down(a, b):
+    return a - div_down(a, b) * b
+
+def floor_div(a, b):
+    safe = tl.where((b == 0) | (b == -1), 1, b)
+    quotient = a // safe - ((a % safe != 0) & ((a < 0) != (b < 0))).to(a.dtype)
+    return tl.where(b == 0, 0, tl.where(b == -1, -a, quotient))
+
+def floor_mod(a, b):
+    return tl.where(b == 0, 0, a - floor_div(a, b) * b)
+
+def shift_left(a, n):
+    return tl.where((n >= 0) & (n < a.dtype.primitive_bitwidth), a << n, 0)
+
+def shift_right(a, n):
+    BITS: tl.constexpr = a.dtype.primitive_bitwidth
+    return tl.where((n >= 0) & (n < BITS), a >> n, a >> (BITS - 1) >> 1)
+
+def int_pow(a, n):
+    base, rest = tl.broadcast(a, n)
+    power = base * 0 + 1
+    for _ in range(a.dtype.primitive_bitwidth):
+        power = tl.where((rest & 1) != 0, power * base, power)
+        base = base * base
+        rest = rest >> 1
+    return tl.where((n < 0) & (a != 1) & (a != -1), 0, power)
+
+def philox(key, low, high, half):
+    c0, c1 = low.to(tl.uint32), (low >> 32).to(tl.uint32)
+    c2, c3 = high.to(tl.uint32), (high >> 32).to(tl.uint32)
+    r0, r1, r2, r3 = tl.philox(key, c0, c1, c2, c3)
+    return tl.where(half == 0, r0, r2).to(tl.int64) | (tl.where(half == 0, r1, r3).to(tl.int64) << 32)
+"""
+
+HELPERS = {text[4 : text.index("(")]: text for text in _LIBRARY.strip().split("\n\n")}
+
+
+def needed_by(texts: Iterable[str]) -> list[str]:
+    """The definitions of the helpers that `texts` name outside comments, directly or not."""
+    found: set[str] = set()
+    pending = list(texts)
+    while pending:
+        code = re.sub(r"#.*", "", pending.pop())
+        new = set(re.findall(r"(?<![\w.])[a-z_]+\b", code)) & HELPERS.keys() - found
+        found |= new
+        pending += (HELPERS[name] for name in new)
+    return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in found]

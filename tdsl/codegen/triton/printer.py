@@ -1,0 +1,361 @@
+"""Prints a launch's values and statements as the body of a Triton kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tdsl.codegen.triton import expressions as ex
+from tdsl.codegen.triton import helpers
+from tdsl.codegen.triton.expressions import SUM, Axes, Expr
+from tdsl.codegen.triton.names import Names, assigned_at, identifier
+from tdsl.codegen.triton.scopes import Indexer, Scope
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.location import Location
+from tdsl.ir.primitives import COMBINERS, identity_of
+from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value, walk
+
+_LONGEST_INLINED = 64
+_STEMS = {"sum": "total", "prod": "product", "max": "largest", "min": "smallest"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One `@triton.jit` function."""
+
+    name: str
+    parameters: tuple[str, ...]
+    text: str
+
+
+def kernel_source(launch: Launch, anonymous: bool = False, name: str | None = None) -> Source:
+    name = name or ("kernel" if anonymous else identifier(launch.name).removesuffix("_kernel") + "_kernel")
+    return _Printer(launch, anonymous, name).source()
+
+
+def module_text(kernels: Sequence[Source], imports: Sequence[str] = ()) -> str:
+    """The kernels after the imports and helpers that they need."""
+    texts = [kernel.text for kernel in kernels]
+    header = [*imports, "import triton", "import triton.language as tl"]
+    if any(re.search(r"^[^#\n]*\blibdevice\.", text, re.MULTILINE) for text in texts):
+        header.append("from triton.language.extra import libdevice")
+    return "\n\n\n".join(["\n".join(header), *helpers.needed_by(texts), *texts]) + "\n"
+
+
+def print_triton(launch: Launch, anonymous: bool = False) -> str:
+    """A module whose last function is the kernel. `anonymous` leaves out users' names and lines."""
+    return module_text([kernel_source(launch, anonymous)])
+
+
+class _Printer:
+    def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
+        self.launch, self.anonymous, self.name = launch, anonymous, name
+        self.names = names = Names(name)
+        self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(launch.buffers)}
+        self.buffers = {
+            b: names.fresh(identifier(s) + "_ptr" * (not b.by_value)) for b, s in self.stems.items()
+        }
+        self.symbols = {
+            s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(launch.symbols)
+        }
+        self.indexer = Indexer(launch, names, self.symbols)
+        loads = [value for value in launch.values if value.op == "load"]
+        self.loaded = {load.param for load in loads}
+        # Several threads each load their own copy of a tile that is smaller than the program.
+        threads = 64 * launch.options.get("warps", 4)
+        small = (load for load in loads if math.prod(axis.tile for axis in load.axes) < threads)
+        self.copied = {(load.dtype, load.param.size) for load in small}
+        self.users: dict[Value, list[Value | Store | Loop]] = defaultdict(list)
+        for item in walk(launch.body):
+            if isinstance(item, Barrier):
+                continue
+            if isinstance(item, Loop):
+                operands = (*item.inits, *item.updates)
+            else:
+                operands = item.args if isinstance(item, Value) else item.operands
+            for operand in operands:
+                self.users[operand].append(item)
+
+    def source(self) -> Source:
+        root = Scope()
+        self.indexer.enter_grid(root)
+        self.statements(self.launch.body, root)
+        body = self.indexer.constants("\n".join(root.lines)) + root.lines or ["pass"]
+        size_type = "tl.int64" if self.launch.wide else "tl.int32"
+        parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in self.buffers.items()]
+        parameters += (f"{name}: {size_type}" for name in self.symbols.values())
+        listed = ", ".join(parameters)
+        if len(self.name) + len(listed) > 100:
+            lines = textwrap.wrap(listed.replace(": ", ":"), 96, break_long_words=False)
+            listed = "\n" + "".join(f"    {line.replace(':', ': ')}\n" for line in lines)
+        text = "\n".join(["@triton.jit", f"def {self.name}({listed}):", *_indented(body)])
+        return Source(self.name, (*self.buffers.values(), *self.symbols.values()), text)
+
+    def where(self, item: Value | Store) -> Location | None:
+        return None if self.anonymous else item.location
+
+    # Statements
+
+    def statements(self, body: Sequence[Statement], scope: Scope) -> None:
+        for _, run in itertools.groupby(body, type):
+            statements = list(run)
+            if stores := [statement for statement in statements if isinstance(statement, Store)]:
+                self.need((operand for store in stores for operand in store.operands), scope)
+                if any(self.may_overwrite_unread(store.buffer) for store in stores):
+                    scope.write("tl.debug_barrier()  # every thread reads before any overwrites")
+            for statement in statements:
+                if isinstance(statement, Store):
+                    self.store(statement, scope)
+                elif isinstance(statement, Loop):
+                    self.loop(statement, scope)
+                else:
+                    scope.write("tl.debug_barrier()")
+
+    def may_overwrite_unread(self, buffer: Buffer) -> bool:
+        """A result may also have been given the memory of an argument of its type and size."""
+        return buffer in self.loaded or (buffer.dtype, buffer.size) in self.copied
+
+    def store(self, store: Store, scope: Scope) -> None:
+        axes = ex.union(store.axes)
+        pointer, mask = self.access(store.buffer, store.offset, store.valid, axes, scope)
+        value = self.operand(store.value, scope)
+        if len(f"{pointer}{value}{mask}") > 90 and not value.text.isidentifier():
+            value = scope.assign(self.names.fresh(self.stems[store.buffer]), value, self.where(store))
+        arguments = f"{pointer}, {value.over(axes)}{mask}"
+        line = (
+            f'tl.atomic_add({arguments}, sem="relaxed")' if store.mode == "add" else f"tl.store({arguments})"
+        )
+        scope.write(line, self.where(store))
+
+    def access(
+        self, buffer: Buffer, offset: Value, valid: Value | None, axes: Axes, scope: Scope
+    ) -> tuple[Expr, str]:
+        """The pointers of a load or store over `axes`, and its mask argument if it needs one."""
+        index, text = self.get(offset, scope), self.buffers[buffer]
+        if index.number != 0:
+            text = f"{text} + {index.over(axes).bound(SUM)}"
+        pointer = Expr(text, axes if index.axes else (), SUM)
+        if index.axes != axes:
+            pointer = Expr(f"tl.broadcast_to({pointer}, {self.indexer.shape(axes)})", axes)
+        mask = self.indexer.mask(axes, scope, *([] if valid is None else [self.get(valid, scope)]))
+        return pointer, "" if mask is None else f", mask={mask.over(axes)}"
+
+    def loop(self, loop: Loop, scope: Scope) -> None:
+        self.need(loop.inits, scope)
+        header, inner = self.indexer.enter_loop(loop, scope)
+        deferred = [self.deferred_reduction(loop, *pair) for pair in zip(loop.carries, loop.updates)]
+        starts = []
+        for carry, init, update, reduce in zip(loop.carries, loop.inits, loop.updates, deferred):
+            axes, start = carry.axes, self.operand(init, scope)
+            if reduce is not None:
+                axes = ex.union(reduce.axes, reduce.param[1])
+                start = ex.constant(identity_of(reduce.param[0], carry.dtype), carry.dtype)
+            name = self.names.fresh(self.carry_stem(update))
+            starts.append(f"{name} = {self.filled(start, carry.dtype, axes)}")
+            inner.known[carry] = Expr(name, axes)
+        self.statements(loop.body, inner)
+        self.need((u if r is None else r.args[0] for u, r in zip(loop.updates, deferred)), inner)
+        self.advance(loop, deferred, inner)
+        where = next((self.where(update) for update in loop.updates), None)
+        for line in [*starts, header, *_indented(inner.lines or ["pass"])]:
+            scope.write(line, where)
+        scope.commented = None
+        for position, (carry, init, reduce) in enumerate(zip(loop.carries, loop.inits, deferred)):
+            result = inner.known[carry]
+            if reduce is not None:
+                kind = reduce.param[0]
+                result = self.reduced(reduce, result)
+                if self.get(init, scope).number != identity_of(kind, carry.dtype):
+                    result = ex.elementwise(COMBINERS[kind], carry.dtype, self.operand(init, scope), result)
+                result = self.filled(result, carry.dtype, carry.axes)
+                result = scope.assign(self.names.fresh(_STEMS[kind]), result)
+            scope.known[loop, position] = result
+
+    def carry_stem(self, update: Value) -> str:
+        kind = next((kind for kind, op in COMBINERS.items() if op == update.op), None)
+        return "acc" if update.op == "dot" else "state" if kind is None else f"{kind}_so_far"
+
+    def deferred_reduction(self, loop: Loop, carry: Value, update: Value) -> Value | None:
+        """The `reduce` in `carry = combine(carry, reduce(x))`, if it can wait until after the loop."""
+        if len(update.args) != 2 or self.users[carry] != [update] or self.users[update] != [loop]:
+            return None
+        other = update.args[update.args[0] is carry]
+        fits = other.op == "reduce" and COMBINERS[other.param[0]] == update.op and len(self.users[other]) == 1
+        return other if fits and ex.union(other.param[1]) else None
+
+    def advance(self, loop: Loop, deferred: Sequence[Value | None], scope: Scope) -> None:
+        """Gives every carry its next value, as if all at once."""
+        steps = []
+        for carry, update, reduce in zip(loop.carries, loop.updates, deferred):
+            old = scope.known[carry]
+            if reduce is None:
+                new = self.operand(update, scope)
+            else:
+                new = ex.elementwise(update.op, carry.dtype, old, self.reducible(reduce, scope))
+            steps.append((old.text, self.filled(new, carry.dtype, old.axes), self.where(update)))
+        postponed = []
+        last_read = {word: i for i, (_, new, _) in enumerate(steps) for word in re.findall(r"\w+", new.text)}
+        for position, (name, new, where) in enumerate(steps):
+            if last_read.get(name, 0) > position:
+                postponed.append((name, scope.assign(self.names.fresh(f"next_{name}"), new, where)))
+            else:
+                scope.assign(name, new, where)
+        for name, new in postponed:
+            scope.assign(name, new)
+
+    # Values
+
+    def get(self, value: Value, scope: Scope) -> Expr:
+        return scope.home(value.scope).known[value]
+
+    def operand(self, value: Value, scope: Scope) -> Expr:
+        """The value in its own dtype, even if it is an index."""
+        x = self.get(value, scope)
+        if x.narrow and x.number is not None:
+            return ex.constant(x.number, dtypes.int64)
+        return ex.cast(x, dtypes.int64) if x.narrow else x
+
+    def filled(self, x: Expr, dtype: DType, axes: Axes) -> Expr:
+        """`x` broadcast to all of `axes`."""
+        if x.axes == axes:
+            return x
+        shape = self.indexer.shape(axes)
+        if x.number is not None:
+            return Expr(ex.constant(x.number, dtype, shape).text, axes)
+        return Expr(f"tl.broadcast_to({x.over(axes)}, {shape})", axes)
+
+    def need(self, values: Iterable[Value], scope: Scope) -> None:
+        """Prints those of `values` and of what they need that are not yet in scope."""
+        missing: set[Value] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in missing and value not in scope.home(value.scope).known:
+                missing.add(value)
+                pending += value.args
+        for value in sorted(missing, key=lambda value: (value.op != "result", value.serial)):
+            home = scope.home(value.scope)
+            if value not in home.known:  # a loop printed meanwhile may have needed it
+                x = self.expression(value, home)
+                if not self.inlined(value, x):
+                    x = home.assign(self.names.fresh(self.stem(value)), x, self.where(value))
+                home.known[value] = x
+
+    def inlined(self, value: Value, x: Expr) -> bool:
+        users = self.users[value]
+        if value.op in ("const", "result") or x.number is not None or x.text.isidentifier():
+            return True
+        if value.op == "index" and len(x.text) < 40:
+            return True
+        if value.op == "load" or len(users) > 1:
+            return False
+        (user,) = users
+        if isinstance(user, Loop):
+            return user.axis in value.scope
+        if value.op == "dot" or len(x.text) > _LONGEST_INLINED or value.axes not in ((), user.axes):
+            return False
+        if isinstance(user, Value) and not (user.scope - value.scope).isdisjoint(self.indexer.looped):
+            return False
+        return value.op in ("index", "test", "convert") or self.where(value) == self.where(user)
+
+    def stem(self, value: Value) -> str:
+        if value.op == "load":
+            return self.stems[value.param]
+        if value.op == "convert" and value.args[0].op in ("load", "scalar"):
+            return f"{self.stems[value.args[0].param]}_{value.dtype.name[0]}{8 * value.dtype.itemsize}"
+        if value.op in ("index", "test"):
+            return "offsets" if value.op == "index" else "inside"
+        others = (user for user in self.users[value] if isinstance(user, Value))
+        if all(user.location != value.location for user in others) and (
+            name := assigned_at(self.where(value))
+        ):
+            return name
+        return _STEMS[value.param[0]] if value.op == "reduce" else "v"
+
+    def expression(self, value: Value, scope: Scope) -> Expr:
+        op, args = value.op, value.args
+        match op:
+            case "const":
+                return ex.constant(value.param, value.dtype)
+            case "scalar":
+                return Expr(self.buffers[value.param])
+            case "index" | "test":
+                size, symbols = value.param
+                gathered = {symbol: self.get(arg, scope) for symbol, arg in zip(symbols, args)}
+                x = (self.indexer.size if op == "index" else self.indexer.test)(size, scope, gathered)
+                return replace(
+                    self.filled(x, value.dtype, value.axes), narrow=op == "index", zero_tails=frozenset()
+                )
+            case "load":
+                valid = args[1] if len(args) > 1 else None
+                pointer, mask = self.access(value.param, args[0], valid, value.axes, scope)
+                other = f", other={0.0 if value.dtype.is_float else 0}" if mask else ""
+                return Expr(f"tl.load({pointer}{mask}{other})", value.axes, zero_tails=frozenset(value.axes))
+            case "convert":
+                return ex.convert(self.get(args[0], scope), args[0].dtype, value.dtype)
+            case "bitcast":
+                return ex.cast(self.operand(args[0], scope), value.dtype, ", bitcast=True")
+            case "reduce":
+                return self.reduced(value, self.reducible(value, scope))
+            case "prefix":
+                kind, axis = value.param
+                if axis.tile == 1:
+                    return self.operand(args[0], scope)
+                x = self.filled(self.operand(args[0], scope), value.dtype, ex.union(args[0].axes, (axis,)))
+                return ex.prefix(kind, value.dtype, x, axis)  # the tail comes last, and so affects nothing
+            case "dot":
+                return self.dot(value, scope)
+            case "result":
+                if not any(value.param in outer.known for outer in scope.outwards()):
+                    self.loop(value.param[0], scope)
+                return next(
+                    outer.known[value.param] for outer in scope.outwards() if value.param in outer.known
+                )
+        return ex.elementwise(op, args[-1].dtype, *(self.operand(arg, scope) for arg in args))
+
+    def masked(self, value: Value, axes: Axes, fill: float, scope: Scope) -> Expr:
+        """`value` over its own axes and `axes`, with `fill` in the tails of the latter."""
+        x = self.operand(value, scope)
+        mask = self.indexer.mask(tuple(a for a in axes if fill != 0 or a not in x.zero_tails), scope)
+        if mask is not None:
+            other = Expr("0.0") if value.dtype.is_half else ex.constant(fill, value.dtype)
+            x = ex.elementwise("where", value.dtype, mask, x, other)
+        return self.filled(x, value.dtype, ex.union(x.axes, axes))
+
+    def reducible(self, reduce: Value, scope: Scope) -> Expr:
+        kind, axes = reduce.param
+        return self.masked(reduce.args[0], ex.union(axes), identity_of(kind, reduce.dtype), scope)
+
+    def reduced(self, reduce: Value, x: Expr) -> Expr:
+        for axis in reversed(ex.union(reduce.param[1])):
+            x = ex.reduction(reduce.param[0], reduce.dtype, x, axis)
+        return x
+
+    def dot(self, value: Value, scope: Scope) -> Expr:
+        (a, b, acc), (m, k, n) = value.args, value.param
+        if m.order > n.order:
+            a, b, m, n = b, a, n, m
+
+        def matrix(operand: Value, rows: Axis, columns: Axis) -> str:
+            x = self.filled(self.masked(operand, (k,), 0, scope), operand.dtype, ex.union((rows, columns)))
+            return x.text if x.axes == (rows, columns) else f"tl.trans({x})"
+
+        arguments = [matrix(a, m, k), matrix(b, k, n)]
+        if (start := self.operand(acc, scope)).number != 0:
+            arguments.append(self.filled(start, value.dtype, (m, n)).text)
+        if not a.dtype.is_half:
+            tf32 = self.launch.tf32 and a.dtype is dtypes.float32
+            arguments.append(f'input_precision="{"tf32" if tf32 else "ieee"}"')
+        if a.dtype is dtypes.float64:
+            arguments.append("out_dtype=tl.float64")
+        return Expr(f"tl.dot({', '.join(arguments)})", (m, n))
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]

@@ -1,0 +1,187 @@
+"""The GPU back end: compiles Triton kernels with or without a device, and launches them by address."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tdsl.codegen.target import Target, gpu_target
+from tdsl.codegen.triton import print_triton
+from tdsl.ir.errors import CompileError
+from tdsl.ir.tile import Launch
+from tdsl.runtime.backend import Resources, Variant
+
+_TYPES = {
+    **{"bool": "u1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"},
+    **{"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"},
+}
+_MOST_PROGRAMS = 2**31 - 1
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+@cache
+def triton_version() -> str | None:
+    """Found without importing triton, which is slow."""
+    for distribution in ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(distribution)
+    return None
+
+
+@cache
+def internals() -> ModuleType:
+    try:
+        from tdsl.runtime import triton_internals
+    except ImportError as error:
+        raise CompileError(
+            f"GPU kernels need triton 3.6 to 3.8, which cannot be imported: {error}",
+            "install it with `pip install triton` (Linux only)",
+        ) from error
+    return triton_internals
+
+
+def argument_types(launch: Launch) -> list[str]:
+    types = ["*" * (not buffer.by_value) + _TYPES[buffer.dtype.name] for buffer in launch.buffers]
+    return types + ["i64" if launch.wide else "i32"] * len(launch.symbols)
+
+
+def compiler_options(launch: Launch) -> dict[str, Any]:
+    # Fusing a multiply into an add would let one value, computed twice, differ from itself.
+    warps, stages = launch.options.get("warps", 4), launch.options.get("stages", 2)
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+
+
+def device_target(device: torch.device) -> Target:
+    """The target for a GPU that torch can see."""
+    found = torch.cuda.get_device_properties(device)
+    name = (
+        f"hip:{found.gcnArchName.split(':')[0]}" if torch.version.hip else f"cuda:{found.major}{found.minor}"
+    )
+    shared = getattr(found, "shared_memory_per_block_optin", 0) or gpu_target(name).shared_bytes
+    return Target(name, found.multi_processor_count, shared)
+
+
+class TritonBackend:
+    name = "triton"
+    native = True
+
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.target, self.device, self.index = target, device, device.index or 0
+
+    def source(self, launch: Launch, anonymous: bool = False) -> str:
+        return print_triton(launch, anonymous)
+
+    def fingerprint(self, variant: Variant) -> str:
+        launch = variant.launch
+        facts = argument_types(launch), sorted(variant.aligned), compiler_options(launch)
+        return f"triton {triton_version()} {self.target.name} {facts}"
+
+    def compile(self, variant: Variant) -> dict[str, bytes]:
+        launch, triton = variant.launch, internals()
+        aligned = [position for position, buffer in enumerate(launch.buffers) if not buffer.by_value]
+        aligned += (len(launch.buffers) + position for position in sorted(variant.aligned))
+        text, options = self.source(launch), {**compiler_options(launch), "sanitize_overflow": False}
+        try:
+            binary, assembly, metadata = triton.compile_kernel(
+                text, argument_types(launch), aligned, self.target, options
+            )
+            registers, spill_bytes = triton.registers_and_spills(binary, assembly, self.target)
+        except Exception as error:  # Triton, MLIR and ptxas each have their own kinds
+            raise CompileError(
+                f"Triton could not compile kernel {launch.name} for {self.target.name}", str(error)
+            ) from error
+        self._check_room(launch, metadata)
+        facts = {"metadata": metadata, "registers": registers, "spill_bytes": spill_bytes}
+        return {
+            "kernel.bin": binary,
+            "kernel.asm": assembly.encode(),
+            "kernel.json": json.dumps(facts).encode(),
+        }
+
+    def load(self, variant: Variant, files: dict[str, bytes]) -> TritonBinary:
+        binary = TritonBinary(self, variant.launch, files)
+        self._check_room(variant.launch, binary.metadata)  # GPUs of one architecture differ in this
+        return binary
+
+    def _check_room(self, launch: Launch, metadata: dict[str, Any]) -> None:
+        for needed, limit, what in (
+            (metadata["shared"], self.target.shared_bytes, "bytes of shared memory"),
+            (metadata.get("tmem_size") or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+        ):
+            if needed > limit:
+                raise CompileError(
+                    f"kernel {launch.name} needs {needed} {what}, but {self.target.name} has {limit}"
+                )
+
+    def stream(self) -> Any:
+        return internals().driver().get_current_stream(self.index)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes this device the current one, which the driver needs to load and to launch."""
+        driver = internals().driver()
+        previous = driver.get_current_device()
+        driver.set_current_device(self.index)
+        try:
+            yield
+        finally:
+            driver.set_current_device(previous)
+
+
+class TritonBinary:
+    scratch_bytes = 0
+
+    def __init__(self, backend: TritonBackend, launch: Launch, files: dict[str, bytes]) -> None:
+        self.backend, self.launch, self.code = backend, launch, files["kernel.bin"]
+        facts = json.loads(files["kernel.json"])
+        self.metadata = facts["metadata"]
+        assembly = files["kernel.asm"].decode()
+        self.resources = Resources(
+            facts["registers"], facts["spill_bytes"], self.metadata["shared"], assembly
+        )
+        self._loading = threading.Lock()
+        self._loaded: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+
+    def _on_device(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
+        with self._loading, self.backend.current():
+            if self._loaded is None:
+                try:
+                    self._loaded = internals().load_kernel(
+                        self.code, self.metadata, argument_types(self.launch), self.backend.index
+                    )
+                except RuntimeError as error:
+                    raise CompileError(
+                        f"kernel {self.launch.name} could not be loaded", str(error)
+                    ) from error
+            return self._loaded
+
+    def bind(
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
+    ) -> Callable[..., None]:
+        if programs == 0:
+            return lambda stream, *buffers: None
+        if programs > _MOST_PROGRAMS:
+            raise CompileError(
+                f"kernel {self.launch.name} needs {programs} programs, more than a GPU can launch"
+            )
+        (launch, handles), backend = self._on_device(), self.backend
+        current_device, index = internals().driver().get_current_device, backend.index
+
+        def run(stream: Any, *buffers: Any) -> None:
+            launch(programs, 1, 1, stream, *handles, *buffers, *sizes)
+
+        def run_on_its_device(stream: Any, *buffers: Any) -> None:
+            if current_device() == index:
+                return run(stream, *buffers)
+            with backend.current():
+                return run(stream, *buffers)
+
+        return run if index == 0 and torch.cuda.device_count() < 2 else run_on_its_device

@@ -1,0 +1,280 @@
+"""Every use of Triton's private interfaces: compiling, loading, and driving its interpreter.
+
+Only functions that need triton import this module.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import linecache
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tdsl.codegen.target import Target
+from tdsl.ir.elementwise import ELEMENTWISE
+
+#: The interpreter patches `triton.language` for the whole process, which would derail the front end.
+_language = threading.RLock()
+os.register_at_fork(
+    before=_language.acquire,
+    after_in_parent=_language.release,
+    after_in_child=_language._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+def driver() -> Any:
+    return triton.runtime.driver.active
+
+
+@contextmanager
+def _defined(text: str) -> Iterator[list[Any]]:
+    """The `@triton.jit` functions of a module, whose source Triton can read meanwhile."""
+    file = f"<tdsl-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    namespace = {"__name__": "tdsl_kernel"}
+    with _language:
+        linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+        try:
+            exec(compile(text, file, "exec"), namespace)
+            yield [item for item in namespace.values() if hasattr(item, "arg_names")]
+        finally:
+            linecache.cache.pop(file, None)
+
+
+def _gpu(target: Target) -> GPUTarget:
+    vendor, architecture = target.name.split(":")
+    lanes = 32 if architecture.startswith("gfx1") else target.warp_size
+    return GPUTarget(vendor, int(architecture) if vendor == "cuda" else architecture, lanes)
+
+
+def compile_kernel(
+    text: str, types: Sequence[str], aligned: Iterable[int], target: Target, options: Mapping[str, Any]
+) -> tuple[bytes, str, dict[str, Any]]:
+    """The machine code, assembly and metadata of a module's last function.
+
+    `triton.compile` runs the same stages, but only through Triton's own disk cache, which must be
+    writable, grows without bound, and costs each process a hash of the whole compiler.
+    """
+    gpu = _gpu(target)
+    backend = make_backend(gpu)
+    parsed = backend.parse_options(dict(options))
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    with _defined(text) as (*_, kernel):
+        hints = {(position,): [["tt.divisibility", 16]] for position in aligned}
+        source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), {}, hints)
+        hooks = backend.get_codegen_implementation(parsed)
+        module = source.make_ir(gpu, parsed, hooks, backend.get_module_map(), context)
+    metadata = {"hash": hashlib.sha256(text.encode()).hexdigest(), "target": gpu, **vars(parsed)}
+    stages: dict[str, Callable[..., Any]] = {}
+    backend.add_stages(stages, parsed, source.language)
+    for stage in stages.values():
+        assembly, module = module, stage(module, metadata)
+    metadata.pop("extern_libs", None)  # paths of this machine
+    return module, assembly, json.loads(json.dumps(metadata, default=vars))
+
+
+def registers_and_spills(binary: bytes, assembly: str, target: Target) -> tuple[int, int]:
+    """Registers, and spilled bytes, per thread."""
+
+    def number(pattern: str, text: str) -> int:
+        return max(map(int, re.findall(pattern, text)), default=0)
+
+    if target.name.startswith("hip"):
+        return number(r"\.vgpr_count:\s+(\d+)", assembly), 4 * number(
+            r"\.vgpr_spill_count:\s+(\d+)", assembly
+        )
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    arrays = -(-number(r"__local_depot\d+\[(\d+)\]", assembly) // 8) * 8  # sin's table is no spill
+    return number(r"REG:(\d+)", usage), max(0, number(r"STACK:(\d+)", usage) - arrays)
+
+
+def load_kernel(
+    binary: bytes, metadata: Mapping[str, Any], types: Sequence[str], device: int
+) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """(launch, handles), to call as `launch(x, y, z, stream, *handles, *arguments)`. `device` is current."""
+    gpu = GPUTarget(**metadata["target"])
+    fields = {**metadata, "target": gpu}
+    kernel: Any = namedtuple("KernelMetadata", fields)(**fields)  # type: ignore[misc]
+    signature = {f"arg{position}": kind for position, kind in enumerate(types)}
+    source = ASTSource(SimpleNamespace(__name__=kernel.name, arg_names=list(signature)), signature)
+    launch = driver().launcher_cls(source, kernel)
+    _, function, _, _, most_threads = driver().utils.load_binary(kernel.name, binary, kernel.shared, device)
+    if kernel.num_warps * gpu.warp_size > most_threads:
+        raise RuntimeError(f"its registers leave room for only {most_threads} threads")
+    return launch, (function, make_backend(gpu).pack_metadata(kernel), None, None, None)
+
+
+class Memory(Protocol):
+    """Serves the interpreter's accesses. `addresses` holds only those that are not masked off."""
+
+    def enter(self, program: int) -> None: ...
+
+    def barrier(self) -> None: ...
+
+    def load(self, addresses: np.ndarray) -> np.ndarray: ...
+
+    def store(self, addresses: np.ndarray, values: np.ndarray) -> None: ...
+
+    def add(self, addresses: np.ndarray, values: np.ndarray) -> None: ...
+
+
+class Interpreted:
+    """The last function of a module, on Triton's interpreter with its faults mended."""
+
+    def __init__(self, text: str, types: Sequence[str]) -> None:
+        self.types = [tl.str_to_ty(kind, None) for kind in types]
+        with _defined(text) as functions:
+            self.bodies = {f.fn: interpreter.FunctionRewriter(f.fn).rewrite_ast() for f in functions}
+        self.kernel = self.bodies[functions[-1].fn]
+        self.kernel.__globals__["range"] = _counters
+
+    def run(self, programs: int, arguments: Sequence[float], memory: Memory) -> None:
+        def call(function: Any, *args: Any, **options: Any) -> Any:
+            body = self.bodies.get(function.fn) or interpreter.InterpretedFunction(function.fn).rewrite()
+            return body(*args, **options)
+
+        builder = interpreter.interpreter_builder
+        with _language, np.errstate(all="ignore"):
+            patches = [interpreter._patch_lang(fn) for fn in (tl.sum.fn, self.kernel)]
+            try:
+                patch = patches[-1].set_attr
+                patch(JITFunction, "__call__", call)
+                patch(tl, "reduce", _reduce_by_halves)
+                patch(tl.tensor, "__index__", lambda x: x.handle.data.item())
+                patch(builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+                for name, method in {**_ARITHMETIC, **_accesses(memory)}.items():
+                    patch(builder, name, method)
+                for op, entry in ELEMENTWISE.items():
+                    patch(libdevice, "nearbyint" if op == "round" else op, _from_numpy(entry.meaning))
+                values = [
+                    _scalar(argument, kind) for argument, kind in zip(arguments, self.types, strict=True)
+                ]
+                builder.set_grid_dim(programs, 1, 1)
+                for program in range(programs):
+                    builder.set_grid_idx(program, 0, 0)
+                    memory.enter(program)
+                    self.kernel(*values)
+            finally:
+                for scope in reversed(patches):
+                    scope.restore()
+
+
+_Handle = interpreter.TensorHandle
+
+
+def _scalar(number: float, kind: Any) -> Any:
+    return tl.tensor(_Handle(np.array([number], interpreter._get_np_dtype(kind)), kind), kind)
+
+
+def _tensor(data: np.ndarray, kind: Any, shape: Sequence[int]) -> Any:
+    handle = _Handle(data.reshape(tuple(shape) or (1,)), kind)
+    return tl.tensor(handle, tl.block_type(kind, list(shape)) if shape else kind)
+
+
+def _counters(*bounds: Any) -> Iterator[Any]:
+    """`range` as compiled code has it: the counter is a tensor, which wraps and truncates."""
+    wide = any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds)
+    return (_scalar(number, tl.int64 if wide else tl.int32) for number in range(*bounds))
+
+
+def _reduce_by_halves(x: Any, axis: int, combine: Any) -> Any:
+    """The interpreter would call `combine` once for each element."""
+    data, kind = x.handle.data, x.dtype
+    while data.shape[axis] > 1:
+        data = combine(*(_tensor(half, kind, half.shape) for half in np.split(data, 2, axis))).handle.data
+    return _tensor(data, kind, data.squeeze(axis).shape)
+
+
+def _from_numpy(meaning: Callable[..., np.ndarray]) -> Callable[..., Any]:
+    def function(*args: Any) -> Any:
+        data = meaning(*(arg.handle.data for arg in args))
+        return _tensor(data, args[0].dtype, data.shape if any(arg.type.is_block() for arg in args) else ())
+
+    return function
+
+
+def _numbers(x: Any) -> np.ndarray:
+    """The interpreter keeps a bfloat16 as its bits."""
+    return x.data.view(ml_dtypes.bfloat16) if x.dtype.scalar == tl.bfloat16 else x.data
+
+
+def _cast(x: Any, kind: Any) -> Any:
+    if kind.scalar == tl.bfloat16:
+        return _Handle(_numbers(x).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+    return _Handle(_numbers(x).astype(interpreter._get_np_dtype(kind)), kind.scalar)
+
+
+def _binary(a: Any, b: Any, function: Callable[..., np.ndarray]) -> Any:
+    """The interpreter gives a comparison the type of its operands."""
+    data = function(a.data, b.data)
+    return _Handle(data, tl.int1 if data.dtype == bool else a.dtype.scalar)
+
+
+def _dot(a: Any, b: Any, acc: Any, precision: Any, _: Any) -> Any:
+    left, right = (_numbers(x).astype(acc.data.dtype) for x in (a, b))
+    if a.dtype.scalar == tl.float32 and precision != ir.INPUT_PRECISION.IEEE:
+        # Tensor cores ignore the last 13 bits.
+        left, right = ((x.view(np.int32) & -(1 << 13)).view(np.float32) for x in (left, right))
+    return _Handle(left @ right + acc.data, acc.dtype.scalar)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return _Handle(ELEMENTWISE["fma"].meaning(a.data, b.data, c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+_ARITHMETIC = {
+    "cast_impl": _cast,
+    "binary_op": _binary,
+    "create_dot": _dot,
+    "create_fma": _fma,
+    "create_erf": lambda x: _Handle(ELEMENTWISE["erf"].meaning(x.data), x.dtype.scalar),
+    "create_maxnumf": lambda a, b: _binary(a, b, np.fmax),
+    "create_minnumf": lambda a, b: _binary(a, b, np.fmin),
+}
+
+
+def _accesses(memory: Memory) -> dict[str, Callable[..., Any]]:
+    def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
+        kind = pointers.get_element_ty()
+        data = np.empty(pointers.data.shape, interpreter._get_np_dtype(kind))
+        data[...] = 85 if other is None else other.data  # without `other`, a GPU gives anything
+        if mask.data.any():
+            data[mask.data] = memory.load(pointers.data[mask.data]).view(data.dtype)
+        return _Handle(data, kind)
+
+    def write(how: Callable[[np.ndarray, np.ndarray], None], pointers: Any, value: Any, mask: Any) -> Any:
+        if mask.data.any():
+            how(pointers.data[mask.data], value.data[mask.data])
+        return value
+
+    return {
+        "create_masked_load": load,
+        "create_masked_store": lambda pointers, value, mask, *_: write(memory.store, pointers, value, mask),
+        "create_atomic_rmw": lambda op, pointers, value, mask, *_: write(memory.add, pointers, value, mask),
+        "create_barrier": memory.barrier,
+    }

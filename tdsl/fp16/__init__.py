@@ -1,1 +1,5 @@
 """16-bit floats: where they round, and what that costs."""
+
+from tdsl.fp16.loss_scale import LossScale
+
+__all__ = ["LossScale"]

@@ -136,6 +136,13 @@ def scan(
     return _several("scan", (*init, *xs, *consts), body=body, **params)
 
 
+def with_history(node: Node) -> Node:
+    """The scan that also stacks each carry as the steps received it, last, for its gradient."""
+    body = node["body"]
+    outputs = (*body.outputs, *body.inputs[: node["carries"]])
+    return replace(node, params={**node.params, "body": replace(body, outputs=outputs)})
+
+
 def scan_parts(node: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """One item per argument of a scan, split into those of its carries, its xs and its consts."""
     first, second = node["carries"], node["carries"] + node["xs"]
@@ -156,10 +163,13 @@ def scan_needs(node: Node, roots: Iterable[Node]) -> set[Node]:
     return needed
 
 
-def cond(predicate: Node, if_true: Callable[[], Traced], if_false: Callable[[], Traced]) -> Node:
-    """The outputs of one branch. The arguments are the 0-d bool, then the inputs of either subgraph."""
+def cond(predicate: Node, branches: Callable[[], tuple[Traced, Traced]]) -> Node:
+    """The first branch's outputs if the 0-d `predicate` holds, else the second's.
+
+    The arguments are the predicate, then the inputs of either subgraph.
+    """
     since = now()
-    yes, no = if_true(), if_false()
+    yes, no = branches()
     args = captures([], [*yes[0], *yes[1], *no[0], *no[1]], since)
     return _several("cond", (predicate, *args), if_true=close(args, yes), if_false=close(args, no))
 
@@ -218,7 +228,7 @@ def _identity(node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def bind_size(value: Node, symbol: Sym) -> Node:
-    """An effect that gives a `RUNTIME` symbol the 0-d int64 `value`, clamped to its range, for later nodes."""
+    """An effect: for later nodes, the `RUNTIME` symbol is the 0-d int64 `value`, clamped to its range."""
     return Node("bind_size", (value,), (), dtypes.bool, {"symbol": symbol})
 
 

@@ -1,6 +1,8 @@
 """What users write: tensors, operations and transformations."""
 
 from tdsl.lang.annotations import floating
+from tdsl.lang.autodiff import checkpoint, custom_vjp, grad, stop_gradient, value_and_grad, vjp
+from tdsl.lang.control import cond, scan
 from tdsl.lang.creation import (
     arange,
     asarray,
@@ -171,9 +173,11 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_to",
     "ceil",
+    "checkpoint",
     "clip",
     "concat",
     "concatenate",
+    "cond",
     "conj",
     "copysign",
     "cos",
@@ -182,6 +186,7 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_vjp",
     "diff",
     "divide",
     "einsum",
@@ -201,6 +206,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
     "hypot",
@@ -250,6 +256,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scan",
     "searchsorted",
     "sigmoid",
     "sign",
@@ -262,6 +269,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",
@@ -279,8 +287,10 @@ __all__ = [
     "triu",
     "trunc",
     "unstack",
+    "value_and_grad",
     "var",
     "vecdot",
+    "vjp",
     "where",
     "zeros",
     "zeros_like",

@@ -15,11 +15,9 @@ from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.operands import to_size
+from tdsl.lang.runtime_sizes import formula, is_known, runtime_size
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need
-
-#: How far back two bounds are compared, to see that `i` and `i + T` are `T` apart.
-_DEPTH = 8
 
 
 class Span(NamedTuple):
@@ -98,8 +96,8 @@ def _tensor_span(
         return (count if is_stop else 0) if bound is None else wrap(_position(bound, length, False, is_stop))
 
     first, end = counted(start, False), counted(stop, True)
-    gap = _distance(start, stop) if isinstance(start, Node) and isinstance(stop, Node) else None
-    if gap is not None:
+    gap = formula(length if stop is None else stop) - formula(0 if start is None else start)
+    if isinstance(start, Node) and isinstance(stop, Node) and is_known(gap):
         need(0, "<=", gap, f"{problem}: its size would be {gap}")
         need(gap, "<=", length, f"{problem}: its size is {gap}", error=CheckError)
         ew.require((first >= 0) & (end <= count) & (end - first == wrap(gap)), problem)
@@ -110,33 +108,4 @@ def _tensor_span(
     room = length if isinstance(origin, Node) else sizes.maximum(length - origin, 0)
     taken = ew.maximum(ew.minimum(end, count) - first, 0)
     taken = taken if step == 1 else (taken + wrap(step - 1)) // wrap(step)
-    return Span(origin, _run_time_size(taken.node, sizes.ceildiv(room, step)), step)
-
-
-def _run_time_size(length: Node, bound: Size) -> Size:
-    from tdsl.lang.runtime_sizes import runtime_size
-
-    return runtime_size(length, bound)
-
-
-def _distance(start: Node, stop: Node) -> Size | None:
-    """`stop - start`, if the tensors in them cancel."""
-    unknowns: dict[Any, Size] = {}
-
-    def formula(node: Node, depth: int) -> Size:
-        if node.dtype.kind == "int" and node.op in ("const", "size") and not node.ndim:
-            return node["value" if node.op == "const" else "size"]
-        key: Any = node
-        if depth and node.op != "input":
-            args = [formula(arg, depth - 1) for arg in node.args]
-            if all(value.dtype.kind == "int" and not value.ndim for value in (node, *node.args)):
-                if node.op in ("add", "sub", "mul"):
-                    a, b = args
-                    return a + b if node.op == "add" else a - b if node.op == "sub" else a * b
-                if node.op == "convert":
-                    return args[0]
-            key = (node.op, node.shape, node.dtype, *node.params.items(), *args)
-        return unknowns.setdefault(key, sizes.symbol(f"value{len(unknowns)}", role="value"))
-
-    gap = formula(stop, _DEPTH) - formula(start, _DEPTH)
-    return None if any(symbol.role == "value" for symbol in sizes.symbols(gap)) else gap
+    return Span(origin, runtime_size((gap, step), taken.node, sizes.ceildiv(room, step)), step)

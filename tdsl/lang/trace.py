@@ -44,6 +44,11 @@ class Trace:
     effects: list[Node] = field(default_factory=list)
     conditions: dict[tuple[Size, str, Size], Condition] = field(default_factory=dict)
     captures: dict[int, Capture] = field(default_factory=dict)
+    #: The memory of `runtime_sizes.formula`, and the size for each formula that has been sliced by.
+    formulas: dict[Any, Size] = field(default_factory=dict)
+    runtime_sizes: dict[Any, Sym] = field(default_factory=dict)
+    #: The jitted functions that were called inside.
+    inlined: set[Any] = field(default_factory=set)
     values: int = 0
 
     def close(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
@@ -62,8 +67,15 @@ class Trace:
 
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
-#: Runs `function(*args, **kwargs)` on real tensors; `tdsl/__init__.py` sets it.
-run_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+class Hooks:
+    """What the language needs from the layers above it. `tdsl/__init__.py` sets it."""
+
+    #: Runs `function(*args, **kwargs)` on real tensors.
+    run_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+hooks = Hooks()
 
 
 def current() -> Trace:
@@ -97,13 +109,25 @@ def naming(names: Mapping[str, Size]) -> Iterator[None]:
         trace.names = outer
 
 
+@contextmanager
+def scope() -> Iterator[list[Node]]:
+    """Collects the effects of a subgraph, whose run-time sizes end with it."""
+    trace = current()
+    outer = trace.effects, trace.runtime_sizes
+    trace.effects, trace.runtime_sizes = [], dict(trace.runtime_sizes)
+    try:
+        yield trace.effects
+    finally:
+        trace.effects, trace.runtime_sizes = outer
+
+
 def operation(function: F) -> F:
     """Marks a public function: outside a trace it runs at once, as a jitted function of its own."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if active.get() is None:
-            return run_eagerly(call, args, kwargs)
+            return hooks.run_eagerly(call, args, kwargs)
         try:
             return function(*args, **kwargs)
         except TypeError as error:

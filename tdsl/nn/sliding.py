@@ -1,0 +1,61 @@
+"""What convolution and pooling share: checking their options and counting their windows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tdsl.ir import sizes
+from tdsl.ir.errors import ShapeError
+from tdsl.ir.graph import Node
+from tdsl.ir.location import here
+from tdsl.ir.sizes import Size
+from tdsl.ir.windows import Slide
+from tdsl.lang import trace
+from tdsl.lang.operands import describe, listed, to_size
+
+
+def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """One of a family of operations, which differ in their number of spatial axes."""
+    function.__name__ = function.__qualname__ = name
+    return trace.operation(function)
+
+
+def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
+    """An option that is one number for all spatial axes, or one for each."""
+    values = [to_size(item, name) for item in listed(value)]
+    if len(values) not in (1, rank):
+        raise ShapeError(f"{name} must be one number or {rank}, not {value!r}", at=here())
+    for item in values:
+        trace.need(least, "<=", item, f"{name} must be at least {least}, not {item}")
+    return values * (rank // len(values))
+
+
+def need_image(x: Node, rank: int, what: str) -> None:
+    if x.ndim not in (rank + 1, rank + 2):
+        spatial = ", ".join(("depth", "height", "width")[-rank:] if rank > 1 else ["length"])
+        raise ShapeError(
+            f"{what} takes [batch, channels, {spatial}], with or without the batch, not {describe(x)}",
+            at=here(),
+        )
+
+
+def count_windows(
+    x: Node, axis: int, width: Size, slide: Slide, ceil_mode: bool, what: str, after: Size
+) -> Size:
+    """How many windows fit along `axis`, with `slide.padding` before it and `after` behind."""
+    span = (width - 1) * slide.dilation + 1
+    padded = x.shape[axis] + slide.padding + after
+    room = padded + (slide.stride - 1 if ceil_mode else 0)
+    trace.need(
+        span,
+        "<=",
+        room,
+        f"the window of {what} spans {span}, but the padded input has only {padded} along that axis",
+        f"input: {describe(x)}",
+        "Use a smaller kernel or dilation, or more padding.",
+    )
+    count = (room - span) // slide.stride + 1
+    if ceil_mode:  # the last window may not start in the padding
+        return sizes.minimum(count, sizes.ceildiv(x.shape[axis] + slide.padding, slide.stride))
+    return count

@@ -1,0 +1,370 @@
+"""The gradient of each primitive that has one result.
+
+A rule takes a node and its cotangent, and gives a cotangent for each leading argument, or None for
+zero. It may build them all: those that nobody wants are never reached from the graph's outputs. A
+cotangent has its value's dtype and never rounds, except as the operand of a contraction.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tdsl.ir import control, dtypes, sizes, windows
+from tdsl.ir import primitives as prims
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.formulas import (
+    Operand,
+    constant_of,
+    flip,
+    op,
+    ordinals,
+    other_axes,
+    positions,
+    shift,
+    spread,
+    unpermute,
+    unreduce,
+    zeros_like,
+)
+from tdsl.ir.graph import Node
+
+Cotangents = Sequence[Node | None]
+#: The rule of a primitive with several results takes a `gradients.Request` in place of the cotangent.
+Rule = Callable[[Node, Any], Cotangents]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def scaled(g: Node, factor: Node) -> Node:
+    """g * factor, and 0 wherever g is."""
+    known, seed = constant_of(factor), constant_of(g)
+    finite = known is not None and abs(known) < 2.0**127
+    return op("mul" if finite or seed else "mul_zero", g, factor)
+
+
+def _square(x: Node) -> Node:
+    return op("mul", x, x)
+
+
+def _inverse(x: Node) -> Node:
+    return op("div", 1, x)
+
+
+def _one_minus_square(x: Node) -> Node:
+    return op("mul", op("sub", 1, x), op("add", 1, x))
+
+
+def _if(condition: Node, value: Node, otherwise: Operand = 0) -> Node:
+    return op("where", condition, value, otherwise)
+
+
+#: dy/dx for y = f(x), from x and y.
+_SLOPES: dict[str, Callable[[Node, Node], Node]] = {
+    "sqrt": lambda x, y: op("div", 0.5, y),
+    "rsqrt": lambda x, y: op("mul", op("mul", y, -0.5), _square(y)),
+    "exp": lambda x, y: y,
+    "expm1": lambda x, y: op("exp", x),
+    "log": lambda x, y: _inverse(x),
+    "log1p": lambda x, y: _inverse(op("add", x, 1)),
+    "sigmoid": lambda x, y: op("mul", y, op("sub", 1, y)),
+    "tanh": lambda x, y: _one_minus_square(y),
+    "erf": lambda x, y: op("mul", op("exp", op("neg", _square(x))), 2 / math.sqrt(math.pi)),
+    "sin": lambda x, y: op("cos", x),
+    "cos": lambda x, y: op("neg", op("sin", x)),
+    "tan": lambda x, y: op("add", _square(y), 1),
+    "asin": lambda x, y: op("rsqrt", _one_minus_square(x)),
+    "acos": lambda x, y: op("neg", op("rsqrt", _one_minus_square(x))),
+    "atan": lambda x, y: _inverse(op("add", _square(x), 1)),
+    "sinh": lambda x, y: op("cosh", x),
+    "cosh": lambda x, y: op("sinh", x),
+    "asinh": lambda x, y: _inverse(op("hypot", x, 1)),
+    "acosh": lambda x, y: op("mul", op("rsqrt", op("sub", x, 1)), op("rsqrt", op("add", x, 1))),
+    "atanh": lambda x, y: _inverse(_one_minus_square(x)),
+}
+
+
+@rule(*_SLOPES)
+def _unary(node: Node, g: Node) -> Cotangents:
+    return [scaled(g, _SLOPES[node.op](node.args[0], node))]
+
+
+@rule("input", "const", "iota", "size", "bitcast", "require", "bind_size", "stop_gradient")
+@rule("floor", "ceil", "round")
+@rule(*(name for name, kind in ELEMENTWISE.items() if kind.compares or "float" not in kind.kinds))
+def _flat(node: Node, g: Node) -> Cotangents:
+    return []
+
+
+@rule("mark", "barrier", "convert", "astype")
+def _identity(node: Node, g: Node) -> Cotangents:
+    return [prims.convert(g, node.args[0].dtype)]
+
+
+@rule("neg")
+def _neg(node: Node, g: Node) -> Cotangents:
+    return [op("neg", g)]
+
+
+def _times_sign(g: Node, x: Node) -> Node:
+    return _if(op("lt", 0, x), g, _if(op("lt", x, 0), op("neg", g)))
+
+
+@rule("abs")
+def _abs(node: Node, g: Node) -> Cotangents:
+    return [_times_sign(g, node.args[0])]
+
+
+@rule("copysign")
+def _copysign(node: Node, g: Node) -> Cotangents:
+    return [_times_sign(_times_sign(g, node), node.args[0])]
+
+
+@rule("add")
+def _add(node: Node, g: Node) -> Cotangents:
+    return [g, g]
+
+
+@rule("sub")
+def _sub(node: Node, g: Node) -> Cotangents:
+    return [g, op("neg", g)]
+
+
+@rule("mul", "mul_zero", "fma")
+def _mul(node: Node, g: Node) -> Cotangents:
+    return [scaled(g, node.args[1]), scaled(g, node.args[0]), g]
+
+
+@rule("div")
+def _div(node: Node, g: Node) -> Cotangents:
+    divisor = node.args[1]
+    by_dividend = op("div", g, divisor) if constant_of(divisor) else scaled(g, _inverse(divisor))
+    return [by_dividend, op("neg", scaled(by_dividend, node))]
+
+
+@rule("fmod")
+def _fmod(node: Node, g: Node) -> Cotangents:
+    a, b = node.args
+    return [g, scaled(g, op("round", op("div", op("sub", node, a), b)))]
+
+
+@rule("pow")
+def _pow(node: Node, g: Node) -> Cotangents:
+    base, exponent = node.args
+    power = constant_of(exponent)
+    if power is None:
+        # x**0 is flat at x = 0 too, where 0 * x**-1 would be NaN.
+        slope = op("mul_zero", exponent, op("pow", base, op("sub", exponent, 1)))
+    else:
+        slope = op("mul", base if power == 2 else op("pow", base, power - 1), power)
+    by_exponent = scaled(g, op("mul_zero", op("log", op("where", op("eq", base, 0), 1, base)), node))
+    return [None if power == 0 else scaled(g, slope), by_exponent]
+
+
+@rule("atan2")
+def _atan2(node: Node, g: Node) -> Cotangents:
+    y, x = node.args
+    radius = op("hypot", y, x)
+    part = scaled(g, _inverse(radius))
+    return [scaled(part, op("div", x, radius)), op("neg", scaled(part, op("div", y, radius)))]
+
+
+@rule("hypot")
+def _hypot(node: Node, g: Node) -> Cotangents:
+    return [scaled(g, op("div", x, node)) for x in node.args]
+
+
+@rule("maximum", "minimum")
+def _extreme(node: Node, g: Node) -> Cotangents:
+    share = _if(op("eq", *node.args), op("mul", g, 0.5), g)
+    return [_if(op("eq", x, node), share) for x in node.args]
+
+
+@rule("where")
+def _where(node: Node, g: Node) -> Cotangents:
+    return [None, _if(node.args[0], g), op("where", node.args[0], 0, g)]
+
+
+@rule("reshape")
+def _reshape(node: Node, g: Node) -> Cotangents:
+    return [prims.reshape(g, node.args[0].shape)]
+
+
+@rule("permute")
+def _permute(node: Node, g: Node) -> Cotangents:
+    return [unpermute(g, node["order"])]
+
+
+@rule("broadcast")
+def _broadcast(node: Node, g: Node) -> Cotangents:
+    (x,) = node.args
+    stretched = [axis for axis in range(x.ndim) if x.shape[axis] == 1 and node.shape[axis] != 1]
+    return [prims.reshape(prims.reduce("sum", g, stretched), x.shape)]
+
+
+@rule("slice")
+def _slice(node: Node, g: Node) -> Cotangents:
+    axis = node["axis"]
+    return [prims.pad_axis(g, axis, node["start"], node.args[0].shape[axis], node["step"], node["skew"])]
+
+
+@rule("pad")
+def _pad(node: Node, g: Node) -> Cotangents:
+    """A slice, after padding `g` as far as the elements that the pad dropped."""
+    (x,) = node.args
+    axis, start, step, skew = node["axis"], node["start"], node["step"], node["skew"]
+    lowest = highest = start
+    for stride, count in ((step, x.shape[axis]), (skew, x.shape[-1])):
+        if isinstance(stride, int) and stride < 0:
+            lowest += stride * (count - 1)
+        else:
+            highest += stride * (count - 1)
+    before = sizes.maximum(-lowest, 0)
+    whole = prims.pad_axis(g, axis, before, before + sizes.maximum(highest + 1, g.shape[axis]))
+    return [prims.slice_axis(whole, axis, start + before, x.shape[axis], step, skew)]
+
+
+def _counts_along(index: Node) -> int | None:
+    """The axis along which `index` holds 0, 1, 2, …, if it plainly holds nothing else."""
+    views = []
+    while index.op in ("reshape", "broadcast"):
+        views.append(index)
+        (index,) = index.args
+    if index.op != "iota" or index.shape == (1,):
+        return None
+    axis = 0
+    for view in reversed(views):
+        if view.op == "reshape":
+            if [size for size in view.shape if size != 1] != [
+                size for size in view.args[0].shape if size != 1
+            ]:
+                return None
+            rank = sum(size != 1 for size in view.args[0].shape[:axis])
+            axis = [i for i, size in enumerate(view.shape) if size != 1][rank]
+    return axis
+
+
+@rule("gather")
+def _gather(node: Node, g: Node) -> Cotangents:
+    """A scatter, or a mere mask where each row picks one of its own elements (a label's logit)."""
+    x, *indices = node.args
+    axes, picked = node["axes"], indices[0].shape
+    rows = {
+        along: axis
+        for axis, index in zip(axes, indices)
+        if (along := _counts_along(index)) is not None and picked[along] == x.shape[axis]
+    }
+    varying = [along for along, size in enumerate(picked) if size != 1]
+    if set(rows) != set(varying):
+        return [prims.scatter(zeros_like(x), g, axes, indices, "add", unique=False)]
+    places, own = [rows[along] for along in varying], [picked[along] for along in varying]
+    result = spread(
+        prims.reshape(g, (*own, *g.shape[len(picked) :])), [*places, *other_axes(x.ndim, axes)], x.shape
+    )
+    for axis, index in zip(axes, indices):
+        if axis not in places:
+            chosen = spread(prims.reshape(index, own), places, x.shape)
+            result = _if(op("eq", positions(x.shape, axis), chosen), result)
+    return [result]
+
+
+@rule("scatter")
+def _scatter(node: Node, g: Node) -> Cotangents:
+    x, updates, *indices = node.args
+    axes = node["axes"]
+    by_update = prims.gather(g, axes, indices)
+    if node["mode"] == "add":
+        return [g, by_update]
+    if not node["unique"] and indices[0].ndim:  # of the updates to one place, only one has an effect
+        numbers, places = ordinals(indices[0].shape, range(indices[0].ndim)), range(len(axes))
+        nobody = prims.const(-1, tuple(x.shape[axis] for axis in axes), dtypes.int64)
+        winners = prims.gather(prims.scatter(nobody, numbers, places, indices, "set", False), places, indices)
+        by_update = _if(spread(op("eq", winners, numbers), range(numbers.ndim), by_update.shape), by_update)
+    return [prims.scatter(g, zeros_like(updates), axes, indices, "set", node["unique"]), by_update]
+
+
+def _products_before(x: Node, axis: int) -> Node:
+    return shift(prims.cumulate("prod", x, axis), axis, 1, fill=1)
+
+
+@rule("reduce")
+def _reduce(node: Node, g: Node) -> Cotangents:
+    (x,) = node.args
+    axes = node["axes"]
+    if node["kind"] == "sum":
+        return [unreduce(g, axes, x.shape)]
+    if node["kind"] == "prod":  # the product of the others, without dividing by a zero
+        order, last = [*other_axes(x.ndim, axes), *axes], node.ndim
+        moved = prims.permute(x, order)
+        rows = prims.reshape(moved, (*node.shape, sizes.product(moved.shape[last:])))
+        others = op("mul", _products_before(rows, last), flip(_products_before(flip(rows, last), last), last))
+        return [scaled(unreduce(g, axes, x.shape), unpermute(prims.reshape(others, moved.shape), order))]
+    ties = op("eq", x, unreduce(node, axes, x.shape))
+    count = prims.reduce("sum", prims.convert(ties, x.dtype), axes)
+    return [_if(ties, unreduce(scaled(g, _inverse(count)), axes, x.shape))]
+
+
+@rule("first_max")
+def _first_max(node: Node, g: Node) -> Cotangents:
+    (x,) = node.args
+    axes = node["axes"]
+    ties = op("or", op("eq", x, unreduce(node, axes, x.shape)), op("ne", x, x))
+    place = prims.convert(ordinals(x.shape, axes), dtypes.int32)
+    first = prims.reduce("min", _if(ties, place, 2**31 - 1), axes)
+    return [_if(op("eq", place, unreduce(first, axes, x.shape)), unreduce(g, axes, x.shape))]
+
+
+@rule("cumulate")
+def _cumulate(node: Node, g: Node) -> Cotangents:
+    (x,) = node.args
+    axis = node["axis"]
+    if node["kind"] == "sum":
+        return [flip(prims.cumulate("sum", flip(g, axis), axis), axis)]
+
+    # s[i] = g[i] + s[i + 1] * x[i + 1] has no division, so it holds where x has zeros.
+    def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+        total = op("add", slices[0], carries[0])
+        return [scaled(total, slices[1]), total], []
+
+    order = [axis, *other_axes(x.ndim, [axis])]
+    xs = [prims.permute(g, order), prims.permute(x, order)]
+    loop = control.scan(step, [prims.const(0, xs[0].shape[1:], x.dtype)], xs, x.shape[axis], reverse=True)
+    return [
+        scaled(unpermute(control.pick(control.with_history(loop), 1), order), shift(node, axis, 1, fill=1))
+    ]
+
+
+@rule("contract")
+def _contract(node: Node, g: Node) -> Cotangents:
+    a, b = node.args
+    batch, inner = node["batch"], node["inner"]
+    rows, columns = a.ndim - batch - inner, b.ndim - batch - inner
+
+    def transposed(x: Node, leading: int) -> Node:
+        return prims.permute(
+            x, [*range(batch), *range(batch + leading, x.ndim), *range(batch, batch + leading)]
+        )
+
+    return [
+        prims.contract(g, transposed(b, inner), batch, columns),
+        prims.contract(transposed(a, rows), g, batch, rows),
+    ]
+
+
+@rule("convolve")
+def _convolve(node: Node, g: Node) -> Cotangents:
+    roles = [role for role in windows.ROLES if role != node["role"]]
+    tensors = {**dict(zip(roles, node.args)), node["role"]: g}
+    results = []
+    for role in roles:
+        a, b = (tensors[other] for other in windows.ROLES if other != role)
+        results.append(windows.convolve(role, a, b, tensors[role].shape, node["slides"], node["groups"]))
+    return results

@@ -1,0 +1,201 @@
+"""Expands `gradient` nodes by reverse-mode differentiation, through subgraphs too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tdsl.ir import control, windows
+from tdsl.ir.errors import TraceError
+from tdsl.ir.formulas import constant_of, op, zeros_like
+from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.location import at
+from tdsl.passes.gradient_rules import RULES, Cotangents, rule
+from tdsl.passes.loops import prune_loops
+from tdsl.passes.splice import splice
+
+_MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", "convolve", "first_max")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the rule of a node with several results gets."""
+
+    cotangents: dict[int, Node]  # by the index of the result; the others are zero
+    wanted: list[bool]  # for each argument
+    effects: list[Node]  # the rule appends those that it makes
+
+
+def expand_gradients(graph: Graph) -> Graph:
+    """The same program without `gradient` nodes, and without the markers that only steer them."""
+    if not control.contains(graph, *_MARKERS):
+        return graph
+    if control.contains(graph, "gradient"):
+        return prune_loops(_without_markers(_expanded(graph)))
+    return _without_markers(graph)
+
+
+def _expanded(graph: Graph) -> Graph:
+    """Markers stay, for the gradients that enclose this one."""
+
+    def expand(node: Node) -> control.Traced:
+        node = control.map_subgraphs(node, _expanded)
+        if node.op != "gradient":
+            return [control.with_history(node) if node.op == "scan" else node], []
+        count, effects = node["outputs"], list[Node]()
+        variables = node.args[2 * count :]
+        found = pull_back(node.args[:count], node.args[count : 2 * count], variables, effects)
+        return [g or zeros_like(x) for g, x in zip(found, variables)], effects
+
+    return splice(graph, expand)
+
+
+def _without_markers(graph: Graph) -> Graph:
+    def lower(node: Node) -> control.Traced:
+        if node.op in ("mark", "stop_gradient"):
+            return node.args, []
+        if node.op == "custom_vjp":
+            return node.args[: node["outputs"]], []
+        if node.op == "checkpoint":
+            return control.inline(_without_markers(node["body"]), node.args)
+        if node.op == "convolve":
+            return [windows.as_contraction(node)], []
+        if node.op == "first_max":
+            return [replace(node, op="reduce")], []
+        return [control.map_subgraphs(node, _without_markers)], []
+
+    return splice(graph, lower)
+
+
+def pull_back(
+    outputs: Sequence[Node], cotangents: Cotangents, variables: Sequence[Node], effects: list[Node]
+) -> list[Node | None]:
+    """The cotangents of `variables`, given those of `outputs`. None stands for zero on both sides."""
+    first = min((x.serial for x in variables), default=0)
+    ends = set(variables)
+    active, path = set(variables), []
+    for node in ancestors(outputs, stop=lambda node: node.serial < first or node in ends):
+        carries_floats = node.dtype.is_float or node.op in control.SEVERAL_RESULTS
+        if carries_floats and node.op != "stop_gradient" and not active.isdisjoint(node.args):
+            active.add(node)
+            path.append(node)
+
+    totals: dict[Node, Node] = {}
+    picked: dict[Node, dict[int, Node]] = {}
+
+    def give(nodes: Sequence[Node], terms: Cotangents) -> None:
+        for node, term in zip(nodes, terms):
+            if term is not None and node in active:
+                totals[node] = _sum(totals.get(node), term)
+
+    give(outputs, cotangents)
+    for node in reversed(path):
+        with at(node.location):
+            if node in picked:
+                request = Request(picked.pop(node), [arg in active for arg in node.args], effects)
+                give(node.args, RULES[node.op](node, request))
+            elif node in totals and node.op == "pick":
+                parts = picked.setdefault(node.args[0], {})
+                parts[node["index"]] = _sum(parts.get(node["index"]), totals.pop(node))
+            elif node in totals:
+                give(node.args, RULES[node.op](node, totals.pop(node)))
+    return [totals.get(x) for x in variables]
+
+
+def _sum(total: Node | None, term: Node) -> Node:
+    """total + term. What would be scattered into zeros goes into the other, saving a whole table."""
+    if total is None:
+        return term
+    for sparse, other in ((term, total), (total, term)):
+        if sparse.op == "scatter" and sparse["mode"] == "add" and constant_of(sparse.args[0]) == 0:
+            return sparse.on(other, *sparse.args[1:])
+    return op("add", total, term)
+
+
+def _pull_back_through(
+    graph: Graph, args: Sequence[Node], cotangents: dict[int, Node], wanted: Sequence[bool]
+) -> tuple[list[Node | None], list[Node]]:
+    """Computes `graph` again on `args`; gives the cotangents of those wanted, and the effects."""
+    marked = [control.mark(arg) if want else arg for arg, want in zip(args, wanted)]
+    outputs, effects = control.inline(graph, marked)
+    effects = [effect for effect in effects if effect.op == "bind_size"]  # the rest were checked already
+    variables = [x for x, want in zip(marked, wanted) if want]
+    found = iter(pull_back([outputs[i] for i in cotangents], [*cotangents.values()], variables, effects))
+    return [next(found) if want else None for want in wanted], effects
+
+
+@rule("checkpoint")
+def _checkpoint(node: Node, request: Request) -> Cotangents:
+    args = [control.barrier(arg) for arg in node.args]
+    found, effects = _pull_back_through(node["body"], args, request.cotangents, request.wanted)
+    request.effects.extend(effects)
+    return found
+
+
+@rule("custom_vjp")
+def _custom_vjp(node: Node, request: Request) -> Cotangents:
+    outputs = node["outputs"]
+    closed, residuals = outputs + node["primals"], outputs + node["primals"] + node["closed"]
+    if any(request.wanted[closed:residuals]):
+        raise TraceError(
+            "a gradient is wanted for a tensor that this custom_vjp function captures",
+            "pass that tensor as an argument, or capture tdsl.stop_gradient of it",
+            at=node.location,
+        )
+    cotangents = [request.cotangents.get(i) or zeros_like(node.args[i]) for i in range(outputs)]
+    found, effects = control.inline(node["backward"], [*cotangents, *node.args[residuals:]])
+    request.effects.extend(effects)
+    return [*[None] * outputs, *found]
+
+
+@rule("cond")
+def _cond(node: Node, request: Request) -> Cotangents:
+    """Another cond, so that nothing of the branch not taken reaches the gradient."""
+    (predicate, *args), wanted = node.args, request.wanted[1:]
+
+    def branch(name: str) -> control.Traced:
+        found, effects = _pull_back_through(node[name], args, request.cotangents, wanted)
+        return [g or zeros_like(arg) for g, arg, want in zip(found, args, wanted) if want], effects
+
+    backward = control.cond(predicate, lambda: (branch("if_true"), branch("if_false")))
+    request.effects.extend(control.effects_of(backward))
+    results = (control.pick(backward, index) for index in range(sum(wanted)))
+    return [None, *(next(results) if want else None for want in wanted)]
+
+
+@rule("scan")
+def _scan(node: Node, request: Request) -> Cotangents:
+    """A scan the other way, whose step computes the original one again from the stacked carries.
+
+    It carries the cotangents of the carries, and the running totals of those of the consts.
+    """
+    body, count = node["body"], node["carries"]
+    init, xs, consts = control.scan_parts(node, node.args)
+    roots = [body.inputs[index] if index < count else body.outputs[index] for index in request.cotangents]
+    needed = control.scan_needs(node, roots)
+    wanted = [
+        x in needed and x.dtype.is_float and (index < count or request.wanted[index])
+        for index, x in enumerate(body.inputs)
+    ]
+    by_carry, by_slice, by_const = (
+        [index for index in part if wanted[index]] for part in control.scan_parts(node, range(len(wanted)))
+    )
+    seeded = [index for index in request.cotangents if index >= count]
+    history = [control.pick(node, len(body.outputs) - count + index) for index in range(count)]
+
+    def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+        primals, seeds = slices[: count + len(xs)], slices[count + len(xs) :]
+        cotangents = dict(zip([*by_carry, *seeded], [*carries[: len(by_carry)], *seeds]))
+        found, effects = _pull_back_through(body, [*primals, *consts], cotangents, wanted)
+        dense = [g or zeros_like(x) for g, x in zip(found, body.inputs)]
+        totals = [_sum(total, dense[index]) for total, index in zip(carries[len(by_carry) :], by_const)]
+        return [*(dense[i] for i in by_carry), *totals, *(dense[i] for i in by_slice)], effects
+
+    start = [request.cotangents.get(index) or zeros_like(init[index]) for index in by_carry]
+    start += [zeros_like(node.args[index]) for index in by_const]
+    sequences = [*history, *xs, *(request.cotangents[index] for index in seeded)]
+    backward = control.with_history(control.scan(step, start, sequences, node["length"], not node["reverse"]))
+    request.effects.extend(control.effects_of(backward))
+    order = [*by_carry, *by_const, *by_slice]
+    results = {index: control.pick(backward, place) for place, index in enumerate(order)}
+    return [results.get(index) for index in range(len(node.args))]

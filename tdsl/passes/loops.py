@@ -1,0 +1,76 @@
+"""Removes from each `scan` the carries, ys, xs and consts that nothing needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from tdsl.ir import control
+from tdsl.ir import primitives as prims
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.location import at
+
+
+def prune_loops(graph: Graph) -> Graph:
+    if not control.contains(graph, "scan"):
+        return graph
+    # Backwards, since an argument that one loop drops may be the last use of another's result.
+    live = {*graph.outputs, *graph.effects}
+    picked: dict[Node, set[int]] = defaultdict(set)
+    pruned: dict[Node, tuple[Node, dict[int, int]]] = {}
+    for node in reversed(graph.nodes):
+        if node not in live:
+            continue
+        if node.op == "pick" and (source := _copied(node)):
+            live.add(source)
+            continue
+        if node.op == "pick":
+            picked[node.args[0]].add(node["index"])
+        elif node.op == "scan":
+            pruned[node] = _pruned(node, picked[node])
+        live.update(pruned[node][0].args if node in pruned else node.args)
+
+    done = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        if node in done or node not in live:
+            continue
+        with at(node.location):
+            if node.op == "pick" and (source := _copied(node)):
+                done[node] = prims.broadcast(done[source], node.shape)
+            elif node.op == "pick" and node.args[0] in pruned:
+                done[node] = control.pick(done[node.args[0]], pruned[node.args[0]][1][node["index"]])
+            else:
+                form = pruned[node][0] if node in pruned else control.map_subgraphs(node, prune_loops)
+                done[node] = form.on(*(done[arg] for arg in form.args))
+    outputs, effects = (tuple(done[node] for node in nodes) for nodes in (graph.outputs, graph.effects))
+    return replace(graph, outputs=outputs, effects=effects)
+
+
+def _copied(pick: Node) -> Node | None:
+    """The xs or const of a scan that this result of it merely stacks."""
+    (loop,) = pick.args
+    if loop.op != "scan" or pick["index"] < loop["carries"]:
+        return None
+    y, inputs = loop["body"].outputs[pick["index"]], loop["body"].inputs
+    return loop.args[inputs.index(y)] if y.op == "input" and inputs.index(y) >= loop["carries"] else None
+
+
+def _pruned(loop: Node, used: set[int]) -> tuple[Node, dict[int, int]]:
+    """The scan with only the results `used` and the carries that they need, and where those results went."""
+    body, count = loop["body"], loop["carries"]
+    roots = [body.inputs[index] if index < count else body.outputs[index] for index in used]
+    needed = control.scan_needs(loop, [*roots, *body.effects])
+    carries = [index for index in range(count) if body.inputs[index] in needed]
+    places = {index: place for place, index in enumerate(carries)}
+    ys: dict[Node, int] = {}
+    for index in sorted(used - set(carries)):
+        places[index] = ys.setdefault(body.outputs[index], len(carries) + len(ys))
+
+    body = prune_loops(replace(body, outputs=(*(body.outputs[index] for index in carries), *ys)))
+    read = {*body.outputs, *(x for x in body.inputs if body.users[x])}
+    _, xs, consts = control.scan_parts(loop, range(len(loop.args)))
+    xs, consts = ([index for index in part if body.inputs[index] in read] for part in (xs, consts))
+    kept = [*carries, *xs, *consts]
+    body = replace(body, inputs=tuple(body.inputs[index] for index in kept))
+    params = {**loop.params, "body": body, "carries": len(carries), "xs": len(xs)}
+    return replace(loop, args=tuple(loop.args[index] for index in kept), params=params), places

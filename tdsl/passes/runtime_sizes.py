@@ -1,0 +1,236 @@
+"""Removes sizes that are known only at run time, so that no back end meets one.
+
+An axis of such a size is stored at its upper bound. The true elements come first; the rest hold
+anything, and are masked wherever they could reach a true one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.control import is_runtime
+from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.passes.branches import inline_unless
+
+_OPERATIONS = {"floordiv": "floordiv", "mod": "mod", "min": "minimum", "max": "maximum"}
+
+
+def pad_runtime_sizes(graph: Graph) -> Graph:
+    """Takes a graph with no gradient and no cond."""
+    if not control.contains(graph, "bind_size"):
+        return graph
+    outputs, effects = _Padder({}).inline(graph, graph.inputs)
+    return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
+
+
+def _limit(size: Size, upper: bool) -> Size:
+    """A bound of `size` that has no run-time symbol. The factors of a product are not negative."""
+    if isinstance(size, int) or not is_runtime(size):
+        return size
+    if size.kind == "polynomial":
+        return sizes.total(
+            c * sizes.product(_limit(atom, upper == (c > 0)) for atom in atoms) for c, atoms in size.terms
+        )
+    if size.kind == "symbol":
+        return _limit(cast(Size, size.range[1]), True) if upper else 0
+    a, b = size.operands
+    if size.kind == "mod":
+        return _limit(b, True) - 1 if upper else 0
+    if size.kind == "floordiv":
+        return _limit(a, upper) // (sizes.maximum(_limit(b, not upper), 1) if is_runtime(b) else b)
+    return (sizes.minimum if size.kind == "min" else sizes.maximum)(_limit(a, upper), _limit(b, upper))
+
+
+def _bound(size: Size) -> Size:
+    return sizes.maximum(_limit(size, upper=True), 0) if is_runtime(size) else size
+
+
+def _bounds(shape: Shape) -> Shape:
+    return tuple(map(_bound, shape))
+
+
+def _fit(x: Node, own: Shape, shape: Shape) -> Node:
+    """`x`, whose true shape is `own`, stored as the equal `shape` is, whose bounds may differ."""
+    for axis, (old, new) in enumerate(zip(own, shape)):
+        if is_runtime(old, new):
+            x = prims.pad_axis(x, axis, 0, _bound(new))
+    return x
+
+
+def _take(x: Node, axis: int, index: Node, skewed: bool) -> Node:
+    """`x` at `index[i]` along `axis`; if `skewed`, at `index[i, k]`, where k runs along its last axis."""
+    axes = [axis, x.ndim - 1] if skewed else [axis]
+    taken = prims.gather(x, axes, [index, positions(index.shape, 1)] if skewed else [index])
+    return unpermute(taken, [*axes, *other_axes(x.ndim, axes)])
+
+
+class _Padder:
+    def __init__(self, bound: dict[Sym, Node]) -> None:
+        self.bound = bound
+
+    def inline(self, graph: Graph, args: Sequence[Node]) -> control.Traced:
+        done = graph.apply(args, self.rewrite)
+        effects = [done[node] for node in graph.effects if node.op != "bind_size"]
+        return [done[node] for node in graph.outputs], effects
+
+    def value(self, size: Size) -> Node:
+        """`size` as a 0-d int64."""
+        if isinstance(size, int) or not is_runtime(size):
+            return prims.size_value(size)
+        if size.kind == "symbol":
+            return self.bound[size]
+        if size.kind != "polynomial":
+            return op(_OPERATIONS[size.kind], *map(self.value, size.operands))
+        total = prims.size_value(0)
+        for coefficient, atoms in size.terms:
+            term = prims.size_value(coefficient)
+            for atom in atoms:
+                term = op("mul", term, self.value(atom))
+            total = op("add", total, term)
+        return total
+
+    def masked(self, x: Node, shape: Shape, axes: Sequence[int], fill: float) -> Node:
+        """`x`, whose true shape is `shape`, with `fill` past the true ends of `axes`."""
+        for axis in axes:
+            if is_runtime(shape[axis]):
+                x = op("where", op("lt", positions(x.shape, axis), self.value(shape[axis])), x, fill)
+        return x
+
+    def rewrite(self, old: Node, new: Node) -> Node:
+        if old.op == "bind_size":
+            bound = self.value(old["symbol"].range[1])
+            self.bound[old["symbol"]] = op("minimum", op("maximum", new.args[0], 0), bound)
+            return new
+        if old.op == "scan":
+            return self.scan(old, new.args)
+        if old.op == "pick":
+            return control.pick(new.args[0], old["index"])
+        own = [value for value in old.params.values() if isinstance(value, Sym)]
+        if not is_runtime(*old.shape, *own, *(size for arg in old.args for size in arg.shape)):
+            return new
+        special = getattr(self, f"_{old.op}", None)
+        if special is not None:
+            return special(old, *new.args)
+        args = new.args
+        if len(args) > 1:  # elementwise
+            args = tuple(_fit(x, arg.shape, old.shape) for x, arg in zip(args, old.args))
+        return replace(new, args=args, shape=_bounds(old.shape))
+
+    def scan(self, old: Node, args: Sequence[Node]) -> Node:
+        """Steps past a run-time length leave the carries as they are."""
+        body, length = old["body"], old["length"]
+        init, xs, consts = control.scan_parts(old, args)
+        own_init, own_xs, _ = control.scan_parts(old, old.args)
+        init = [_fit(x, own.shape, carry.shape) for x, own, carry in zip(init, own_init, body.inputs)]
+        xs = [_fit(x, own.shape, (length, *own.shape[1:])) for x, own in zip(xs, own_xs)]
+
+        def run(args: Sequence[Node]) -> control.Traced:
+            outputs, effects = _Padder(dict(self.bound)).inline(body, args)
+            pairs = zip(outputs[: len(init)], body.outputs, body.inputs)
+            return [
+                *(_fit(x, own.shape, carry.shape) for x, own, carry in pairs),
+                *outputs[len(init) :],
+            ], effects
+
+        if not is_runtime(length):
+            return control.scan(lambda c, x: run([*c, *x, *consts]), init, xs, length, old["reverse"])
+
+        def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+            past = op("le", self.value(length), slices[-1])
+            args, since = [*carries, *slices[:-1], *consts], control.now()
+            outputs, effects = run(args)
+            args = control.captures([], [*outputs, *effects], since)
+            outputs, effects = inline_unless(past, control.close(args, (outputs, effects)), args)
+            kept = [op("where", past, before, after) for before, after in zip(carries, outputs)]
+            return [*kept, *outputs[len(kept) :]], effects
+
+        return control.scan(step, init, [*xs, prims.iota(_bound(length))], _bound(length), old["reverse"])
+
+    def _size(self, old: Node) -> Node:
+        return self.value(old["size"])
+
+    def _require(self, old: Node, condition: Node) -> Node:
+        return prims.require(self.masked(condition, old.shape, range(old.ndim), True), old["message"])
+
+    def _reduce(self, old: Node, x: Node) -> Node:
+        x = self.masked(x, old.args[0].shape, old["axes"], prims.identity_of(old["kind"], x.dtype))
+        return prims.reduce(old["kind"], x, old["axes"])
+
+    def _contract(self, old: Node, a: Node, b: Node) -> Node:
+        batch, inner = old["batch"], old["inner"]
+        left, right = (arg.shape for arg in old.args)
+        shared = (*left[:batch], *left[a.ndim - inner :], *right[batch + inner :])
+        a = self.masked(a, left, range(a.ndim - inner, a.ndim), 0)
+        b = self.masked(_fit(b, right, shared), shared, range(batch, batch + inner), 0)
+        return prims.contract(a, b, batch, inner)
+
+    def _gather(self, old: Node, x: Node, *indices: Node) -> Node:
+        x = self.masked(x, old.args[0].shape, old["axes"], 0)
+        shape = old.args[1].shape
+        return prims.gather(
+            x, old["axes"], [_fit(i, own.shape, shape) for i, own in zip(indices, old.args[1:])]
+        )
+
+    def _scatter(self, old: Node, x: Node, updates: Node, *indices: Node) -> Node:
+        shape = old.args[2].shape
+        first, *others = (_fit(index, own.shape, shape) for index, own in zip(indices, old.args[2:]))
+        rest = [old.shape[axis] for axis in other_axes(x.ndim, old["axes"])]
+        updates = _fit(updates, old.args[1].shape, (*shape, *rest))
+        first = self.masked(first, shape, range(first.ndim), -1)
+        return prims.scatter(x, updates, old["axes"], [first, *others], old["mode"], old["unique"])
+
+    def _reshape(self, old: Node, x: Node) -> Node:
+        def outer(shape: Shape) -> list[Size]:
+            """The number of blocks before each run-time axis, truly and as stored, and in all."""
+            cuts = [*(axis for axis, size in enumerate(shape) if is_runtime(size)), len(shape)]
+            return [sizes.product(form[:cut]) for cut in cuts for form in (shape, _bounds(shape))]
+
+        source, shape = old.args[0].shape, _bounds(old.shape)
+        if outer(source) == outer(old.shape):
+            return prims.reshape(x, shape)
+        offset = prims.const(0, shape, dtypes.int64)
+        for axis, size in enumerate(old.shape):
+            offset = op("add", op("mul", offset, self.value(size)), positions(shape, axis))
+        indices = []
+        for size in reversed(source):
+            indices.insert(0, op("mod", offset, self.value(size)))
+            offset = op("floordiv", offset, self.value(size))
+        return prims.gather(x, range(x.ndim), indices) if indices else prims.broadcast(x, shape)
+
+    def _offsets(self, old: Node, x: Node) -> tuple[Node, Node]:
+        """For a slice or pad of `x`: the result's index i along its axis, and start + k*skew."""
+        shape = (_bound(old.shape[old["axis"]]), *([x.shape[-1]] if old["skew"] != 0 else []))
+        start = self.value(old["start"])
+        if old["skew"] != 0:
+            start = op("add", op("mul", positions(shape, 1), self.value(old["skew"])), start)
+        return positions(shape, 0), start
+
+    def _slice(self, old: Node, x: Node) -> Node:
+        axis, start, step, skew = old["axis"], old["start"], old["step"], old["skew"]
+        size = _bound(old.shape[axis])
+        if not is_runtime(start, step, skew) and sizes.nonnegative(step) and sizes.nonnegative(skew):
+            reach = start + (size - 1) * step + (x.shape[-1] - 1) * skew + 1
+            whole = prims.pad_axis(x, axis, 0, sizes.maximum(reach, x.shape[axis]))
+            return prims.slice_axis(whole, axis, start, size, step, skew)
+        place, offset = self._offsets(old, x)
+        return _take(x, axis, op("add", op("mul", place, self.value(step)), offset), skew != 0)
+
+    def _pad(self, old: Node, x: Node) -> Node:
+        axis, start, step, skew, fill = (old[name] for name in ("axis", "start", "step", "skew", "value"))
+        source = old.args[0].shape
+        if not is_runtime(start, step, skew):
+            x = self.masked(x, source, [axis], fill)
+            return prims.pad_axis(x, axis, start, _bound(old.shape[axis]), step, skew, fill)
+        place, offset = self._offsets(old, x)
+        distance, stride = op("sub", place, offset), self.value(step)
+        index = op("floordiv", distance, stride)
+        inside = op("and", op("le", 0, index), op("lt", index, self.value(source[axis])))
+        lands = op("and", inside, op("eq", op("mul", index, stride), distance))
+        taken = _take(x, axis, index, skew != 0)
+        return op("where", spread(lands, [axis, x.ndim - 1][: lands.ndim], taken.shape), taken, fill)

@@ -1,0 +1,36 @@
+"""Rewriting for passes that replace a node with several results, or add effects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tdsl.ir import control
+from tdsl.ir.graph import Graph, Node
+
+
+def splice(graph: Graph, rule: Callable[[Node], control.Traced]) -> Graph:
+    """Replaces each node, on its rewritten arguments, with the results and effects that `rule` gives.
+
+    A node with several results is replaced either by one such node or by a value for each result.
+    """
+    spliced: dict[Node, Sequence[Node]] = {}
+    effects: list[Node] = []
+    was_effect = set(graph.effects)
+
+    def visit(old: Node, new: Node) -> Node:
+        if old.op == "pick" and old.args[0] in spliced:
+            return spliced[old.args[0]][old["index"]]
+        results, made = rule(new)
+        effects.extend(made)
+        if old.op in control.SEVERAL_RESULTS and not (results and results[0].op in control.SEVERAL_RESULTS):
+            spliced[old] = results
+            return new
+        if (old in was_effect and results[0].op != "const") or control.effects_of(results[0]):
+            effects.append(results[0])
+        return results[0]
+
+    done = graph.apply(graph.inputs, visit)
+    return replace(
+        graph, outputs=tuple(done[node] for node in graph.outputs), effects=tuple(dict.fromkeys(effects))
+    )

@@ -69,6 +69,11 @@ def device_target(device: torch.device) -> Target:
     return Target(name, found.multi_processor_count, shared)
 
 
+def gpu_name(device: torch.device) -> str | None:
+    """None where kernels are only compiled."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
 class TritonBackend:
     name = "triton"
     native = True

@@ -1,0 +1,1 @@
+"""Finds the fastest config of each kernel by measuring, and remembers it."""

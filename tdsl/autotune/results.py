@@ -1,0 +1,118 @@
+"""Which measurements apply to a kernel on a device, and where new ones go."""
+
+from __future__ import annotations
+
+import math
+import platform
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from tdsl.autotune import store, vendor
+from tdsl.autotune.store import Entry, Unreadable
+from tdsl.codegen.configs import Space, bucket
+from tdsl.ir.sizes import Sym
+from tdsl.runtime.backend import Backend
+from tdsl.runtime.settings import Settings
+from tdsl.runtime.triton import gpu_name
+
+#: What no folder would take. It lasts as long as the process, so that nothing is searched twice.
+_unsaved: dict[Path, list[Entry]] = {}
+
+
+def local_folder(cache_dir: Path) -> Path:
+    """Where calls leave what they find."""
+    return cache_dir / "tuning"
+
+
+def _slug(text: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9_]+", text.lower()))
+
+
+def device_kind(backend: Backend) -> str | None:
+    """The name under which the device's results are kept; None for a GPU that is not here."""
+    if not backend.target.is_gpu:
+        return _slug(f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}")
+    name = gpu_name(backend.device)
+    return name and _slug(f"{backend.target.name} {name}")
+
+
+def size_list(space: Space, sizes: Mapping[Sym, int]) -> tuple[int, ...]:
+    return tuple(sizes[symbol] for symbol in space.kernel.symbols)
+
+
+def distance(a: Sequence[int], b: Sequence[int]) -> float:
+    """In doublings."""
+    return sum(abs(math.log2(max(x, 1) / max(y, 1))) for x, y in zip(a, b))
+
+
+def same_buckets(a: Sequence[int], b: Sequence[int]) -> bool:
+    return all(bucket(x) == bucket(y) for x, y in zip(a, b))
+
+
+def _legal(space: Space, entry: Entry) -> bool:
+    return len(entry.sizes) == len(space.kernel.symbols) and vendor.admits(space, entry.config)
+
+
+class Results:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.target, self.kind = backend.target, device_kind(backend)
+        self.shared, self.local = settings.tuning_cache, local_folder(settings.cache_dir)
+
+    def _paths(self, space: Space, folder: Path) -> list[Path]:
+        """For a GPU that is not here, the files of every device of its architecture."""
+        name = f"{space.kernel.key}{'-tf32' * space.tf32}.json"
+        if self.kind is None:
+            return sorted(folder.glob(f"{_slug(self.target.name)}-*/{name}"))
+        return [folder / self.kind / name]
+
+    def entries(self, space: Space, sizes: Mapping[Sym, int], local: bool = True) -> list[Entry]:
+        """The kernel's valid entries: first those in the buckets of `sizes`, and then the nearest first."""
+        found: list[Entry] = []
+        for path in self._paths(space, self.shared) + self._paths(space, self.local) * local:
+            try:
+                record = store.read(path)
+            except Unreadable as problem:
+                warnings.warn(f"tdsl skips a tuning file: {problem}", stacklevel=1)
+                record = None
+            for entry in (*(record.entries if record else ()), *_unsaved.get(path, ())):
+                if _legal(space, entry):
+                    found.append(entry)
+                else:
+                    message = (
+                        f"tdsl skips an entry of {path}: {dict(entry.config)} is not a config of its kernel"
+                    )
+                    warnings.warn(message, stacklevel=1)
+        wanted = size_list(space, sizes)
+
+        def remoteness(entry: Entry) -> tuple[bool, float, float]:
+            units = distance([entry.units], [self.target.units])
+            return not same_buckets(entry.sizes, wanted), round(units), distance(entry.sizes, wanted)
+
+        return sorted(found, key=remoteness)
+
+    def is_hit(self, entry: Entry, space: Space, sizes: Mapping[Sym, int]) -> bool:
+        """Whether a search would only find the same again."""
+        return same_buckets((*entry.sizes, entry.units), (*size_list(space, sizes), self.target.units))
+
+    def save(self, space: Space, entry: Entry, shared: bool) -> str | None:
+        """Puts the entry in the first place that takes it, and says why if that is not the one meant."""
+
+        def still_holds(old: Entry) -> bool:
+            return old.place != entry.place
+
+        trouble = None
+        for folder in (self.shared, self.local)[not shared :]:
+            (path,) = self._paths(space, folder)
+            try:
+                store.add(path, space.kernel.name, [entry], still_holds)
+                return trouble and f"{trouble}, so the result is in {path}"
+            except Unreadable as problem:
+                trouble = trouble or str(problem)
+            except OSError as error:
+                trouble = trouble or f"{folder} cannot be written ({error.strerror})"
+        _unsaved.setdefault(path, []).append(entry)
+        return f"{trouble}, so the result lasts only as long as this process"

@@ -1,0 +1,186 @@
+"""The search: from the best config so far, try the neighbours that the model favours, and race them."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tdsl.autotune import timing, vendor
+from tdsl.autotune.model import predict
+from tdsl.autotune.trial import Trial
+from tdsl.codegen.configs import Space
+from tdsl.codegen.schedule import Config
+from tdsl.ir.errors import CompileError
+from tdsl.ir.sizes import Sym
+from tdsl.runtime.binaries import Binaries, compilers
+from tdsl.runtime.built import Built, Draft, build, draft
+
+#: A rival must be this much faster to take the lead, or noise would choose.
+_MARGIN = 0.98
+#: The model's slowdown, against the config that it came from, beyond which a neighbour is not tried.
+_HOPELESS = 2.5
+#: How many configs in a row may have all their neighbours tried in vain.
+_PATIENCE = 3
+#: Parameters that are worth moving together, and which way the second goes when the first grows.
+_PAIRS = (
+    *(("outer", "lane", 1), ("outer", "inner", -1), ("split", "inner", -1), ("split", "outer", 1)),
+    *(("m", "n", 1), ("m", "n", -1), ("k", "stages", -1), ("k", "n", -1), ("split", "n", 1)),
+    *((name, "warps", 1) for name in ("outer", "inner", "m", "n")),
+)
+#: Tiles to go with a change of algorithm, since those that suited the other one will not do.
+_OTHER_ALGORITHM = {
+    1: ({"m": 16, "n": 64, "k": 128}, {"m": 64, "n": 16, "k": 128}, {"m": 64, "n": 64, "k": 64}),
+    0: ({"m": 1, "n": 16, "k": 512}, {"m": 16, "n": 1, "k": 512}, {"m": 4, "n": 256, "k": 8}),
+}
+
+
+@dataclass(frozen=True)
+class Dropped:
+    config: Config
+    reason: str
+    #: It ran and gave a wrong result, which no config should.
+    wrong: bool = False
+
+
+@dataclass
+class Outcome:
+    config: Config
+    seconds: float
+    untuned_seconds: float
+    timed: int = 1
+    dropped: list[Dropped] = field(default_factory=list)
+
+
+def neighbours(space: Space, config: Config) -> Iterator[tuple[float, Config]]:
+    """Configs near `config`, each with a handicap for how far it is."""
+    own = {name: config[name] for name in space.choices}
+
+    def moved(**steps: int) -> Config:
+        result = dict(own)
+        for name, step in steps.items():
+            values = space.choices[name]
+            result[name] = values[min(max(values.index(own[name]) + step, 0), len(values) - 1)]
+        return result
+
+    for name, step in itertools.product(own, (1, -1, 2, -2, 4, -4)):
+        yield 1 + 0.04 * abs(step), moved(**{name: step})
+    for (first, second, sign), step in itertools.product(_PAIRS, (1, -1, 2, -2)):
+        if first in own and second in own:
+            yield 1.02 + 0.04 * abs(step), moved(**{first: step, second: sign * step})
+    for dot in set(space.choices.get("dot", ())) - {own.get("dot")}:
+        others = ({**own, **tiles, "dot": dot} for tiles in _OTHER_ALGORITHM[dot])
+        yield from ((1.04, other) for other in others if space.admits(other))
+
+
+def _identity(one: Draft) -> object:
+    """Equal for configs that small extents make the same."""
+    launches = [([a.tile for a in x.axes], sorted(x.options.items())) for x in one.schedule.launches]
+    return repr((launches, one.config.get("dot"), one.config.get("vendor")))
+
+
+@dataclass(eq=False)
+class _Runner:
+    draft: Draft
+    built: Built
+    run: Callable[[], None]
+    #: Its time over the leader's when they raced, times the leader's over the untuned config's.
+    score: float = 1.0
+
+
+class Search:
+    def __init__(
+        self, space: Space, sizes: Mapping[Sym, int], binaries: Binaries, fits: Callable[[Draft], bool]
+    ) -> None:
+        self.space, self.sizes, self.binaries, self.fits = space, sizes, binaries, fits
+        self.backend = binaries.backend
+        self.trial = Trial(space, sizes, self.backend)
+        self.watch = timing.stopwatch(self.backend)
+        self.queue: list[tuple[float, int, Draft]] = []
+        self.order = itertools.count()
+        self.seen: set[object] = set()
+        self.dropped: list[Dropped] = []
+
+    def run(self, untuned: Built, starts: Sequence[Config], deadline: float) -> Outcome:
+        """`starts` are tried first. The untuned config is timed even if the deadline has passed."""
+        one = draft(self.space, untuned.config, self.sizes)
+        first = leader = _Runner(one, untuned, self.trial.runner(untuned))
+        self.seen.add(_identity(one))
+        for config in filter(None, [*starts, vendor.candidate(self.space, untuned.config)]):
+            self._offer(config, lambda _: 0.0)
+        unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0
+        # On some data, right code and NumPy differ. Then the first candidate that agrees is trusted.
+        doubtful = time.monotonic() < deadline and self.trial.fault(untuned) is not None
+        while (began := time.monotonic()) + 0.7 * last_round < deadline:
+            if leader in unexpanded or (not self.queue and unexpanded and (patience := patience - 1)):
+                parent = leader if leader in unexpanded else min(unexpanded, key=lambda runner: runner.score)
+                unexpanded.remove(parent)
+                self._expand(parent)
+                continue
+            if not self.queue:
+                break
+            rivals = self._next_rivals(leader)
+            winner = self._race(leader, rivals, doubtful)
+            if winner is not leader:
+                leader, patience, doubtful = winner, _PATIENCE, False
+            wrong = [dropped.config for dropped in self.dropped]
+            unexpanded += (rival for rival in rivals if rival.draft.config not in wrong)
+            unexpanded = sorted(unexpanded, key=lambda runner: (runner is not leader, runner.score))[
+                :_PATIENCE
+            ]
+            timed, last_round = timed + len(rivals), time.monotonic() - began
+        times = timing.race({runner: runner.run for runner in (first, leader)}, self.watch)
+        if times[leader] > times[first] and self.trial.fault(untuned) is None:
+            leader = first
+        return Outcome(leader.draft.config, times[leader], times[first], timed, self.dropped)
+
+    def _predicted(self, one: Draft) -> float:
+        return predict(one.schedule, self.sizes, self.space.target)
+
+    def _offer(self, config: Config, priority: Callable[[Draft], float]) -> None:
+        key = tuple(sorted(config.items()))
+        if key in self.seen:
+            return
+        one = draft(self.space, config, self.sizes)
+        if _identity(one) not in self.seen and self.fits(one) and (rank := priority(one)) < _HOPELESS:
+            heapq.heappush(self.queue, (rank, next(self.order), one))
+            self.seen.add(_identity(one))
+        self.seen.add(key)
+
+    def _expand(self, parent: _Runner) -> None:
+        scale = parent.score / self._predicted(parent.draft)
+        for handicap, config in neighbours(self.space, parent.draft.config):
+            self._offer(config, lambda one: handicap * scale * self._predicted(one))  # noqa: B023
+
+    def _next_rivals(self, leader: _Runner) -> list[_Runner]:
+        drafts = [heapq.heappop(self.queue)[2] for _ in range(min(max(compilers(), 4), len(self.queue)))]
+        rivals = []
+        for one, built in zip(drafts, build(drafts, self.binaries, save=False)):
+            try:
+                if isinstance(built, Exception):
+                    raise built
+                if _spills(built) > _spills(leader.built):
+                    raise CompileError(f"it spills {_spills(built)} bytes of registers")
+                built = vendor.substituted(built, self.backend.device)
+                rivals.append(_Runner(one, built, self.trial.runner(built)))
+            except CompileError as error:
+                self.dropped.append(Dropped(one.config, str(error).splitlines()[0]))
+        return rivals
+
+    def _race(self, leader: _Runner, rivals: Sequence[_Runner], doubtful: bool) -> _Runner:
+        """The new leader: the fastest that is clearly faster and right. A doubtful one yields to any."""
+        times = timing.race({runner: runner.run for runner in (leader, *rivals)}, self.watch, leader)
+        for rival in rivals:
+            rival.score = leader.score * times[rival] / times[leader]
+        for runner, seconds in times.items():
+            if runner is not leader and (doubtful or seconds < _MARGIN * times[leader]):
+                if (fault := self.trial.fault(runner.built)) is None:
+                    return runner
+                self.dropped.append(Dropped(runner.draft.config, fault, wrong=not doubtful))
+        return leader
+
+
+def _spills(built: Built) -> int:
+    return sum(binary.resources.spill_bytes for binary in built.binaries)

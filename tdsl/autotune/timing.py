@@ -1,0 +1,79 @@
+"""Times functions against each other: in turn, so that noise falls on all of them alike."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from tdsl.runtime.backend import Backend
+from tdsl.runtime.triton import internals
+
+Key = TypeVar("Key")
+Work = Callable[[], object]
+#: Runs each function once more, and gives the seconds that each took.
+Stopwatch = Callable[[Sequence[Work]], list[float]]
+
+_SHORTEST_SAMPLE = 2e-4
+_LONGEST_ROUND = 0.06
+
+
+def _cpu_seconds(works: Sequence[Work]) -> list[float]:
+    seconds = []
+    for work in works:
+        calls, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < _SHORTEST_SAMPLE or not calls:
+            work()
+            calls += 1
+        seconds.append(elapsed / calls)
+    return seconds
+
+
+def stopwatch(backend: Backend) -> Stopwatch:
+    if not (backend.target.is_gpu and backend.native):
+        return _cpu_seconds
+    driver = internals().driver()
+    gpu = driver.get_device_interface()
+    with gpu.device(backend.device):
+        larger_than_l2 = driver.get_empty_cache_for_benchmark()
+
+    def gpu_seconds(works: Sequence[Work]) -> list[float]:
+        with gpu.device(backend.device):
+            events = [(gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)) for _ in works]
+            for work, (start, end) in zip(works, events):
+                driver.clear_cache(larger_than_l2)  # which also keeps the GPU busy while we launch
+                start.record()
+                work()
+                end.record()
+            events[-1][1].synchronize()
+        return [max(start.elapsed_time(end) / 1e3, 1e-9) for start, end in events]
+
+    return gpu_seconds
+
+
+def race(works: Mapping[Key, Work], watch: Stopwatch, incumbent: Key | None = None) -> dict[Key, float]:
+    """Successive halving: each round, the faster half get twice the samples. Fastest first.
+
+    The incumbent runs in every round. A time is the lower quartile of its samples, since noise only adds.
+    """
+    samples: dict[Key, list[float]] = {key: [] for key in works}
+
+    def typical(key: Key) -> float:
+        return sorted(samples[key])[len(samples[key]) // 4]
+
+    alive, repeats = list(works), 3
+    # The first run pays for loading the code and touching its memory.
+    once = sum(watch(list(works.values())))
+    while True:
+        count = max(min(repeats, math.ceil(_LONGEST_ROUND / once)), 1)
+        for key, seconds in zip(alive * count, watch([works[key] for key in alive] * count)):
+            samples[key].append(seconds)
+        alive.sort(key=typical)
+        if len(alive) <= 2 and repeats > 3:
+            return {key: typical(key) for key in sorted(works, key=typical)}
+        rivals = [key for key in alive if key != incumbent]
+        alive = rivals[: max(len(rivals) // 2, 2 - (incumbent in works))] + [
+            k for k in alive if k == incumbent
+        ]
+        once, repeats = sum(map(typical, alive)), 2 * repeats

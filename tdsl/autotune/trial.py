@@ -1,0 +1,161 @@
+"""Runs a kernel's candidates on made-up data of our own, and tells whether their results are right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from tdsl.autotune.sample import Sampler, TooLarge
+from tdsl.codegen.configs import Space
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.graph import Node
+from tdsl.ir.kernel import by_value
+from tdsl.ir.sizes import Size, Sym, evaluate
+from tdsl.ir.tile import Buffer
+from tdsl.runtime.backend import Backend
+from tdsl.runtime.built import Built
+
+#: The error allowed, relative to an element plus the typical element, by the narrowest float involved.
+_TOLERANCES = {dtypes.bfloat16: 2**-5, dtypes.float16: 2**-8, dtypes.float32: 2**-12, dtypes.float64: 2**-30}
+_SAMPLED_WORK = 1 << 19
+_MOST_SAMPLES = 1024
+
+
+def _poison(tensor: torch.Tensor) -> torch.Tensor:
+    """Fills it with what no kernel is likely to write."""
+    if tensor.is_floating_point():
+        return tensor.fill_(math.nan)
+    tensor.view(torch.uint8).fill_(0x55)
+    return tensor
+
+
+def _numpy(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
+    return tensor.cpu().view(torch.uint8).numpy().view(dtype.numpy)
+
+
+class Trial:
+    def __init__(self, space: Space, sizes: Mapping[Sym, int], backend: Backend) -> None:
+        self.space, self.kernel, self.sizes, self.backend = space, space.kernel, sizes, backend
+        self.random = torch.Generator(backend.device).manual_seed(0)
+        self.inputs = {node: self._made_up(node) for node in self.kernel.inputs}
+        self.outputs = {node: self._empty(node.size, node.dtype) for node in self.kernel.outputs}
+        self.results = [node for node in self.kernel.outputs if node.op != "require"]
+        self.flag = self._empty(1, dtypes.int32)
+        involved = {node.dtype for node in self.kernel.graph.nodes} | (
+            {dtypes.float16} if space.tf32 else set()
+        )
+        self.tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in involved)
+        self._trusted: dict[Node, torch.Tensor] = {}
+        self._reset()
+
+    def _empty(self, size: Size, dtype: DType) -> torch.Tensor:
+        return torch.empty(evaluate(size, self.sizes), dtype=dtype.torch, device=self.backend.device)
+
+    def _made_up(self, node: Node) -> torch.Tensor:
+        """Signed floats show a misplaced term in a contraction; elsewhere positive ones suit log and sqrt.
+
+        Integers are distinct as far as they can be, and within the axes that they may index.
+        """
+        tensor = self._empty(node.size, node.dtype)
+        if node.dtype.is_float:
+            signed = self.kernel.family in ("contract", "attend") and node.ndim > 1
+            return tensor.uniform_(-0.5 if signed else 0.25, 0.5 if signed else 1, generator=self.random)
+        if node.dtype is dtypes.bool:
+            return tensor.bernoulli_(0.9, generator=self.random)
+        indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
+        extents = [evaluate(n.args[0].shape[axis], self.sizes) for n in indexed for axis in n["axes"]]
+        limit = max(
+            min(extents, default=max((evaluate(n, self.sizes) for n in self.kernel.extents), default=1)), 1
+        )
+        return tensor.copy_(
+            (torch.arange(len(tensor), device=tensor.device) * 1_000_003 + limit // 2) % limit
+        )
+
+    def _reset(self) -> None:
+        for node, tensor in self.outputs.items():
+            if node.op == "scatter":  # it updates its first operand in place
+                tensor.copy_(self.inputs[node.args[0]])
+            else:
+                _poison(tensor)
+
+    def runner(self, built: Built) -> Callable[[], None]:
+        """Runs all of a candidate's launches once."""
+        schedule = built.schedule
+        given: dict[Buffer, torch.Tensor] = dict(zip(schedule.buffers, self.inputs.values()))
+        for buffer, (node, tensor) in zip(schedule.buffers[len(self.inputs) :], self.outputs.items()):
+            given[buffer] = self.flag if node.op == "require" else tensor
+        given |= {buffer: _poison(self._empty(buffer.size, buffer.dtype)) for buffer in schedule.scratch}
+        private = max(binary.scratch_bytes for binary in built.binaries) * torch.get_num_threads()
+        memory = [_poison(self._empty(-(-private // 4), dtypes.float32)), *given.values()]
+        context = self.backend.stream() if self.backend.target.is_gpu else memory[0].data_ptr()
+        steps = [
+            (run, [given[b].item() if b.by_value else given[b].data_ptr() for b in launch.buffers])
+            for launch, run in zip(schedule.launches, built.bind(self.sizes))
+        ]
+
+        def run_all(keep_alive: object = memory) -> None:
+            for run, arguments in steps:
+                run(context, *arguments)
+
+        return run_all
+
+    @cached_property
+    def _reference(self) -> dict[Node, tuple[torch.Tensor, torch.Tensor]]:
+        """For each result, some offsets, the first and last among them, and the right values there."""
+        sampler = Sampler(self.kernel.graph, self.sizes, {})
+        for node, tensor in self.inputs.items():
+            sampler.whole[node] = _numpy(tensor, node.dtype).reshape(
+                () if by_value(node) else sampler.shape(node)
+            )
+        each = max(self.space.geometry.count(self.sizes, "inner"), 1)
+        count = min(max(_SAMPLED_WORK // each, 2), _MOST_SAMPLES)
+        reference = {}
+        for node in self.results:
+            size = len(self.outputs[node])
+            some = np.random.default_rng(0).integers(max(size, 1), size=count)
+            offsets = np.arange(size) if size <= count else np.concatenate([[0, size - 1], some])
+            try:
+                values = sampler.at(
+                    node, np.unravel_index(offsets, sampler.shape(node)) if node.shape else ()
+                )
+            except TooLarge:
+                continue
+            with np.errstate(all="ignore"):
+                stored = values.astype(node.dtype.numpy).astype(values.dtype).reshape(-1)
+            reference[node] = torch.from_numpy(offsets).to(self.backend.device), torch.from_numpy(stored)
+        return reference
+
+    def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        if not got.is_floating_point():
+            return torch.equal(got.view(torch.uint8), expected.view(torch.uint8))
+        wide = torch.promote_types(expected.dtype, torch.float32)
+        got, expected = got.to(wide), expected.to(wide)
+        some = expected[:: max(len(expected) // 4099, 1)].double()
+        typical = some.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
+        allowed = self.tolerance * typical + torch.finfo(torch.float32).tiny
+        return torch.equal(got, expected) or torch.allclose(
+            got, expected, self.tolerance, allowed, equal_nan=True
+        )
+
+    def fault(self, built: Built) -> str | None:
+        """What is wrong with a candidate, if anything.
+
+        A sample is held against the NumPy meaning, and every element against the first right candidate.
+        """
+        self._reset()
+        self.runner(built)()
+        for node in self.results:
+            got = self.outputs[node]
+            if node in self._reference:
+                offsets, expected = self._reference[node]
+                if not self._agree(got[offsets].cpu(), expected):
+                    return "its results differ from NumPy's"
+            if node in self._trusted and not self._agree(got, self._trusted[node]):
+                return "its results differ from another config's"
+        self._trusted = self._trusted or {node: self.outputs[node].clone() for node in self.results}
+        return None

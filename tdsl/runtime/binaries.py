@@ -1,0 +1,160 @@
+"""The binary cache: one checksummed file for each compiled launch, named by all that decided it."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import warnings
+import zipfile
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tdsl.ir.errors import CacheMiss, CompileError
+from tdsl.runtime.backend import Backend, Binary, Variant
+from tdsl.runtime.counts import Counts
+from tdsl.runtime.files import write_atomically
+
+#: The folder's size, beyond which the binaries unused for longest go.
+MOST_BYTES = 2 << 30
+_MOST_IN_MEMORY = 4096
+
+Files = dict[str, bytes]
+
+
+@dataclass
+class _Held:
+    binary: Binary
+    #: The compiler's output, until it has been written.
+    unsaved: Files | None = None
+
+
+_held: OrderedDict[tuple[Path, str], _Held] = OrderedDict()
+#: For each folder, what this process may still write before it measures the folder again.
+_allowance: dict[Path, int] = {}
+
+
+def compilers() -> int:
+    """How many to run at once."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 16)
+
+
+def binary_folder(cache_dir: Path) -> Path:
+    return cache_dir / "binaries"
+
+
+def read_binary(path: Path) -> Files | None:
+    """None if the file is missing, damaged, or not what its name says."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.comment.decode() == path.stem:
+                return {name: archive.read(name) for name in archive.namelist()}
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        pass
+    return None
+
+
+def _write_binary(path: Path, files: Files) -> int:
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.comment = path.stem.encode()
+        for name, content in files.items():
+            archive.writestr(name, content)
+    write_atomically(path, data.getvalue())
+    return data.tell()
+
+
+def shrink(folder: Path, most_bytes: int) -> list[Path]:
+    """Deletes the binaries unused for longest until the rest fit."""
+    found = []
+    for path in folder.glob("*.zip"):
+        with suppress(OSError):  # another process may be doing the same
+            status = path.stat()
+            found.append((status.st_mtime, status.st_size, path))
+    deleted = []
+    for _, size, path in sorted(found, reverse=True):
+        most_bytes -= size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)
+            deleted.append(path)
+    return deleted
+
+
+class Binaries:
+    """Looks in memory, then on disk, and then compiles. No lock is taken: equal keys mean equal files."""
+
+    def __init__(self, backend: Backend, cache_dir: Path, counts: Counts, frozen: bool = False) -> None:
+        self.backend, self.folder, self.counts = backend, binary_folder(cache_dir), counts
+        self.frozen = frozen and backend.native
+
+    def path(self, variant: Variant) -> Path:
+        source = self.backend.source(variant.launch, anonymous=self.backend.native)
+        key = hashlib.sha256(f"{self.backend.fingerprint(variant)}\n{source}".encode()).hexdigest()
+        return self.folder / f"{key[:40]}.zip"
+
+    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | CompileError | CacheMiss]:
+        """Compiles in parallel. Without `save`, new binaries reach the disk only if asked for again."""
+        paths = [self.path(variant) for variant in variants]
+        distinct = dict(zip(paths, variants))
+        found = {path: self._find(path, variant) for path, variant in distinct.items()}
+        missing = [] if self.frozen else [path for path, held in found.items() if held is None]
+        self.counts.compiles += len(missing) * self.backend.native
+        with ThreadPoolExecutor(compilers()) as pool:
+            each = pool.map if len(missing) > 1 else map
+            compiled = dict(zip(missing, each(self._compile, [distinct[path] for path in missing])))
+        results: dict[Path, Binary | CompileError | CacheMiss] = {}
+        for path, variant in distinct.items():
+            held = found[path] or compiled.get(path) or CacheMiss(f"{variant.launch.name} has no binary")
+            if isinstance(held, _Held):
+                self._hold(path, held, save)
+            results[path] = held.binary if isinstance(held, _Held) else held
+        return [results[path] for path in paths]
+
+    def _find(self, path: Path, variant: Variant) -> _Held | None:
+        held = _held.get((path, str(self.backend.device)))
+        if held is None and self.backend.native and (files := read_binary(path)) is not None:
+            with suppress(CompileError):
+                held = _Held(self.backend.load(variant, files))
+            if not self.frozen:
+                with suppress(OSError):
+                    os.utime(path)
+        return held
+
+    def _compile(self, variant: Variant) -> _Held | CompileError:
+        try:
+            files = self.backend.compile(variant)
+            return _Held(self.backend.load(variant, files), files if self.backend.native else None)
+        except CompileError as error:
+            return error
+
+    def _hold(self, path: Path, held: _Held, save: bool) -> None:
+        _held[path, str(self.backend.device)] = held
+        while len(_held) > _MOST_IN_MEMORY:
+            _held.popitem(last=False)
+        if not save or self.frozen or (files := held.unsaved) is None:
+            return
+        try:
+            left = _allowance.get(self.folder, 0) - _write_binary(path, files)
+            held.unsaved = None
+            if left < 0:
+                shrink(self.folder, MOST_BYTES - MOST_BYTES // 64)
+            _allowance[self.folder] = MOST_BYTES // 64 if left < 0 else left
+        except OSError as error:
+            message = f"tdsl cannot keep binaries in {self.folder} ({error.strerror}): set cache_dir"
+            warnings.warn(message, stacklevel=1)
+
+    def on_disk(self, variant: Variant) -> bool:
+        """Whether a new process would find the binary."""
+        path = self.path(variant)
+        if read_binary(path) is not None:
+            return True
+        held = _held.get((path, str(self.backend.device)))
+        if held is not None and held.unsaved is None:
+            del _held[path, str(self.backend.device)]  # so that it is made again
+        return False

@@ -1,0 +1,234 @@
+"""Builds tile programs, sharing equal values and keeping index arithmetic symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from tdsl.ir import dtypes, sizes, tile
+from tdsl.ir.dtypes import DType
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.location import Location
+from tdsl.ir.sizes import Interval, Size, Sym
+from tdsl.ir.tile import Axis, Buffer, Launch, Loop, Statement, Store, Value
+
+#: 32-bit index arithmetic leaves this much room for the tails of tiles.
+NARROW = 2**31 - 2**21
+
+
+def _ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    return tuple(sorted({axis for axis in axes if axis.tile > 1}, key=lambda axis: axis.order))
+
+
+class Builder:
+    """`bounds` encloses each size symbol in the calls that the launch will serve."""
+
+    def __init__(self, bounds: Mapping[Sym, Interval]) -> None:
+        self.bounds = bounds
+        self.location: Location | None = None
+        self.axes: list[Axis] = []
+        self.body: list[Statement] = []
+        self._axis_of: dict[Sym, Axis] = {}
+        self._gathered: dict[Sym, Value] = {}
+        self._values: dict[object, Value] = {}
+
+    def most(self, size: Size) -> float:
+        return sizes.interval(size, self.bounds)[1]
+
+    def axis(self, name: str, extent: Size, tile: int) -> Axis:
+        """A new axis, ordered after those made before it."""
+        taken = {axis.name for axis in self.axes}
+        name = next(n for n in (name, *(f"{name}{i}" for i in range(1, len(taken) + 2))) if n not in taken)
+        axis = Axis(name, extent, tile, len(self.axes))
+        self.axes.append(axis)
+        self._axis_of[axis.index] = self._axis_of[axis.start] = axis
+        return axis
+
+    def _value(
+        self,
+        op: str,
+        args: Sequence[Value],
+        dtype: DType,
+        param: Any = None,
+        adds: Iterable[Axis] = (),
+        drops: Iterable[Axis] = (),
+        scope: Iterable[Axis] = (),
+    ) -> Value:
+        key = (op, tuple(args), dtype, repr(param) if op == "const" else param)
+        if key not in self._values:
+            axes = _ordered({*adds, *(axis for arg in args for axis in arg.axes)} - set(drops))
+            needs = frozenset({*adds, *drops, *scope}).union(*(arg.scope for arg in args))
+            self._values[key] = Value(op, tuple(args), dtype, axes, needs, param, self.location)
+        return self._values[key]
+
+    def const(self, number: Any, dtype: DType) -> Value:
+        return self._value("const", (), dtype, {"bool": bool, "int": int, "float": float}[dtype.kind](number))
+
+    def _expression(self, op: str, expression: Size, dtype: DType) -> Value:
+        used = sorted(sizes.symbols(expression), key=str)
+        gathered = tuple(s for s in used if s in self._gathered)
+        scope = [self._axis_of[s] for s in used if s in self._axis_of]
+        varying = [axis for axis in scope if axis.index in used]
+        args = [self._gathered[s] for s in gathered]
+        return self._value(op, args, dtype, (expression, gathered), adds=varying, scope=scope)
+
+    def index(self, expression: Size) -> Value:
+        return self._expression("index", expression, dtypes.int64)
+
+    def test(self, expression: Size) -> Value:
+        """Whether `expression >= 0`."""
+        if sizes.nonnegative(expression) or sizes.nonnegative(-1 - expression):
+            return self.const(sizes.nonnegative(expression), dtypes.bool)
+        return self._expression("test", expression, dtypes.bool)
+
+    def all_of(self, *conditions: Value | None) -> Value | None:
+        """None stands for true."""
+        result = None
+        for condition in dict.fromkeys(conditions):
+            if condition is not None and not (condition.op == "const" and condition.param):
+                result = condition if result is None else self.op("and", result, condition)
+        return result
+
+    def inside(self, index: Size, extent: Size) -> Value | None:
+        return self.all_of(self.test(index), self.test(extent - 1 - index))
+
+    def _symbolic(self, value: Value) -> Size | None:
+        """An integer value as an expression over axes and sizes, if it is one that cannot overflow."""
+        if value.op == "const" and value.dtype.kind == "int":
+            return int(value.param)
+        if value.op == "convert" and value.dtype.kind == "int" and value.dtype.itemsize >= 4:
+            value = value.args[0]
+        if value.op == "index" and not value.args and self._small(value.param[0]):
+            expression: Size = value.param[0]
+            return expression
+        return None
+
+    def _small(self, expression: Size) -> bool:
+        return all(self._magnitude(c * sizes.product(atoms)) < 2**28 for c, atoms in sizes.terms(expression))
+
+    def _magnitude(self, expression: Size) -> float:
+        return max(map(abs, sizes.interval(expression, self.bounds)))
+
+    def as_index(self, value: Value) -> Size:
+        """An int64 value as an expression. What comes from memory becomes a symbol, so `i + iota` is affine."""
+        if (expression := self._symbolic(value)) is not None and self._small(expression):
+            return expression
+        if value.op == "add" and any(self._symbolic(arg) is not None for arg in value.args):
+            return self.as_index(value.args[0]) + self.as_index(value.args[1])
+        known = next((s for s, other in self._gathered.items() if other is value), None)
+        symbol = (
+            sizes.symbol(f"at{len(self._gathered)}", -math.inf, None, "value") if known is None else known
+        )
+        self._gathered[symbol] = value
+        return symbol
+
+    def op(self, name: str, *args: Value) -> Value:
+        dtype = dtypes.bool if ELEMENTWISE[name].compares else args[-1].dtype
+        if name == "where" and args[0].op == "const":
+            return args[1] if args[0].param else args[2]
+        return self._fold_index(name, args) or self._value(name, args, dtype)
+
+    def _fold_index(self, name: str, args: Sequence[Value]) -> Value | None:
+        """Arithmetic on positions stays an expression, which is cheaper than int64 lanes and can be analysed."""
+        if name not in ("add", "sub", "mul", "lt", "le") or args[0].dtype is not dtypes.int64:
+            return None
+        a, b = map(self._symbolic, args)
+        if a is None or b is None:
+            return None
+        result = {"add": a + b, "sub": a - b, "lt": b - a - 1, "le": b - a}[name] if name != "mul" else a * b
+        if not self._small(result) or len(sizes.terms(result)) > 6:
+            return None
+        return self.test(result) if name in ("lt", "le") else self.index(result)
+
+    def convert(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self._value("convert", (x,), dtype)
+
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        return self._value("bitcast", (x,), dtype)
+
+    def load(self, buffer: Buffer, offset: Size, valid: Value | None = None) -> Value:
+        if buffer.by_value:
+            return self._value("scalar", (), buffer.dtype, buffer)
+        args = (self.index(offset),) if valid is None else (self.index(offset), valid)
+        return self._value("load", args, buffer.dtype, buffer)
+
+    def reduce(self, kind: str, x: Value, axes: Iterable[Axis]) -> Value:
+        """Over the current tiles of `axes`."""
+        tiled = _ordered(axes)
+        if kind == "sum" and x.op == "const" and x.param == 1:
+            counts = (sizes.minimum(a.tile, a.extent - a.start) if a.has_tail else a.tile for a in tiled)
+            return self.convert(self.index(sizes.product(counts)), x.dtype)
+        return self._value("reduce", (x,), x.dtype, (kind, tiled), drops=tiled) if tiled else x
+
+    def prefix(self, kind: str, x: Value, axis: Axis) -> Value:
+        return self._value("prefix", (x,), x.dtype, (kind, axis), adds=[axis]) if axis.tile > 1 else x
+
+    def dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
+        return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
+
+    def store(
+        self,
+        buffer: Buffer,
+        offset: Size,
+        value: Value,
+        axes: Iterable[Axis],
+        valid: Value | None = None,
+        mode: Literal["set", "race", "add"] = "set",
+    ) -> None:
+        self.body.append(Store(buffer, self.index(offset), value, valid, _ordered(axes), mode, self.location))
+
+    @contextmanager
+    def _block(self) -> Iterator[list[Statement]]:
+        outer, self.body = self.body, []
+        yield self.body
+        self.body = outer
+
+    def loop(
+        self,
+        axis: Axis,
+        step: Callable[[list[Value]], Sequence[Value]],
+        inits: Sequence[Value] = (),
+        carried: Sequence[Iterable[Axis]] = (),
+        span: tuple[Size, Size] | None = None,
+    ) -> list[Value]:
+        """Runs `step`, which may store, for each tile of `axis`. Each carry varies over its `carried` axes."""
+        lo, hi = span or (0, axis.extent)
+        carries = [
+            Value("carry", (), init.dtype, _ordered(axes), frozenset({axis, *axes}), None, self.location)
+            for init, axes in zip(inits, [list(axes) for axes in carried], strict=True)
+        ]
+        with self._block() as body:
+            updates = tuple(step(carries))
+        loop = Loop(axis, lo, hi, tuple(carries), tuple(inits), updates, tuple(body))
+        if body:
+            self.body.append(loop)
+        bounding = {self._axis_of[s] for s in sizes.symbols(lo, hi) if s in self._axis_of}
+        scope = frozenset(bounding).union(*(value.scope for value in (*inits, *updates, *carries))) - {axis}
+        return [
+            Value("result", (), carry.dtype, carry.axes, scope, (loop, position), self.location)
+            for position, carry in enumerate(carries)
+        ]
+
+    def finish(
+        self,
+        name: str,
+        grid: Sequence[Axis],
+        buffers: Sequence[Buffer],
+        symbols: Sequence[Sym],
+        options: Mapping[str, int],
+        tf32: bool = False,
+    ) -> Launch:
+        """The launch of the statements so far, with those of `buffers` that they use."""
+        items = list(tile.walk(self.body))
+        values = [item for item in items if isinstance(item, Value)]
+        used = {value.param for value in values if value.op in ("load", "scalar")}
+        used |= {item.buffer for item in items if isinstance(item, Store)}
+        spans = [*(buffer.size for buffer in used), *(axis.extent for axis in self.axes), *symbols]
+        spans += [value.param[0] for value in values if value.op in ("index", "test") and not value.args]
+        wide = any(self._magnitude(span) >= NARROW for span in spans)
+        kept = tuple(buffer for buffer in buffers if buffer in used)
+        return Launch(
+            name, tuple(grid), tuple(self.axes), kept, tuple(symbols), tuple(self.body), wide, tf32, options
+        )

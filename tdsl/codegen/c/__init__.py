@@ -1,0 +1,104 @@
+"""Prints a launch as C with explicit vectors.
+
+The file's entry point is `tdsl_run(call, scratch, buffers…)`; tiles.h describes `call`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tdsl.codegen.c import syntax
+from tdsl.codegen.c.nest import Context
+from tdsl.codegen.c.printer import Printer
+from tdsl.ir import sizes, tile
+from tdsl.ir.sizes import Sym
+from tdsl.ir.tile import Axis, Buffer, Launch, Loop
+
+HEADERS = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    width: int  # float32 lanes in a register
+    registers: int
+    flags: tuple[str, ...]
+
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+AVX512 = InstructionSet("avx512", 16, 32, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"))
+AVX2 = InstructionSet("avx2", 8, 16, _AVX2)
+PORTABLE = InstructionSet("portable", 4, 16, ())
+
+
+def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = False) -> str:
+    taken: set[str] = set()
+    names: dict[Buffer | Sym, str] = {}
+    for buffer in launch.buffers:
+        names[buffer] = syntax.identifier(
+            "x" if anonymous else buffer.name, "arg" if buffer.by_value else "ptr", taken
+        )
+    for symbol in launch.symbols:
+        names[symbol] = syntax.identifier("n" if anonymous else symbol.name, "size", taken)
+    name = (
+        "unnamed_kernel"
+        if anonymous
+        else syntax.identifier(launch.name.removesuffix("_kernel"), "kernel", taken)
+    )
+    context = Context(instructions.width, names, anonymous)
+    printer = Printer(launch, context, instructions.registers)
+    _locate_tiles(launch, printer)
+    printer.statements(launch.body)
+
+    written = {store.buffer for store in launch.stores}
+    declared = [
+        f"{b.dtype}_t {names[b]}" if b.by_value else f"{'const ' * (b not in written)}{b.dtype}_t *{names[b]}"
+        for b in launch.buffers
+    ]
+    parameters = ", ".join(
+        ["i64 program", "char *scratch", *declared, *(f"i64 {names[s]}" for s in launch.symbols)]
+    )
+    passed = [f"a->{names[b]}" for b in launch.buffers]
+    passed += [f"a->job.call->sizes[{position}]" for position in range(len(launch.symbols))]
+    # Sums into shared places are made by one thread: that is quicker than atomics, and repeatable.
+    serial = any(store.mode == "add" for store in launch.stores)
+    lines = [
+        *(["#define WIDE"] if launch.wide else []),
+        '#include "tdsl.h"',
+        *printer.micro_kernels.values(),
+        "",
+        f"INLINE void {name}({parameters}) {{",
+        *(f"  {line}" for line in (*printer.declarations, *printer.lines)),
+        "}",
+        "",
+        f"const i64 tdsl_scratch_bytes = {printer.scratch_bytes};",
+        f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared)} }};",
+        "",
+        "static void worker(void *arguments) {",
+        "  struct arguments *a = arguments;",
+        "  char *scratch = claim_scratch(&a->job, tdsl_scratch_bytes);",
+        "  for (i64 program, end; claim_programs(&a->job, &program, &end);)",
+        f"    for (; program < end; program++) {name}({', '.join(['program', 'scratch', *passed])});",
+        "}",
+        "",
+        f"void tdsl_run({', '.join(['const struct call *call', 'char *scratch', *declared])}) {{",
+        f"  struct arguments a = {{{', '.join(['{call, scratch}', *(names[b] for b in launch.buffers)])}}};",
+        "  worker(&a);" if serial else "  run_job(worker, &a.job);",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _locate_tiles(launch: Launch, printer: Printer) -> None:
+    """Declares where the tiles of the grid's axes, and of the whole ones, begin."""
+    looped = {item.axis for item in tile.walk(launch.body) if isinstance(item, Loop)}
+    used: set[Axis] = {axis for value in launch.values for axis in value.scope}
+    used |= {axis for store in launch.stores for axis in store.axes}
+    program = sizes.symbol("program", 0, launch.programs - 1, "index")
+    numbers = dict(zip(launch.grid, sizes.unflatten(program, tuple(axis.tiles for axis in launch.grid))))
+    for axis in launch.axes:
+        if axis in numbers or (axis in used and axis not in looped):
+            start = printer.context.scalar(numbers.get(axis, 0) * axis.tile)
+            printer.lines.append(f"const i64 {axis.start.name} = {start};")
+            printer.enter_tile(axis)

@@ -1,0 +1,112 @@
+"""Chooses which axis of a nest goes into the lanes, and which values are worth keeping between nests."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from tdsl.codegen.c.nest import Array, Context
+from tdsl.ir import tile
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.tile import Axis, Launch, Loop, Store, Value
+
+#: Operations that need loops of their own, and leave their result in scratch.
+OWN_NEST = frozenset({"reduce", "prefix", "dot", "carry", "result"})
+
+_GATHER, _TRANSPOSE, _FOLD = 24, 5, 12  # the cost of each for one vector, in additions
+_WORTH_KEEPING = 8
+
+
+def cone(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """The values that a nest computes or reads for `roots`, in order."""
+    seen: set[Value] = set()
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen.add(value)
+            if value not in known and value.op not in OWN_NEST:
+                pending += value.args
+    return sorted(seen, key=lambda value: value.serial)
+
+
+def work(value: Value) -> int:
+    return ELEMENTWISE[value.op].cost if value.op in ELEMENTWISE else int(value.op in ("convert", "test"))
+
+
+def loop_order(kept: Sequence[Axis], reduced: Sequence[Axis], lane: Axis | None) -> list[Axis]:
+    return [*sorted(kept, key=lambda a: a is lane), *sorted(reduced, key=lambda a: a is lane)]
+
+
+def _step(context: Context, offset: Value, lane: Axis) -> object:
+    return (context.along(offset, lane) or (0, None))[1]
+
+
+def crossing(context: Context, load: Value, lane: Axis | None) -> Axis | None:
+    """The other axis along which `load` is contiguous, if it is best read that way and then transposed."""
+    if load.op != "load" or lane not in load.axes or load.dtype.itemsize == 8 or lane is None:
+        return None
+    if lane.tile < 8 or _step(context, load.args[0], lane) in (0, 1, 2):
+        return None
+    return next((a for a in load.axes if a.tile >= 8 and _step(context, load.args[0], a) == 1), None)
+
+
+def best_lane(
+    context: Context,
+    values: Sequence[Value],
+    arrays: Mapping[Value, Array],
+    kept: Sequence[Axis],
+    reduced: Sequence[Axis] = (),
+    stores: Sequence[Store] = (),
+) -> Axis | None:
+    def access(offset: Value, lane: Axis) -> int:
+        return {0: 1, 1: 1, 2: 3}.get(_step(context, offset, lane), _GATHER)  # type: ignore[call-overload,no-any-return]
+
+    def each(value: Value, lane: Axis) -> int:
+        if value in arrays:
+            axes = arrays[value].axes
+            return _GATHER if lane in axes[:-1] else 1
+        if value.op == "load":
+            return _TRANSPOSE if crossing(context, value, lane) else access(value.args[0], lane)
+        return work(value)
+
+    def cost(lane: Axis) -> float:
+        order = loop_order(kept, reduced, lane)
+        trips = [math.ceil(axis.tile / context.width) if axis is lane else axis.tile for axis in order]
+
+        def times(axes: Sequence[Axis]) -> int:
+            return math.prod(trips[: max((order.index(axis) + 1 for axis in axes), default=0)])
+
+        total = sum(each(value, lane) * times(value.axes) for value in values)
+        total += sum(access(store.offset, lane) * times(order) for store in stores)
+        return total + times(order) + (_FOLD * times(kept) if lane in reduced else 0)
+
+    return min(reversed([*kept, *reduced]), key=cost, default=None)
+
+
+def shared_values(launch: Launch) -> set[Value]:
+    """Dear values that several nests need, while their tile is current."""
+    items = list(tile.walk(launch.body))
+    loops = [item for item in items if isinstance(item, Loop)]
+    revisited = {axis for axis, count in Counter(loop.axis for loop in loops).items() if count > 1}
+    needs: list[Sequence[Value]] = [v.args for v in launch.values if v.op in OWN_NEST]
+    needs += [[update] for loop in loops for update in loop.updates]
+    groups: dict[tuple[Axis, ...], list[Value]] = {}
+    for store in launch.stores:
+        groups.setdefault(store.axes, []).extend(store.operands)
+    cones = [cone(roots) for roots in (*needs, *groups.values())]
+    counts = Counter(value for values in cones for value in values)
+    costs: dict[Value, int] = {}
+    for value in sorted(counts, key=lambda value: value.serial):
+        behind = () if value.op in OWN_NEST else (costs[arg] for arg in value.args if arg.axes == value.axes)
+        costs[value] = work(value) + sum(behind)
+    # A value is kept only where sharing begins, seen from those who need it.
+    inside = Counter(arg for values in cones for arg in {a for v in values if counts[v] > 1 for a in v.args})
+    return {
+        value
+        for value, count in counts.items()
+        if count > max(inside[value], 1)
+        and costs[value] >= _WORTH_KEEPING
+        and revisited.isdisjoint(value.scope)
+    }

@@ -1,0 +1,300 @@
+"""One nest of loops over the current tile, with one axis in the lanes of vectors.
+
+Each value is computed as a vector, in the outermost loop that gives it all its axes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tdsl.codegen.c import syntax
+from tdsl.codegen.geometry import slope
+from tdsl.ir import dtypes, sizes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.location import Location
+from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.tile import Axis, Buffer, Store, Value
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tile in scratch memory, contiguous along its last axis, which is padded to whole vectors.
+
+    With a `panel`, that axis is cut into strips so many elements wide, each of them stored whole.
+    """
+
+    name: str
+    dtype: DType
+    axes: tuple[Axis, ...]
+    lengths: tuple[int, ...]
+    panel: int = 0
+
+    def stride(self, axis: Axis) -> int:
+        if axis not in self.axes:
+            return 0
+        if self.panel and axis is not self.axes[-1]:
+            return self.panel
+        return math.prod(self.lengths[self.axes.index(axis) + 1 :])
+
+    @property
+    def address(self) -> str:
+        """Of the element at the loops' current position."""
+        terms = [f"{axis.name}_i * {self.stride(axis)}".removesuffix(" * 1") for axis in self.axes]
+        if self.panel:
+            last = terms.pop()
+            terms += [f"{last} / {self.panel} * {self.panel * self.lengths[0]}", f"{last} % {self.panel}"]
+        return " + ".join([self.name, *terms])
+
+
+@dataclass
+class Context:
+    """What all the nests of a program share."""
+
+    width: int
+    names: Mapping[Buffer | Sym, str]
+    anonymous: bool
+    counter: Iterator[int] = field(default_factory=itertools.count)
+
+    def fresh(self, stem: str) -> str:
+        return f"{stem}{next(self.counter)}"
+
+    def scalar(self, expression: Size) -> str:
+        return syntax.index(expression, lambda symbol: self.names.get(symbol) or symbol.name)
+
+    def count(self, axis: Axis) -> str:
+        """The positions in the current tile."""
+        return f"{axis.name}_count" if axis.has_tail else str(axis.tile)
+
+    def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size] | None:
+        """An index as its value in the first lane and its step from lane to lane, if it has one."""
+        expression = offset.param[0]
+        if lane is None:
+            return expression, 0
+        if any(lane in arg.axes for arg in offset.args):
+            return None
+        if (step := slope(expression, lane.index)) is not None:
+            return expression, step
+        if lane.tile % self.width and lane.tiles != 1:
+            return None
+        # A vector starts at a multiple of its width, so it may not straddle the axis that i // 64 ends.
+        vector = sizes.symbol(f"({lane.name} / W)", 0, None, "index")
+        within = sizes.symbol("lane", 0, self.width - 1, "index")
+        expression = sizes.substitute(expression, {lane.index: vector * self.width + within})
+        step = slope(expression, within)
+        return None if step is None else (expression - step * within, step)
+
+
+@dataclass
+class _Level:
+    axis: Axis | None
+    partial: bool = False  # some lanes are past the end
+    lines: list[str] = field(default_factory=list)
+    names: dict[Value, str] = field(default_factory=dict)
+    location: Location | None = None
+
+
+class Nest:
+    """`arrays` holds the values that are in scratch; `keep` may give an array to copy a new value to."""
+
+    def __init__(
+        self,
+        context: Context,
+        lane: Axis | None,
+        arrays: Mapping[Value, Array],
+        keep: Callable[[Value], Array | None] = lambda value: None,
+    ) -> None:
+        self.context = context
+        self.lane = lane
+        self.arrays = arrays
+        self.keep = keep
+        self.levels = [_Level(None)]
+
+    @property
+    def lines(self) -> list[str]:
+        return self.levels[-1].lines
+
+    @contextmanager
+    def block(self, header: str, axis: Axis | None = None, partial: bool = False) -> Iterator[None]:
+        self.levels.append(_Level(axis, partial))
+        if axis is not None:
+            self.lines.append(f"const i64 {axis.name} = {axis.start.name} + {axis.name}_i;")
+        if axis is not None and partial:
+            self.lines.append(f"const vi live = IOTA < (i32)({self.context.count(axis)} - {axis.name}_i);")
+        yield
+        inner = self.levels.pop().lines
+        self.lines.extend([f"{header} {{".lstrip(), *(f"  {line}" for line in inner), "}"])
+
+    def loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
+        """Emits `body` inside loops over `axes`: twice over, if the lanes' axis can end in part of a vector."""
+        if not axes:
+            return body()
+        axis, rest = axes[0], axes[1:]
+        i, count = f"{axis.name}_i", self.context.count(axis)
+        if axis is not self.lane:
+            with self.block(f"for (i64 {i} = 0; {i} < {count}; {i}++)", axis):
+                return self.loops(rest, body)
+        width = self.context.width
+        if axis.tile >= width:
+            with self.block(f"for (i64 {i} = 0; {i} + W <= {count}; {i} += W)", axis):
+                self.loops(rest, body)
+        if axis.tile % width or sizes.exact_quotient(axis.extent, width) is None:
+            with self.block(f"for (i64 {i} = {count} & -W; {i} < {count}; {i} += W)", axis, partial=True):
+                self.loops(rest, body)
+        return None
+
+    def live(self, axes: Sequence[Axis]) -> str | None:
+        """The mask of lanes inside the tile, where some are not."""
+        return "live" if self.lane in axes and any(level.partial for level in self.levels) else None
+
+    def _mask(self, axes: Sequence[Axis], valid: Value | None) -> str | None:
+        return " & ".join(filter(None, [self.live(axes), valid and self.vector(valid)])) or None
+
+    def vector(self, value: Value) -> str:
+        """The name of a vector that holds `value`."""
+        if value.op == "const":
+            return syntax.constant(value.param, value.dtype)
+        depth = max((n for n, level in enumerate(self.levels) if level.axis in value.axes), default=0)
+        level = self.levels[depth]
+        if value not in level.names:
+            deeper, self.levels = self.levels[depth + 1 :], self.levels[: depth + 1]
+            for needed in self._unnamed_behind(value):
+                self.vector(needed)
+            text = self._read(self.arrays[value]) if value in self.arrays else self._compute(value)
+            self.mention(value.location)
+            name = level.names[value] = self.context.fresh("v")
+            self.lines.append(f"const v{syntax.suffix(value.dtype)} {name} = {text};")
+            covered = self.lane in value.axes and {level.axis for level in self.levels[1:]} == set(value.axes)
+            if covered and value not in self.arrays and (array := self.keep(value)):
+                self.write(array, name)
+            self.levels += deeper
+        return level.names[value]
+
+    def _unnamed_behind(self, value: Value) -> list[Value]:
+        """The operations that `value` waits for, in order, so that a long chain needs no deep recursion."""
+        found: set[Value] = set()
+        pending = [] if value in self.arrays else list(value.args)
+        while pending:
+            arg = pending.pop()
+            named = any(arg in level.names for level in self.levels)
+            if not (named or arg in found or arg in self.arrays or arg.op in ("index", "load", "const")):
+                found.add(arg)
+                pending += arg.args
+        return sorted(found, key=lambda arg: arg.serial)
+
+    def mention(self, location: Location | None) -> None:
+        if location is not None and location != self.levels[-1].location and not self.context.anonymous:
+            self.levels[-1].location = location
+            self.lines.append(syntax.comment(location))
+
+    def _compute(self, value: Value) -> str:
+        if value.op == "scalar":
+            return f"splat_{syntax.suffix(value.dtype)}({self.context.names[value.param]})"
+        if value.op == "load":
+            return self._load(value)
+        if value.op in ("index", "test"):
+            return self._integer(value, value.dtype)
+        x = value.args[0]
+        if value.op == "convert" and x.op == "index" and value.dtype.itemsize >= 4:
+            return self._integer(x, value.dtype)
+        args = [self.vector(arg) for arg in value.args]
+        if value.op in ("convert", "bitcast"):
+            return (syntax.conversion if value.op == "convert" else syntax.bitcast)(
+                args[0], x.dtype, value.dtype
+            )
+        return syntax.operation(value.op, args, value.args[-1].dtype)
+
+    def _spell(self, expression: Size, value: Value, lanes: bool = False) -> str:
+        """Part of the index `value`: in the first lane, or in all of them."""
+        gathered = dict(zip(value.param[1], value.args))
+        vectors = {s for s, arg in gathered.items() if lanes and self.lane in arg.axes}
+        vectors |= {self.lane.index} if lanes and self.lane else set()
+
+        def name(symbol: Sym) -> str:
+            if symbol in gathered:
+                vector = self.vector(gathered[symbol])
+                return f"CONVERT({vector}, vindex)" if symbol in vectors else f"{vector}[0]"
+            if symbol in vectors:
+                return f"(LANE + (index_t){symbol.name})"
+            return self.context.names.get(symbol) or symbol.name
+
+        return syntax.index(expression, name, frozenset(vectors))
+
+    def _offsets(self, value: Value) -> str:
+        """An index as a vindex."""
+        affine = self.context.along(value, self.lane)
+        if affine is None:
+            return self._spell(value.param[0], value, lanes=True)
+        first, step = (self._spell(part, value) for part in affine)
+        return f"LANE * (index_t)({step}) + {'saturate' if value.args else '(index_t)'}({first})"
+
+    def _integer(self, value: Value, dtype: DType) -> str:
+        if self.lane not in value.axes:
+            text = self._spell(value.param[0], value)
+            return (
+                f"splat_i(-({text} >= 0))" if value.op == "test" else f"splat_{syntax.suffix(dtype)}({text})"
+            )
+        text = self._offsets(value)
+        return f"nonnegative({text})" if value.op == "test" else f"CONVERT({text}, v{syntax.suffix(dtype)})"
+
+    def _load(self, value: Value) -> str:
+        offset, valid = (*value.args, None)[:2]
+        assert offset is not None
+        pointer, dtype, mask = self.context.names[value.param], value.dtype, self._mask(value.axes, valid)
+        first, step = self.context.along(offset, self.lane) or (0, None)
+        address = f"{pointer} + {self._spell(first, offset)}"
+        if self.lane not in value.axes:
+            text = f"load_one_{dtype}({address})"
+            return f"{mask}[0] ? {text} : {syntax.constant(0, dtype)}" if mask else text
+        if step == 1:
+            return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
+        if step == 0 and not mask:
+            return f"load_one_{dtype}({address})"
+        if step == 2 and not mask and dtype.itemsize < 8:
+            return f"load_pairs(load_{dtype}, {address})"
+        return f"gather_{dtype}({pointer}, {self._offsets(offset)}, {mask or 'splat_i(-1)'})"
+
+    def _read(self, array: Array) -> str:
+        if self.lane not in array.axes:
+            return f"load_one_{array.dtype}({array.address})"
+        if self.lane is array.axes[-1]:
+            return f"load_{array.dtype}({array.address})"
+        return f"gather_{array.dtype}({self._strided(array)}, {self.live(array.axes) or 'splat_i(-1)'})"
+
+    def _strided(self, array: Array) -> str:
+        assert self.lane is not None
+        return f"{array.address}, LANE * {array.stride(self.lane)}"
+
+    def write(self, array: Array, vector: str) -> None:
+        if self.lane not in array.axes:
+            self.lines.append(f"store_one_{array.dtype}({array.address}, {vector});")
+        elif self.lane is array.axes[-1]:
+            self.lines.append(f"store_{array.dtype}({array.address}, {vector});")
+        else:
+            mask = self.live(array.axes) or "splat_i(-1)"
+            self.lines.append(f"scatter_{array.dtype}({self._strided(array)}, {vector}, {mask});")
+
+    def store(self, store: Store) -> str:
+        """Computes what `store` needs, and gives the statement that does it."""
+        value, dtype, pointer = store.value, store.buffer.dtype, self.context.names[store.buffer]
+        if value.op == "convert" and dtype.is_half and value.args[0].dtype is dtypes.float32:
+            value = value if value in self.arrays else value.args[0]  # storing rounds
+        vector, mask = self.vector(value), self._mask(store.axes, store.valid)
+        first, step = self.context.along(store.offset, self.lane) or (0, None)
+        address = f"{pointer} + {self._spell(first, store.offset)}"
+        if self.lane not in store.axes:
+            vector = f"load_one_{dtype}({address}) + {vector}" if store.mode == "add" else vector
+            return f"{f'if ({mask}[0]) ' if mask else ''}store_one_{dtype}({address}, {vector});"
+        if step != 1:
+            call = "scatter_add" if store.mode == "add" else f"scatter_{dtype}"
+            return f"{call}({pointer}, {self._offsets(store.offset)}, {vector}, {mask or 'splat_i(-1)'});"
+        form, more = ("if_", f", {mask}") if mask else ("", "")
+        vector = f"load_{form}{dtype}({address}{more}) + {vector}" if store.mode == "add" else vector
+        return f"store_{form}{dtype}({address}, {vector}{more});"
+
+    def prefetch(self, buffer: Buffer, offset: Value, ahead: Size, writing: bool) -> None:
+        address = f"{self.context.names[buffer]} + {self._spell(offset.param[0] + ahead, offset)}"
+        self.lines.append(f"__builtin_prefetch({address}, {int(writing)}, 2);")

@@ -1,0 +1,348 @@
+"""Prints a tile program's body as loop nests, with what passes between them in scratch arrays."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from tdsl.codegen.c import lanes, syntax
+from tdsl.codegen.c.nest import Array, Context, Nest
+from tdsl.codegen.geometry import slope
+from tdsl.ir import primitives as prims
+from tdsl.ir import sizes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value
+
+_ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
+
+
+@dataclass
+class _Block:
+    """The program's body, or a loop's."""
+
+    axis: Axis | None
+    lines: list[str] = field(default_factory=list)
+    arrays: dict[Value, Array] = field(default_factory=dict)
+    packed: dict[tuple[Value, Axis, Axis], Array] = field(default_factory=dict)
+    results: dict[Loop, list[Array]] = field(default_factory=dict)
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+class Printer:
+    """`registers` is the number of vector registers, which bounds the micro-kernel's tile."""
+
+    def __init__(self, launch: Launch, context: Context, registers: int) -> None:
+        self.launch = launch
+        self.context = context
+        self.registers = registers
+        self.blocks = [_Block(None)]
+        self.declarations: list[str] = []
+        self.micro_kernels: dict[str, str] = {}
+        self.scratch_bytes = 0
+        self.shared = lanes.shared_values(launch)
+        self.dots = [value for value in launch.values if value.op == "dot"]
+        reductions = [value for value in launch.values if value.op == "reduce"]
+        busiest = max(reductions, key=lambda v: sum(map(lanes.work, lanes.cone(v.args))), default=None)
+        self.prefetching = busiest if launch.options.get("prefetch") and launch.grid else None
+
+    @property
+    def lines(self) -> list[str]:
+        return self.blocks[-1].lines
+
+    @property
+    def arrays(self) -> ChainMap[Value, Array]:
+        return ChainMap(*(block.arrays for block in reversed(self.blocks)))
+
+    def enter_tile(self, axis: Axis) -> None:
+        if axis.has_tail and axis.tile > 1:
+            rest = self.context.scalar(axis.extent - axis.start)
+            self.lines.append(f"const i64 {axis.name}_count = least({axis.tile}, {rest});")
+
+    @contextmanager
+    def _hoisted(self, scope: frozenset[Axis]) -> Iterator[None]:
+        """Goes out to the innermost loop that `scope` depends on."""
+        depth = max(n for n, block in enumerate(self.blocks) if n == 0 or block.axis in scope)
+        deeper, self.blocks = self.blocks[depth + 1 :], self.blocks[: depth + 1]
+        yield
+        self.blocks += deeper
+
+    def _micro_tile(self, m: Axis, n: Axis, dtype: DType) -> tuple[int, int, int]:
+        """The rows and vectors of sums that stay in registers, and the elements across them."""
+        per_vector = self.context.width * 4 // dtype.itemsize
+        most = 4 if self.registers == 32 else 2
+        vectors = min(most, _round_up(n.tile, self.context.width) // per_vector)
+        vectors -= vectors * per_vector % self.context.width // per_vector
+        limit = min((self.registers - 2 - vectors) // vectors, 8)
+        rows = min(range(limit, limit // 2, -1), key=lambda rows: _round_up(m.tile, rows) * (1 + 0.25 / rows))
+        return rows, vectors, vectors * per_vector
+
+    def _allocate(self, axes: Sequence[Axis], dtype: DType, panel: int = 0) -> Array:
+        lengths = [axis.tile for axis in axes]
+        for m, _, n in (dot.param for dot in self.dots if tuple(axes) == dot.param[::2]):
+            rows, _, columns = self._micro_tile(m, n, syntax.held(dtype))
+            lengths = [max(lengths[0], m.tile + rows - 1), max(lengths[1], _round_up(n.tile, columns))]
+        if lengths:
+            lengths[-1] = _round_up(lengths[-1], panel or self.context.width)
+            # Rows a large power of two apart would fight over the same cache sets.
+            lengths[-1] += 16 if len(lengths) > 1 and not panel and lengths[-1] % 256 == 0 else 0
+        array = Array(self.context.fresh("tile"), syntax.held(dtype), tuple(axes), tuple(lengths), panel)
+        self.declarations.append(f"{array.dtype}_t *{array.name} = (void *)(scratch + {self.scratch_bytes});")
+        self.scratch_bytes += _round_up(math.prod(lengths) * array.dtype.itemsize, 64)
+        return array
+
+    def _prepare(self, roots: Sequence[Value]) -> list[Value]:
+        """Emits all that needs a nest of its own before one can compute `roots`; gives what that one touches."""
+        for value in lanes.cone(roots, self.arrays):
+            if value.op in lanes.OWN_NEST and value not in self.arrays:
+                with self._hoisted(value.scope):
+                    self.blocks[-1].arrays[value] = getattr(self, f"_{value.op}")(value)
+        return lanes.cone(roots, self.arrays)
+
+    @contextmanager
+    def _nest(self, values: Sequence[Value], lane: Axis | None) -> Iterator[Nest]:
+        for value in values:
+            if lane and value not in self.arrays and (across := lanes.crossing(self.context, value, lane)):
+                with self._hoisted(value.scope):
+                    array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+                    self._transpose(value, array, across)
+                    self.blocks[-1].arrays[value] = array
+        kept: dict[Value, Array] = {}
+
+        def keep(value: Value) -> Array | None:
+            if value in self.shared and value not in kept:
+                kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+            return kept.get(value)
+
+        nest = Nest(self.context, lane, dict(self.arrays), keep)
+        yield nest
+        self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
+        self.blocks[-1].arrays.update(kept)
+
+    def _fill(self, pairs: Sequence[tuple[Array, Value]]) -> None:
+        """Computes values into arrays that have the same axes."""
+        (array, value), axes = pairs[0], pairs[0][0].axes
+        values = self._prepare([value for _, value in pairs])
+        lane = axes[-1] if axes else None
+        across = lanes.best_lane(self.context, values, self.arrays, axes)
+        if (
+            len(pairs) == 1
+            and across
+            and across is not lane
+            and array.dtype.itemsize == 4
+            and across.tile >= 8
+        ):
+            return self._transpose(value, array, across)
+        with self._nest(values, lane) as nest:
+
+            def body() -> None:
+                for array, vector in [(array, nest.vector(value)) for array, value in pairs]:
+                    nest.write(array, vector)
+
+            return nest.loops(axes, body)
+
+    def _transpose(self, value: Value, array: Array, across: Axis) -> None:
+        """Computes `value` with `across` in the lanes, in square blocks, and turns each to fit the array."""
+        last = array.axes[-1]
+        nest = Nest(self.context, across, dict(self.arrays))
+        count, corner = self.context.count(last), f"{last.name}_block"
+
+        def block() -> None:
+            nest.lines.append("vf block[W];")
+            with nest.block("for (i64 r = 0; r < W; r++)"):
+                nest.lines.append(f"const i64 {last.name}_i = least({corner} + r, {count} - 1);")
+                with nest.block("", last):
+                    nest.lines.append(f"block[r] = (vf){nest.vector(value)};")
+            nest.lines.append(f"const i64 {last.name}_i = {corner};")
+            live = f"{self.context.count(across)} - {across.name}_i" if nest.live([across]) else "W"
+            nest.lines.append(f"store_transposed({array.address}, {array.stride(across)}, block, {live});")
+
+        def strips() -> None:
+            with nest.block(f"for (i64 {corner} = 0; {corner} < {count}; {corner} += W)"):
+                nest.loops([across], block)
+
+        nest.loops([axis for axis in array.axes[:-1] if axis is not across], strips)
+        self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
+
+    def _reduce(self, value: Value) -> Array:
+        (x,), (kind, reduced) = value.args, value.param
+        values = self._prepare([x])
+        lane = lanes.best_lane(self.context, values, self.arrays, value.axes, reduced)
+        order = lanes.loop_order(value.axes, reduced, lane)
+        kept = order[: len(value.axes)]
+        array = self._allocate(kept, value.dtype)
+        combine, suffix = syntax.combiner(prims.COMBINERS[kind], value.dtype), syntax.suffix(value.dtype)
+        identity = syntax.constant(prims.identity_of(kind, value.dtype), value.dtype)
+        long = lane in reduced and lane.tile >= 8 * self.context.width and value.dtype.itemsize < 8
+        sums = [f"sum{n}" for n in range(_ACCUMULATORS if long else 1)]
+        with self._nest(values, lane) as nest:
+
+            def take_in() -> None:
+                term, live = nest.vector(x), nest.live(reduced)
+                term = f"where_{suffix}({live}, {term}, {identity})" if live else term
+                nest.lines.append(f"const v{suffix} next = {combine}(sum0, {term});")
+                nest.lines.append(" ".join(f"{a} = {b};" for a, b in zip(sums, [*sums[1:], "next"])))
+                if value is self.prefetching and not live:
+                    self._prefetch(nest, order)
+
+            def one_result() -> None:
+                nest.mention(value.location)
+                nest.lines.append(f"v{suffix} {', '.join(f'{name} = {identity}' for name in sums)};")
+                nest.loops(order[len(kept) :], take_in)
+                nest.lines.extend(f"sum0 = {combine}(sum0, {name});" for name in sums[1:])
+                nest.lines.extend([f"fold_lanes({combine}, sum0);"] if lane in reduced else [])
+                nest.write(array, syntax.narrowed("sum0", value.dtype))
+
+            nest.loops(kept, one_result)
+        return array
+
+    def _prefetch(self, nest: Nest, axes: Sequence[Axis]) -> None:
+        """While the arithmetic is busiest, asks for the rows that this program will write and the next will read."""
+        row = self.launch.grid[-1]
+        accesses = [(v.param, v.args[0], False) for v in self.launch.values if v.op == "load"]
+        for buffer, offset, writing in [*accesses, *((s.buffer, s.offset, True) for s in self.launch.stores)]:
+            step = slope(offset.param[0], row.index)
+            here = (
+                not offset.args
+                and set(offset.axes) == set(axes)
+                and offset.scope <= {*axes, *self.launch.grid}
+            )
+            if here and step not in (None, 0) and nest.lane and slope(offset.param[0], nest.lane.index) == 1:
+                nest.prefetch(buffer, offset, 0 if writing else step * row.tile, writing)
+
+    def _prefix(self, value: Value) -> Array:
+        (x,), (kind, axis) = value.args, value.param
+        values = self._prepare([x])
+        others = [other for other in value.axes if other is not axis]
+        lane = lanes.best_lane(self.context, values, self.arrays, others, [axis])
+        array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+        combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
+        with self._nest(values, lane) as nest:
+
+            def advance() -> None:
+                nest.lines.append(f"v{suffix} running = {nest.vector(x)};")
+                across = f"prefix_lanes({combine}, where_{suffix}, running, before);"
+                nest.lines.append(
+                    across if lane is axis else f"running = before = {combine}(before, running);"
+                )
+                nest.write(array, syntax.narrowed("running", value.dtype))
+
+            def one_row() -> None:
+                nest.lines.append(f"v{suffix} before = {syntax.constant(kind == 'prod', value.dtype)};")
+                nest.loops([axis], advance)
+
+            nest.loops(lanes.loop_order(others, (), lane), one_row)
+        return array
+
+    def _packed(self, value: Value, first: Axis, last: Axis, panel: int = 0) -> Array:
+        """An operand of a dot, in scratch."""
+        with self._hoisted(value.scope | {first, last}):
+            packed = self.blocks[-1].packed
+            if (value, first, last) not in packed or packed[value, first, last].panel != panel:
+                array = packed[value, first, last] = self._allocate((first, last), value.dtype, panel)
+                if panel and (
+                    last.has_tail or last.tile % panel
+                ):  # stale subnormals would be slow to multiply
+                    count, strip = self.context.count(last), panel * first.tile
+                    clear = f"{array.name} + {count} / {panel} * {strip}, 0, {strip * array.dtype.itemsize}"
+                    self.lines.append(f"if ({count} % {panel}) __builtin_memset({clear});")
+                self._fill([(array, value)])
+            return packed[value, first, last]
+
+    def _left_operand(self, a: Value, m: Axis, k: Axis) -> str:
+        """Its address and its strides along m and k. A plain load is read where it lies."""
+        if a.op == "load" and len(a.args) == 1 and not a.args[0].args and a.dtype.itemsize >= 4:
+            offset = a.args[0].param[0]
+            if (row := slope(offset, m.index)) is not None and slope(offset, k.index) == 1:
+                corner = self.context.scalar(sizes.substitute(offset, {m.index: m.start, k.index: k.start}))
+                return f"{self.context.names[a.param]} + {corner}, {self.context.scalar(row)}, 1"
+        values = self._prepare([a])
+        lane = lanes.best_lane(self.context, values, self.arrays, (m, k))
+        array = self.arrays.get(a) or self._packed(a, *((k, m) if lane is m else (m, k)))
+        return f"{array.name}, {array.stride(m)}, {array.stride(k)}"
+
+    def _dot(self, value: Value, out: Array | None = None) -> Array:
+        (a, b, acc), (m, k, n) = value.args, value.param
+        rows, vectors, columns = self._micro_tile(m, n, value.dtype)
+        name = f"dot_{rows}x{vectors}_{value.dtype}"
+        types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
+        self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors})"
+        left, right = self._left_operand(a, m, k), self._packed(b, k, n, columns)
+        self._prepare([acc])
+        out = out or self._allocate((m, n), value.dtype)
+        start = self.arrays.get(acc)
+        if acc.op == "const" and acc.param == 0:
+            start = replace(out, name="0")
+        elif start is None or (start.axes, start.lengths) != (out.axes, out.lengths):
+            self._fill([(start := out, acc)])
+        counts = ", ".join(self.context.count(axis) for axis in (m, k, n))
+        if value.location and not self.context.anonymous:
+            self.lines.append(syntax.comment(value.location))
+        panels = f"{right.name}, {columns * k.tile}"
+        self.lines.append(f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts});")
+        return out
+
+    def _result(self, value: Value) -> Array:
+        loop, position = value.param
+        if not any(loop in block.results for block in self.blocks):
+            self._loop(loop)
+        return next(block.results[loop] for block in self.blocks if loop in block.results)[position]
+
+    def _fill_all(self, pairs: Sequence[tuple[Array, Value]]) -> None:
+        for axes in dict.fromkeys(array.axes for array, _ in pairs):
+            self._fill([pair for pair in pairs if pair[0].axes == axes])
+
+    def _loop(self, loop: Loop) -> None:
+        axis, block = loop.axis, _Block(loop.axis)
+        arrays = [self._allocate(carry.axes, carry.dtype) for carry in loop.carries]
+        self._fill_all(list(zip(arrays, loop.inits)))
+        self.blocks.append(block)
+        block.arrays.update(zip(loop.carries, arrays))
+        self.enter_tile(axis)
+        self.statements(loop.body)
+        # An update goes to a second array, since others may still need the old value. A dot is the only
+        # reader of the sums that it adds to, so it can overwrite them.
+        following = []
+        for array, carry, update in zip(arrays, loop.carries, loop.updates):
+            readers = sum(carry in value.args for value in self.launch.values) + loop.updates.count(carry)
+            if (
+                update.op == "dot"
+                and update not in self.arrays
+                and readers == 1
+                and update.axes == array.axes
+            ):
+                block.arrays[update] = self._dot(
+                    update, array if carry in lanes.cone(update.args[2:]) else None
+                )
+            if self.arrays.get(update) is not array:
+                following.append((array, self._allocate(array.axes, array.dtype), update))
+        self._fill_all([(new, update) for _, new, update in following])
+        self.lines.extend(f"swap({old.name}, {new.name});" for old, new, _ in following)
+        self.blocks.pop()
+        start, (lo, hi) = axis.start.name, map(self.context.scalar, (loop.lo, loop.hi))
+        self.lines.append(f"for (i64 {start} = {lo}; {start} < {hi}; {start} += {axis.tile}) {{")
+        self.lines.extend([*(f"  {line}" for line in block.lines), "}"])
+        self.blocks[-1].results[loop] = arrays
+
+    def _stores(self, stores: Sequence[Store]) -> None:
+        axes = stores[0].axes
+        values = self._prepare([operand for store in stores for operand in store.operands])
+        lane = lanes.best_lane(self.context, values, self.arrays, axes, stores=stores)
+        with self._nest(values, lane) as nest:
+            nest.loops(
+                lanes.loop_order(axes, (), lane), lambda: nest.lines.extend([*map(nest.store, stores)])
+            )
+
+    def statements(self, body: Sequence[Statement]) -> None:
+        for _, run in groupby(body, key=lambda item: item.axes if isinstance(item, Store) else id(item)):
+            items = list(run)
+            if isinstance(items[0], Loop):
+                self._loop(items[0])
+            elif stores := [item for item in items if isinstance(item, Store)]:
+                self._stores(stores)

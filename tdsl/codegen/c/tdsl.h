@@ -1,0 +1,4 @@
+/* All that a generated kernel includes. */
+#include "vector.h"
+#include "elementwise.h"
+#include "tiles.h"

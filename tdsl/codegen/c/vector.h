@@ -1,0 +1,216 @@
+/* Vectors of W lanes, and how they move to and from memory.
+ *
+ * Kernels compute in four types: vf, vd, vi and vl. A bool is a vi whose lanes are 0 or -1, a short
+ * integer a vi, and a 16-bit float a vf. Instructions are written as inline assembly, which gcc and
+ * clang spell alike and which spares us the 400 ms that immintrin.h takes to parse. */
+
+typedef __INT8_TYPE__ i8;
+typedef __UINT8_TYPE__ u8;
+typedef __INT16_TYPE__ i16;
+typedef __UINT16_TYPE__ u16;
+typedef __INT32_TYPE__ i32;
+typedef __UINT32_TYPE__ u32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT64_TYPE__ u64;
+
+#define INLINE static inline __attribute__((always_inline))
+#define VECTOR(element, lanes) element __attribute__((vector_size((lanes) * sizeof(element))))
+#define EACH(lane) for (int lane = 0; lane < W; lane++)
+#define UNROLLED _Pragma("GCC unroll 32")
+#define CONVERT __builtin_convertvector
+
+#if defined(__AVX512F__)
+#define W 16
+#define REPEAT(x) {x, x, x, x, x, x, x, x, x, x, x, x, x, x, x, x}
+#define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif defined(__AVX2__)
+#define W 8
+#define REPEAT(x) {x, x, x, x, x, x, x, x}
+#define LANES(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define W 4
+#define REPEAT(x) {x, x, x, x}
+#define LANES(f) f(0), f(1), f(2), f(3)
+#endif
+
+typedef VECTOR(float, W) vf;
+typedef VECTOR(double, W) vd;
+typedef VECTOR(i32, W) vi;
+typedef VECTOR(u32, W) vu;
+typedef VECTOR(i64, W) vl;
+typedef VECTOR(u64, W) vul;
+typedef VECTOR(i8, W) vi8;
+typedef VECTOR(u8, W) vu8;
+typedef VECTOR(i16, W) vi16;
+typedef VECTOR(u16, W) vu16;
+/* One register's worth of 64-bit lanes. */
+typedef VECTOR(double, W / 2) hd;
+typedef VECTOR(i64, W / 2) hl;
+typedef VECTOR(i32, W / 2) hi;
+
+#define ITSELF(x) (x)
+#define IOTA ((vi){LANES(ITSELF)})
+#if defined(__clang__)
+#define SHUFFLE(a, b, f) __builtin_shufflevector(a, b, LANES(f))
+#else
+#define SHUFFLE(a, b, f) __builtin_shuffle(a, b, (vi){LANES(f)})
+#endif
+
+INLINE vf splat_f(float x) { return (vf)REPEAT(x); }
+INLINE vd splat_d(double x) { return (vd)REPEAT(x); }
+INLINE vi splat_i(i32 x) { return (vi)REPEAT(x); }
+INLINE vl splat_l(i64 x) { return (vl)REPEAT(x); }
+
+INLINE vi where_i(vi m, vi a, vi b) { return (m & a) | (~m & b); }
+INLINE vf where_f(vi m, vf a, vf b) { return (vf)where_i(m, (vi)a, (vi)b); }
+INLINE vl where_l(vi m, vl a, vl b) { return (CONVERT(m, vl) & a) | (~CONVERT(m, vl) & b); }
+INLINE vd where_d(vi m, vd a, vd b) { return (vd)where_l(m, (vl)a, (vl)b); }
+
+/* gcc compares a vector that is wider than a register one lane at a time, so those go by halves. */
+#define COMPARE_WIDE(name, type, half, op) \
+  INLINE vi name(type a, type b) { \
+    union { type whole; half part[2]; } x = {a}, y = {b}; \
+    union { hi part[2]; vi whole; } r = {{CONVERT(x.part[0] op y.part[0], hi), CONVERT(x.part[1] op y.part[1], hi)}}; \
+    return r.whole; \
+  }
+#define COMPARE(name, op) \
+  INLINE vi name##_f(vf a, vf b) { return a op b; } \
+  INLINE vi name##_i(vi a, vi b) { return a op b; } \
+  COMPARE_WIDE(name##_d, vd, hd, op) \
+  COMPARE_WIDE(name##_l, vl, hl, op)
+COMPARE(eq, ==)
+COMPARE(ne, !=)
+COMPARE(lt, <)
+COMPARE(le, <=)
+
+#if W == 16
+INLINE u16 bits_of(vi m) { u16 k; __asm__("vpmovd2m %1, %0" : "=k"(k) : "v"(m)); return k; }
+#elif W == 8
+INLINE u32 bits_of(vi m) { u32 k; __asm__("vmovmskps %1, %0" : "=r"(k) : "x"(m)); return k; }
+#else
+INLINE u32 bits_of(vi m) { return (m[0] & 1) | (m[1] & 2) | (m[2] & 4) | (m[3] & 8); }
+#endif
+INLINE int all_lanes(vi m) { return bits_of(m) == (1 << W) - 1; }
+
+#if W > 4
+INLINE vf unpack_float16(vu16 h) { vf x; __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(h)); return x; }
+INLINE vu16 pack_float16(vf x) { vu16 h; __asm__("vcvtps2ph $0, %1, %0" : "=v"(h) : "v"(x)); return h; }
+#elif defined(__aarch64__)
+INLINE vf unpack_float16(vu16 h) { vf x; __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(h)); return x; }
+INLINE vu16 pack_float16(vf x) { vu16 h; __asm__("fcvtn %0.4h, %1.4s" : "=w"(h) : "w"(x)); return h; }
+#else
+INLINE vf unpack_float16(vu16 h) {
+  vi bits = CONVERT(h, vi), size = (bits & 0x7fff) << 13;
+  vi normal = size + where_i(size >= 0x0f800000, splat_i(224 << 23), splat_i(112 << 23));
+  vi tiny = (vi)(CONVERT(bits & 0x3ff, vf) * 0x1p-24f);
+  return (vf)(where_i(size < 0x00800000, tiny, normal) | (bits & 0x8000) << 16);
+}
+INLINE vu16 pack_float16(vf x) {
+  vi size = (vi)x & 0x7fffffff;
+  vi normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  vi tiny = (vi)((vf)size + 0.5f) - 0x3f000000; /* the sum's last bit is worth 2^-24 */
+  vi beyond = where_i(size > 0x7f800000, splat_i(0x7e00), splat_i(0x7c00));
+  vi bits = where_i(size >= 0x47800000, beyond, where_i(size < 0x38800000, tiny, normal));
+  return CONVERT(bits | ((vi)x >> 16 & 0x8000), vu16);
+}
+#endif
+INLINE vf unpack_bfloat16(vu16 h) { return (vf)(CONVERT(h, vu) << 16); }
+INLINE vu16 pack_bfloat16(vf x) {
+  vu bits = (vu)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return CONVERT(where_i(x != x, splat_i(0x7fc0), (vi)rounded), vu16);
+}
+INLINE vi unpack_bool(vu8 x) { return CONVERT(x, vi) != 0; }
+INLINE vu8 pack_bool(vi x) { return CONVERT(x & 1, vu8); }
+#define PACKING(name, stored, held) \
+  INLINE held unpack_##name(stored x) { return CONVERT(x, held); } \
+  INLINE stored pack_##name(held x) { return CONVERT(x, stored); }
+PACKING(int8, vi8, vi)
+PACKING(uint8, vu8, vi)
+PACKING(int16, vi16, vi)
+PACKING(int32, vi, vi)
+PACKING(int64, vl, vl)
+PACKING(float32, vf, vf)
+PACKING(float64, vd, vd)
+
+/* Masked moves touch no memory in the lanes that are off, and load 0 there. */
+#define READ_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(&x, p, sizeof x); else EACH(l) x[l] = m[l] ? p[l] : 0
+#define WRITE_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(p, &x, sizeof x); else EACH(l) if (m[l]) p[l] = x[l]
+#define BYTES(p, x) (*(char(*)[sizeof x])(p))
+#if W == 16
+#define READ_MASKED(move, x, p, m) __asm__(move " %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(BYTES(p, x)), "Yk"(bits_of(m)))
+#define WRITE_MASKED(move, x, p, m) __asm__(move " %1, %0%{%2%}" : "+m"(BYTES(p, x)) : "v"(x), "Yk"(bits_of(m)))
+#define READ_8(x, p, m) READ_MASKED("vmovdqu8", x, p, m)
+#define READ_16(x, p, m) READ_MASKED("vmovdqu16", x, p, m)
+#define READ_32(x, p, m) READ_MASKED("vmovdqu32", x, p, m)
+#define WRITE_8(x, p, m) WRITE_MASKED("vmovdqu8", x, p, m)
+#define WRITE_16(x, p, m) WRITE_MASKED("vmovdqu16", x, p, m)
+#define WRITE_32(x, p, m) WRITE_MASKED("vmovdqu32", x, p, m)
+#else
+#define READ_8 READ_LANES
+#define READ_16 READ_LANES
+#define WRITE_8 WRITE_LANES
+#define WRITE_16 WRITE_LANES
+#define WRITE_32 WRITE_LANES
+#if W == 8
+#define READ_32(x, p, m) __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(BYTES(p, x)), "x"(m))
+#else
+#define READ_32 READ_LANES
+#endif
+#endif
+
+#define MEMORY(name, element, stored, held, read, write) \
+  typedef element name##_t; \
+  INLINE held load_##name(const element *p) { stored x; __builtin_memcpy(&x, p, sizeof x); return unpack_##name(x); } \
+  INLINE held load_if_##name(const element *p, vi m) { stored x = {0}; read(x, p, m); return unpack_##name(x); } \
+  INLINE held load_one_##name(const element *p) { return unpack_##name((stored)REPEAT(*p)); } \
+  INLINE held gather_##name(const element *p, vindex at, vi m) { \
+    stored x = {0}; \
+    EACH(l) if (m[l]) x[l] = p[at[l]]; \
+    return unpack_##name(x); \
+  } \
+  INLINE void store_##name(element *p, held v) { stored x = pack_##name(v); __builtin_memcpy(p, &x, sizeof x); } \
+  INLINE void store_if_##name(element *p, held v, vi m) { stored x = pack_##name(v); write(x, p, m); } \
+  INLINE void store_one_##name(element *p, held v) { *p = pack_##name(v)[0]; } \
+  INLINE void scatter_##name(element *p, vindex at, held v, vi m) { \
+    stored x = pack_##name(v); \
+    EACH(l) if (m[l]) p[at[l]] = x[l]; \
+  }
+
+/* A kernel defines WIDE when its offsets need 64 bits. */
+#ifdef WIDE
+typedef vl vindex;
+typedef i64 index_t;
+#define nonnegative(x) le_l(splat_l(0), x)
+#else
+typedef vi vindex;
+typedef i32 index_t;
+#define nonnegative(x) ((x) >= 0)
+#endif
+#define LANE CONVERT(IOTA, vindex)
+
+MEMORY(bool, u8, vu8, vi, READ_8, WRITE_8)
+MEMORY(int8, i8, vi8, vi, READ_8, WRITE_8)
+MEMORY(uint8, u8, vu8, vi, READ_8, WRITE_8)
+MEMORY(int16, i16, vi16, vi, READ_16, WRITE_16)
+MEMORY(int32, i32, vi, vi, READ_32, WRITE_32)
+MEMORY(int64, i64, vl, vl, READ_LANES, WRITE_LANES)
+MEMORY(float16, u16, vu16, vf, READ_16, WRITE_16)
+MEMORY(bfloat16, u16, vu16, vf, READ_16, WRITE_16)
+MEMORY(float32, float, vf, vf, READ_32, WRITE_32)
+MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES)
+
+#define scatter_add(p, at, v, m) do { vindex at_ = at; vi m_ = m; EACH(l) if (m_[l]) (p)[at_[l]] += (v)[l]; } while (0)
+
+/* p[0], p[2], p[4]…, from two loads that reach no further than the last of them. */
+#define EVERY_OTHER(l) (2 * (l) + ((l) >= W / 2))
+#define load_pairs(load, p) SHUFFLE(load(p), load((p) + W - 1), EVERY_OTHER)
+
+/* Index arithmetic, on scalars and on vectors alike. A divisor is positive. */
+#define SIGN(x) ((x) >> (8 * sizeof(x) == 64 ? 63 : 8 * sizeof(index_t) - 1))
+#define floor_div(a, b) ({ __auto_type a_ = (a); (a_ + (SIGN(a_) & (1 - (b)))) / (b); })
+#define floor_mod(a, b) ({ __auto_type r_ = (a) % (b); r_ + (SIGN(r_) & (b)); })
+#define index_min(a, b) ({ __auto_type d_ = (a) - (b); (b) + (SIGN(d_) & d_); })
+#define index_max(a, b) ({ __auto_type d_ = (a) - (b); (a) - (SIGN(d_) & d_); })
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
+INLINE index_t saturate(i64 x) { return sizeof(index_t) == 8 ? x : greatest(-0x7ff00000, least(x, 0x7ff00000)); }

@@ -1,0 +1,85 @@
+"""Each family's config space, and the config to use when nothing has been measured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from tdsl.codegen import guess_cpu, guess_gpu
+from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.schedule import Bounds, Config, Schedule, power_of_two, schedule
+from tdsl.codegen.target import Target
+from tdsl.ir.kernel import Kernel
+from tdsl.ir.sizes import Sym
+
+
+def _powers(first: int, last: int) -> tuple[int, ...]:
+    return tuple(1 << n for n in range(first.bit_length() - 1, last.bit_length()))
+
+
+def bucket(size: int) -> int:
+    """The power of two that stands for `size`, and for every size down to half of it."""
+    return power_of_two(size)
+
+
+def bucket_bounds(sizes: Mapping[Sym, int]) -> Bounds:
+    """Bounds for which a schedule serves the buckets of `sizes`, and every smaller size."""
+    return {symbol: (symbol.range[0], bucket(size)) for symbol, size in sizes.items()}
+
+
+class Space:
+    """The ways to run one kernel on one target."""
+
+    def __init__(self, kernel: Kernel, target: Target, tf32: bool = False) -> None:
+        self.kernel = kernel
+        self.target = target
+        self.tf32 = tf32 and any(node.op in ("contract", "attend") for node in kernel.layouts)
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.kernel)
+
+    @cached_property
+    def choices(self) -> Mapping[str, tuple[int, ...]]:
+        """The values of each parameter. Any combination is right, though it may be too large to compile.
+
+        outer, inner   elements in a tile of the axes that are kept, and of those that are reduced
+        lane           the most of `outer` that the innermost axis takes
+        m, n, k        a contraction's tile
+        dot            1 for matrix instructions; 0 for a product and a sum, which suits few rows
+        split          programs that share one reduction
+        """
+        gpu = self.target.is_gpu
+        largest = 16384 if gpu else 65536
+        choices = {"warps": (1, 2, 4, 8, 16)} if gpu else {}
+        if (node := contraction(self.kernel)) is not None:
+            dots = node.dtype.is_float and not (gpu and node.dtype.itemsize == 8)
+            choices |= {"dot": (0, 1) if dots else (0,), "split": _powers(1, 64)}
+            choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
+            return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else {})
+        choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}
+        if self.kernel.family != "map":
+            choices["inner"] = _powers(1, largest)
+        if self.kernel.family == "reduce":
+            choices["split"] = _powers(1, 512)
+            choices |= {} if gpu else {"prefetch": (0, 1)}
+        return choices
+
+    def admits(self, config: object) -> bool:
+        return (
+            isinstance(config, Mapping)
+            and config.keys() == self.choices.keys()
+            and all(type(value) is int and value in self.choices[name] for name, value in config.items())
+        )
+
+    def guess(self, sizes: Mapping[Sym, int]) -> Config:
+        """Depends only on the buckets of `sizes`."""
+        buckets = {symbol: bucket(size) for symbol, size in sizes.items()}
+        wanted = (guess_gpu if self.target.is_gpu else guess_cpu).guess(self, buckets)
+        return {
+            name: min(values, key=lambda value: abs(value - wanted.get(name, values[0])))
+            for name, values in self.choices.items()
+        }
+
+    def schedule(self, config: Config, bounds: Bounds) -> Schedule:
+        return schedule(self.geometry, config, self.target, bounds, self.tf32)

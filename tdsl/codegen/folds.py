@@ -1,0 +1,165 @@
+"""Reductions as states that can be merged: across a tile, across a loop, and across programs.
+
+Two common pairs of dependent reductions have a state of their own, so that they need only one pass
+over a row that does not fit on chip: sum(exp(x - c)) and sum((x - c)²), where c is the same along the row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tdsl.codegen.geometry import Geometry
+from tdsl.codegen.lower import Lowering
+from tdsl.ir import primitives as prims
+from tdsl.ir.graph import Node
+from tdsl.ir.tile import Value
+
+State = Sequence[Value]
+#: Reduces, in the given way, some term of each of the states that are being merged.
+Total = Callable[[str, Callable[[State], Value]], Value]
+
+
+class Fold:
+    """A plain reduction, or a contraction without dots."""
+
+    def __init__(self, node: Node, lowering: Lowering) -> None:
+        self.node = node
+        self.lowering = lowering
+        self.build = lowering.builder
+
+    @staticmethod
+    def reads(node: Node) -> Sequence[Node]:
+        """What must be known before the pass."""
+        return node.args
+
+    def number(self, value: float) -> Value:
+        return self.build.const(value, self.node.dtype)
+
+    def at_point(self, node: Node) -> Value:
+        return self.lowering.value(node, self.lowering.operand_index(self.node))
+
+    def empty(self) -> State:
+        return [self.number(prims.identity_of(self.node.params.get("kind", "sum"), self.node.dtype))]
+
+    def element(self) -> State:
+        if self.node.op == "reduce":
+            return [self.at_point(self.node.args[0])]
+        factors = self.lowering.factors(self.node)
+        return [self.build.op("mul", *(self.build.convert(x, self.node.dtype) for x in factors))]
+
+    def merge(self, total: Total) -> State:
+        return [total(self.node.params.get("kind", "sum"), lambda state: state[0])]
+
+    def finish(self, state: State) -> Value:
+        return state[0]
+
+    def scaled(self, weight: Value, x: Value) -> Value:
+        return x if weight is self.number(1) else self.build.op("mul", weight, x)
+
+
+class _Centred(Fold):
+    @staticmethod
+    def reads(node: Node) -> Sequence[Node]:
+        return _difference(node).args[:1]
+
+    def x(self) -> Value:
+        return self.at_point(_difference(self.node).args[0])
+
+    def centre(self) -> Value:
+        return self.at_point(_difference(self.node).args[1])
+
+
+class SumOfExp(_Centred):
+    """The state is the greatest x, and the sum of exp(x - that)."""
+
+    def _shift(self, peak: Value) -> Value:
+        finite = self.build.op("lt", self.build.op("abs", peak), self.number(math.inf))
+        return self.build.op("where", finite, peak, self.number(0))
+
+    def _rescaled(self, weight: Value, old: Value, new: Value) -> Value:
+        return self.scaled(weight, self.build.op("exp", self.build.op("sub", old, new)))
+
+    def empty(self) -> State:
+        return [self.number(-math.inf), self.number(0)]
+
+    def element(self) -> State:
+        return [self.x(), self.number(1)]
+
+    def merge(self, total: Total) -> State:
+        peak = total("max", lambda state: state[0])
+        return [peak, total("sum", lambda state: self._rescaled(state[1], state[0], self._shift(peak)))]
+
+    def finish(self, state: State) -> Value:
+        return self._rescaled(state[1], self._shift(state[0]), self.centre())
+
+
+class SumOfSquares(_Centred):
+    """The state is the count, the sum, and the sum of squares about the mean."""
+
+    def _mean(self, count: Value, total: Value) -> Value:
+        one = self.number(1)
+        return total if count is one else self.build.op("div", total, self.build.op("maximum", count, one))
+
+    def _about(self, state: State, centre: Value) -> Value:
+        distance = self.build.op("sub", self._mean(state[0], state[1]), centre)
+        moved = self.build.op("mul", distance, distance)
+        if state[0] is self.number(1):
+            return moved
+        return self.build.op("add", state[2], self.build.op("mul_zero", state[0], moved))
+
+    def empty(self) -> State:
+        return [self.number(0)] * 3
+
+    def element(self) -> State:
+        return [self.number(1), self.x(), self.number(0)]
+
+    def merge(self, total: Total) -> State:
+        count, added = total("sum", lambda state: state[0]), total("sum", lambda state: state[1])
+        return [count, added, total("sum", lambda state: self._about(state, self._mean(count, added)))]
+
+    def finish(self, state: State) -> Value:
+        return self._about(state, self.centre())
+
+
+def _difference(node: Node) -> Node:
+    return node.args[0].args[0]
+
+
+def _one_pass_form(node: Node, geometry: Geometry) -> type[Fold] | None:
+    term, inputs = node.args[0], geometry.kernel.inputs
+    if node.params.get("kind") != "sum" or not node.dtype.is_float or term in inputs or not term.args:
+        return None
+    difference = term.args[0]
+    if difference in inputs or difference.op != "sub":
+        return None
+    probe = geometry.probe
+    centre = probe.value(difference.args[1], probe.operand_index(node))
+    if not set(geometry.inner).isdisjoint(centre.axes):
+        return None
+    if term.op == "exp":
+        return SumOfExp
+    return SumOfSquares if term.op == "mul" and term.args[1] is difference else None
+
+
+def plan_passes(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:
+    """Sorts reductions, given in order, into the fewest passes over their rows."""
+    kernel = geometry.kernel
+    numbers: dict[Node, int] = {}
+    passes: list[dict[Node, type[Fold]]] = []
+
+    def first_pass_after(needed: Sequence[Node]) -> int:
+        return max(
+            (numbers[r] + 1 for x in needed for r in kernel.members_behind(x) if r in numbers), default=0
+        )
+
+    for node in nodes:
+        form: type[Fold] = Fold
+        number = first_pass_after(node.args)
+        if streaming and (shorter := _one_pass_form(node, geometry)):
+            if first_pass_after(shorter.reads(node)) < number:
+                form, number = shorter, number - 1
+        if number == len(passes):
+            passes.append({})
+        numbers[node], passes[number][node] = number, form
+    return passes

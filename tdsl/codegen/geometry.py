@@ -1,0 +1,151 @@
+"""How a kernel's axes lie in memory: which can be treated as one, and which are contiguous."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tdsl.codegen.builder import Builder
+from tdsl.codegen.lower import Lowering, kernel_buffers
+from tdsl.ir import sizes, tile
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.graph import Node
+from tdsl.ir.kernel import Kernel
+from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.tile import Axis, Store, Value
+
+_TYPICAL = 67  # stands for every symbolic size where only the order of strides matters
+
+
+@dataclass(frozen=True)
+class Run:
+    """Axes of the domain, outermost first, that a schedule treats as one."""
+
+    axes: tuple[int, ...]
+    extent: Size
+    role: str  # "outer" or "inner"; for a contraction "batch", "m", "n" or "inner"
+    stride: float  # the least with which a large access moves along it
+    contiguous: float  # the share of the traffic that is contiguous along it
+    stored: bool  # whether some store is contiguous along it
+
+    def then(self, inner: Run) -> Run:
+        extent = self.extent * inner.extent
+        return Run((*self.axes, *inner.axes), extent, self.role, inner.stride, inner.contiguous, inner.stored)
+
+
+def slope(expression: Size, symbol: Sym) -> Size | None:
+    """How `expression` grows with `symbol`, if it is affine in it."""
+    factor, rest = sizes.split_multiples(expression, symbol)
+    return None if symbol in sizes.symbols(factor, rest) else factor
+
+
+def contraction(kernel: Kernel) -> Node | None:
+    return next((node for node in kernel.layouts if node.op == "contract"), None)
+
+
+class Geometry:
+    """Found by lowering the kernel once with every axis apart. A contraction's k axes extend the domain."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.extents, roles = _roles(kernel)
+        build = Builder({})
+        axes = [build.axis("i", extent, 2) for extent in self.extents]
+        positions = [0 if axis.extent == 1 else axis.index for axis in axes]
+        lowering = Lowering(kernel, build, kernel_buffers(kernel), positions)
+        self.inner = [axis for axis, role in zip(axes, roles) if role == "inner"]
+        for node in sorted(kernel.layouts, key=lambda node: node.serial):
+            if node.op == "contract":
+                product = build.op("mul", *(build.convert(x, node.dtype) for x in lowering.factors(node)))
+                lowering.known[node] = build.reduce("sum", product, self.inner)
+            elif node.op in ("reduce", "cumulate"):
+                x = lowering.value(node.args[0], lowering.operand_index(node))
+                lowering.known[node] = build.reduce("max", x, [axes[a] for a in kernel.reduced.get(node, ())])
+        for node in kernel.outputs:
+            lowering.store(node, [axes[axis] for axis in kernel.layouts[node]])
+        self.probe = lowering
+
+        items = list(tile.walk(build.body))
+        values = [item for item in items if isinstance(item, Value)]
+        #: The arithmetic for one point of the domain, in additions.
+        self.work = sum(ELEMENTWISE[v.op].cost if v.op in ELEMENTWISE else v.op == "load" for v in values) + 1
+        accesses = [(v.args[0], v.dtype.itemsize, False) for v in values if v.op == "load"]
+        accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
+        singles = [_run(n, axis, roles[n], accesses) for n, axis in enumerate(axes) if axis.extent != 1]
+        expressions = [value.param[0] for value in values if value.op in ("index", "test")]
+        #: Outermost first.
+        self.runs = sorted(
+            _merge(singles, axes, expressions, kernel), key=lambda run: (-run.stride, run.contiguous)
+        )
+        offsets = [offset.param[0] for offset, _, _ in accesses]
+        strides = [slope(offset, axis.index) or 0 for offset in offsets for axis in axes]
+        edges = [run.extent for run in self.runs if run.contiguous]
+        #: The symbols on whose divisibility the alignment of rows depends.
+        self.aligning = sizes.symbols(*(size for size in (*strides, *edges) if _may_misalign(size)))
+
+    def of(self, *roles: str) -> list[Run]:
+        return [run for run in self.runs if run.role in roles]
+
+    def count(self, values: Mapping[Sym, int], *roles: str) -> int:
+        """The points along all the axes with these roles."""
+        return math.prod(sizes.evaluate(run.extent, values) for run in self.of(*roles))
+
+
+def _may_misalign(size: Size) -> bool:
+    return sizes.exact_quotient(size, 16) is None
+
+
+def _roles(kernel: Kernel) -> tuple[list[Size], list[str]]:
+    extents = list(kernel.extents)
+    roles = ["inner" if axis in kernel.inner else "outer" for axis in range(len(extents))]
+    if (node := contraction(kernel)) is not None:
+        a = node.args[0]
+        rows = a.ndim - node["inner"]
+        pending = list(kernel.layouts[node])
+        for position, size in enumerate(node.shape):
+            spanned: Size = 1
+            while spanned != size:
+                spanned *= extents[pending[0]]
+                roles[pending.pop(0)] = (
+                    "batch" if position < node["batch"] else "m" if position < rows else "n"
+                )
+        extents += a.shape[rows:]
+        roles += ["inner"] * node["inner"]
+    return extents, roles
+
+
+def _typical(size: Size, moved: Sym | None = None) -> int:
+    values = {s: _TYPICAL if s.role == "size" else int(s == moved) for s in sizes.symbols(size)}
+    return sizes.evaluate(size, values)
+
+
+def _run(number: int, axis: Axis, role: str, accesses: Sequence[tuple[Value, int, bool]]) -> Run:
+    weights = [
+        itemsize * math.prod(_typical(a.extent) for a in offset.axes) for offset, itemsize, _ in accesses
+    ]
+    strides = [
+        abs(_typical(offset.param[0], axis.index) - _typical(offset.param[0])) for offset, _, _ in accesses
+    ]
+    moving = [(weight, stride) for weight, stride in zip(weights, strides) if stride]
+    heaviest = max((weight for weight, _ in moving), default=0)
+    least = min((stride for weight, stride in moving if 8 * weight >= heaviest), default=math.inf)
+    share = sum(weight for weight, stride in moving if stride == 1) / (sum(weights) or 1)
+    stored = any(stride == 1 and is_store for stride, (_, _, is_store) in zip(strides, accesses))
+    return Run((number,), axis.extent, role, least, share, stored)
+
+
+def _merge(runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], kernel: Kernel) -> list[Run]:
+    """Joins runs across which every index moves evenly."""
+    slopes = [[slope(expression, axis.index) for expression in expressions] for axis in axes]
+
+    def continues(outer: Run, inner: Run) -> bool:
+        ends = outer.axes[-1], inner.axes[0]
+        together = all((ends[0] in layout) == (ends[1] in layout) for layout in kernel.layouts.values())
+        pairs = zip(slopes[ends[0]], slopes[ends[1]])
+        even = all(a is not None and b is not None and a == b * axes[ends[1]].extent for a, b in pairs)
+        return outer is not inner and outer.role == inner.role and together and even
+
+    while pair := next(((a, b) for a in runs for b in runs if continues(a, b)), None):
+        runs = [pair[0].then(pair[1]) if run is pair[0] else run for run in runs if run is not pair[1]]
+    return runs

@@ -1,0 +1,56 @@
+"""Untuned configs for the CPU. They change with few sizes, so that a new size seldom compiles anything."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from tdsl.codegen.geometry import Geometry
+from tdsl.codegen.schedule import power_of_two
+from tdsl.ir.sizes import Sym
+
+if TYPE_CHECKING:
+    from tdsl.codegen.configs import Space
+
+_WORTH_SPLITTING = 1 << 18
+
+
+def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
+    geometry = space.geometry
+    if space.kernel.family == "contract":
+        return _contraction(space, sizes)
+    if space.kernel.family == "map":
+        crossed = sum(run.stride == 1 for run in geometry.runs) > 1
+        return {"outer": 4096, "lane": 64} if crossed else {"outer": 16384, "lane": 4096}
+    return _reduction(geometry, sizes, space.target.units)
+
+
+def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Mapping[str, int]:
+    kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
+    columns = geometry.runs[-1].role == "outer"
+    if columns:
+        config = {"outer": 1024, "inner": 16}
+    elif reduced <= 1024:
+        static = all(isinstance(run.extent, int) for run in geometry.of("inner"))
+        config = {"outer": 2048 // power_of_two(reduced) if static else 2, "inner": 1024}
+    else:
+        config = {"outer": 1, "inner": 65536}
+    few = kept < config["outer"] * threads * 2 and kept * reduced >= _WORTH_SPLITTING and reduced >= 1024
+    if few and (columns or reduced > 65536):
+        config |= {"split": power_of_two(4 * threads), "inner": min(config["inner"], 4096)}
+    return config | {"lane": config["outer"], "prefetch": int(not columns)}
+
+
+def _contraction(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
+    geometry = space.geometry
+    batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
+    if min(m, n) > 2 and 1 in space.choices["dot"]:
+        rows, columns = 256, 256
+        while batch * -(-m // rows) * -(-n // columns) < 4 * space.target.units and min(m, n) > 64 < columns:
+            rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
+        return {"dot": 1, "m": rows, "n": columns, "k": 256}
+    long, short = ("n", "m") if n >= m else ("m", "n")
+    along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
+    if along_k == ["inner"]:
+        return {"dot": 0, short: 2, long: 32, "k": 4096}
+    return {"dot": 0, short: 2, long: 512, "k": 8}

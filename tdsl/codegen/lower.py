@@ -1,0 +1,222 @@
+"""Gives a kernel's nodes their tile values. Views vanish here, into the offsets of loads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from tdsl.codegen.builder import Builder
+from tdsl.ir import dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.graph import Node
+from tdsl.ir.kernel import Kernel, by_value
+from tdsl.ir.sizes import Shape, Size
+from tdsl.ir.tile import Axis, Buffer, Value
+
+
+def kernel_buffers(kernel: Kernel) -> dict[Node, Buffer]:
+    """The inputs' buffers, then the outputs'. A `require` has a flag, which it sets when it fails."""
+    buffers = {}
+    for node in kernel.inputs:
+        name = node["name"] if node.op == "input" else node.location.via or "value"
+        buffers[node] = Buffer(name, node.dtype, node.size, by_value(node))
+    for node in kernel.outputs:
+        failed = node.op == "require"
+        buffers[node] = Buffer("failed", dtypes.int32, 1) if failed else Buffer("out", node.dtype, node.size)
+    return buffers
+
+
+def _with(index: Shape, axis: int, position: Size) -> Shape:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+class Lowering:
+    """`positions` gives, for each axis of the kernel's domain, the index along it.
+
+    The schedule puts the values of reductions and contractions into `known` before they are needed.
+    """
+
+    def __init__(
+        self, kernel: Kernel, builder: Builder, buffers: Mapping[Node, Buffer], positions: Sequence[Size]
+    ) -> None:
+        self.kernel = kernel
+        self.builder = builder
+        self.buffers = buffers
+        self.positions = positions
+        self.known: dict[Node, Value] = {}
+        self._inputs = set(kernel.inputs)
+        self._values: dict[tuple[Node, Shape, Value | None], Value] = {}
+
+    def offset(self, layout: Iterable[int]) -> Size:
+        pairs = [(self.positions[axis], self.kernel.extents[axis]) for axis in layout]
+        return sizes.flatten(tuple(index for index, _ in pairs), tuple(extent for _, extent in pairs))
+
+    def index(self, layout: Iterable[int], shape: Shape) -> Shape:
+        """The index into `shape` of the element at the current point of the `layout` axes."""
+        pending = list(layout)
+        index = []
+        for size in shape:
+            spans = (
+                sizes.product(self.kernel.extents[a] for a in pending[:n]) for n in range(len(pending) + 1)
+            )
+            count = next((n for n, span in enumerate(spans) if span == size), None)
+            if count is None:  # the axes cannot be cut to fit this shape
+                return sizes.unflatten(self.offset(layout), shape)
+            index.append(self.offset(pending[:count]))
+            del pending[:count]
+        return tuple(index)
+
+    def operand_index(self, node: Node) -> Shape:
+        """Where a reduction or cumulation reads its argument, at the current point of the domain."""
+        (x,) = node.args
+        if node.op == "cumulate":
+            return self.index(self.kernel.layouts[node], x.shape)
+        kept = iter(self.index(self.kernel.layouts[node], node.shape))
+        reduced = iter(self.index(self.kernel.reduced[node], tuple(x.shape[axis] for axis in node["axes"])))
+        return tuple(next(reduced if axis in node["axes"] else kept) for axis in range(x.ndim))
+
+    def factors(self, node: Node) -> tuple[Value, Value]:
+        """A contraction's operands. The positions along its k axes follow those of the domain."""
+        a, b = node.args
+        index = self.index(self.kernel.layouts[node], node.shape)
+        k = tuple(self.positions[len(self.kernel.extents) :])
+        rows = a.ndim - len(k)
+        return self.value(a, (*index[:rows], *k)), self.value(b, (*index[: node["batch"]], *k, *index[rows:]))
+
+    def member(self, node: Node) -> Value:
+        """The value of a node that has a layout."""
+        if node not in self.known:
+            # In order, so that recursion goes no deeper than one anchor's expression.
+            for needed in self.kernel.members_behind(node, self.known):
+                index = self.index(self.kernel.layouts[needed], needed.shape)
+                self.known[needed] = self._compute(needed, index, None)
+        return self.known[node]
+
+    def value(self, node: Node, index: Shape, valid: Value | None = None) -> Value:
+        """The element of `node` at `index`. Where `valid` is false nothing is loaded, and the value is arbitrary."""
+        if node in self.kernel.layouts:
+            return self.member(node)
+        key = (node, index, valid)
+        if key not in self._values:
+            if node in self._inputs:
+                self._values[key] = self.builder.load(
+                    self.buffers[node], sizes.flatten(index, node.shape), valid
+                )
+            else:
+                self._values[key] = self._compute(node, index, valid)
+        return self._values[key]
+
+    def _compute(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        outer, self.builder.location = self.builder.location, node.location
+        value = self._apply(node, index, valid)
+        self.builder.location = outer
+        return value
+
+    def _apply(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        build = self.builder
+        if node.op == "const":
+            return build.const(node["value"], node.dtype)
+        if node.op in ("iota", "size"):
+            return build.index(index[0] if index else node["size"])
+        x = node.args[0]
+        if node.op in ("pad", "gather"):
+            source, inside = (
+                self._padded(node, index) if node.op == "pad" else self._indexed(node, index, valid)
+            )
+            value = self.value(x, source, build.all_of(valid, inside))
+            fill = build.const(node.params.get("value", 0), node.dtype)
+            is_filled = value.op == "load" and repr(fill.param) in ("0", "0.0", "False")
+            return value if inside is None or is_filled else build.op("where", inside, value, fill)
+        if node.op in prims.VIEWS or node.op == "barrier":
+            return self.value(x, self._viewed(node, index), valid)
+        if node.op == "reduce":
+            return self._unrolled(node, index, valid)
+        args = [self.value(arg, index, valid) for arg in node.args]
+        if node.op in ("convert", "bitcast"):
+            return (build.convert if node.op == "convert" else build.bitcast)(args[0], node.dtype)
+        return build.op(node.op, *args)
+
+    def _viewed(self, node: Node, index: Shape) -> Shape:
+        (x,) = node.args
+        if node.op == "permute":
+            return tuple(index[node["order"].index(axis)] for axis in range(x.ndim))
+        if node.op == "broadcast":
+            return tuple(0 if size == 1 else i for i, size in zip(index, x.shape))
+        if node.op == "slice":
+            position = node["start"] + index[node["axis"]] * node["step"] + index[-1] * node["skew"]
+            return _with(index, node["axis"], position)
+        return _reshaped(index, node.shape, x.shape)
+
+    def _padded(self, node: Node, index: Shape) -> tuple[Shape, Value | None]:
+        axis, step = node["axis"], node["step"]
+        distance = index[axis] - node["start"] - index[-1] * node["skew"]
+        if isinstance(step, int) and step < 0:
+            distance, step = -distance, -step
+        lands = self.builder.inside(distance, node.args[0].shape[axis] * step)
+        return _with(index, axis, distance // step), self.builder.all_of(
+            lands, self.builder.test(-(distance % step))
+        )
+
+    def _indexed(self, node: Node, index: Shape, valid: Value | None) -> tuple[Shape, Value | None]:
+        """For a gather or scatter: the place that `index` names, and whether it exists."""
+        x, indices = node.args[0], node.args[-len(node["axes"]) :]
+        leading, rest = index[: indices[0].ndim], iter(index[indices[0].ndim :])
+        chosen = {
+            a: self.builder.as_index(self.value(i, leading, valid)) for a, i in zip(node["axes"], indices)
+        }
+        inside = self.builder.all_of(*(self.builder.inside(chosen[axis], x.shape[axis]) for axis in chosen))
+        return tuple(chosen[axis] if axis in chosen else next(rest) for axis in range(x.ndim)), inside
+
+    def _unrolled(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        (x,) = node.args
+        kept = iter(index)
+        choices = [
+            range(sizes.evaluate(n, {})) if a in node["axes"] else [next(kept)] for a, n in enumerate(x.shape)
+        ]
+        total, *terms = (self.value(x, place, valid) for place in itertools.product(*choices))
+        for term in terms:
+            total = self.combine(node["kind"], total, term)
+        return total
+
+    def combine(self, kind: str, total: Value, term: Value) -> Value:
+        return self.builder.op(prims.COMBINERS[kind], total, term)
+
+    def store(self, node: Node, axes: Iterable[Axis], valid: Value | None = None) -> None:
+        """Stores an output, for each position of `axes`."""
+        build, buffer, layout = self.builder, self.buffers[node], self.kernel.layouts[node]
+        build.location = node.location
+        if node.op == "require":
+            failed = build.op("not", self.value(node.args[0], self.index(layout, node.shape)))
+            build.store(buffer, 0, build.const(1, buffer.dtype), axes, failed, "race")
+        elif node.op == "scatter":
+            index = self.index(layout, node.args[1].shape)
+            value = self.value(node.args[1], index)
+            place, inside = self._indexed(node, index, None)
+            offset, valid = sizes.flatten(place, node.shape), build.all_of(valid, inside)
+            if not node["unique"]:
+                build.store(buffer, offset, value, axes, valid, "add" if node["mode"] == "add" else "race")
+            elif node["mode"] == "add":
+                build.store(
+                    buffer, offset, build.op("add", build.load(buffer, offset, valid), value), axes, valid
+                )
+            else:
+                build.store(buffer, offset, value, axes, valid)
+        else:
+            build.store(buffer, self.offset(layout), self.member(node), axes, valid)
+
+
+def _reshaped(index: Shape, shape: Shape, target: Shape) -> Shape:
+    """The index into `target` of the same element. Axes that both shapes share at either end pass through."""
+    pairs = [(i, size) for i, size in zip(index, shape) if size != 1]
+    wanted = [size for size in target if size != 1]
+    head: list[Size] = []
+    tail: list[Size] = []
+    while pairs and wanted and pairs[0][1] == wanted[0]:
+        head.append(pairs.pop(0)[0])
+        del wanted[0]
+    while pairs and wanted and pairs[-1][1] == wanted[-1]:
+        tail.insert(0, pairs.pop()[0])
+        del wanted[-1]
+    offset = sizes.flatten(tuple(i for i, _ in pairs), tuple(size for _, size in pairs))
+    positions = iter([*head, *sizes.unflatten(offset, tuple(wanted)), *tail])
+    return tuple(0 if size == 1 else next(positions) for size in target)

@@ -1,0 +1,130 @@
+"""Makes rounding explicit: 16-bit arithmetic becomes float32 arithmetic between conversions.
+
+Every 16-bit value gets a *wide* form, unrounded in float32, and a *narrow* one, rounded. Arithmetic
+reads the wide form; results, `astype` and contractions read the narrow one; the form that nothing
+reads disappears. After this pass no stage reasons about precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tdsl.ir import control, dtypes
+from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.location import at
+
+
+@dataclass(frozen=True)
+class _Forms:
+    wide: Node
+    narrow: Node
+    exact: bool  # rounding changes nothing, so the narrow form is the one to store
+
+
+def _from_wide(wide: Node, dtype: DType) -> _Forms:
+    return _Forms(wide, prims.convert(wide, dtype), not dtype.is_half)
+
+
+def _from_narrow(narrow: Node) -> _Forms:
+    return _Forms(prims.convert(narrow, dtypes.widened(narrow.dtype)), narrow, True)
+
+
+def widen(graph: Graph) -> Graph:
+    outputs, effects = _widen(graph, graph.inputs)
+    return replace(graph, outputs=tuple(forms.narrow for forms in outputs), effects=effects)
+
+
+def _widen(graph: Graph, inputs: Sequence[Node]) -> tuple[list[_Forms], tuple[Node, ...]]:
+    """Each of `inputs` is the wide or the narrow form of the graph's input."""
+    forms: dict[Node, _Forms] = {}
+    results: dict[Node, list[_Forms]] = {}
+    for old, new in zip(graph.inputs, inputs):
+        with at(graph.users[old][0].location if graph.users[old] else old.location):
+            forms[old] = _from_narrow(new) if new.dtype is old.dtype else _from_wide(new, old.dtype)
+    for node in graph.nodes[len(inputs) :]:
+        args = [forms[arg] for arg in node.args]
+        with at(node.location):
+            if node.op == "pick":
+                forms[node] = results[node.args[0]][node["index"]]
+            elif node.op == "scan":
+                loop, results[node] = _widen_scan(node, args)
+                forms[node] = _from_narrow(loop)
+            else:
+                forms[node] = _widen_node(node, args)
+    return [forms[node] for node in graph.outputs], tuple(forms[node].wide for node in graph.effects)
+
+
+def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
+    dtype, wide_dtype = node.dtype, dtypes.widened(node.dtype)
+    if node.op in ("convert", "astype"):
+        forms = _from_wide(prims.convert(args[0].wide, wide_dtype), dtype)
+        return _from_narrow(forms.narrow) if node.op == "astype" else forms
+    if node.op == "bitcast":
+        return _from_narrow(node.on(args[0].narrow))
+    if node.op == "contract":
+        return _from_wide(replace(node, args=(args[0].narrow, args[1].narrow), dtype=wide_dtype), dtype)
+    wide = replace(node, args=tuple(arg.wide for arg in args), dtype=wide_dtype)
+    if node.op == "scatter" and node["mode"] == "add":
+        return _widen_add(node, wide, args)
+    if not (dtype.is_half and node.op in {*prims.VIEWS, "barrier", "const", "gather", "scatter", "where"}):
+        return _from_wide(wide, dtype)
+    # These only move elements, so they can round first, which stores and loads half the bytes.
+    narrow = node.on(*(arg.narrow for arg in args))
+    if all(arg.exact for arg in args) and _representable(node.params.get("value", 0), dtype):
+        return _from_narrow(narrow)
+    if node.op in ("const", "where"):
+        return _from_wide(wide, dtype)
+    if node.op == "pad":
+        narrow = replace(narrow, params={**node.params, "value": _rounded(node["value"], dtype)})
+    return _Forms(wide, narrow, False)
+
+
+def _rounded(value: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.asarray(value).astype(np.float32).astype(dtype.numpy))
+
+
+def _representable(value: float, dtype: DType) -> bool:
+    return _rounded(value, dtype) == value
+
+
+def _widen_add(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
+    base, updates, *indices = wide.args
+    if not node["unique"] and wide.dtype.itemsize < 4:  # no GPU adds these atomically
+        operands = (prims.convert(x, dtypes.int32) for x in (base, updates))
+        return _from_wide(
+            prims.convert(replace(wide.on(*operands, *indices), dtype=dtypes.int32), node.dtype), node.dtype
+        )
+    if not (node.dtype.is_half and node["unique"] and args[0].exact):
+        return _from_wide(wide, node.dtype)
+    # Rounding only the updated elements lets a donated 16-bit buffer be updated in place.
+    old = prims.convert(prims.gather(args[0].narrow, node["axes"], indices), wide.dtype)
+    sums = prims.convert(prims.elementwise("add", old, updates), node.dtype)
+    return _Forms(wide, prims.scatter(args[0].narrow, sums, node["axes"], indices, "set", True), False)
+
+
+def _widen_scan(node: Node, args: list[_Forms]) -> tuple[Node, list[_Forms]]:
+    """Carries stay wide. Each y is stacked in both forms, and pruning drops the one that nothing reads."""
+    body, carries = node["body"], node["carries"]
+    passed = [arg.narrow if arg.exact and i >= carries else arg.wide for i, arg in enumerate(args)]
+    inputs = tuple(replace(old, dtype=new.dtype) for old, new in zip(body.inputs, passed))
+    outputs, effects = _widen(body, inputs)
+    ys = outputs[carries:]
+    stored = [
+        *(c.wide for c in outputs[:carries]),
+        *(y.narrow for y in ys),
+        *(y.wide for y in ys if not y.exact),
+    ]
+    loop = replace(
+        node, args=tuple(passed), params={**node.params, "body": Graph(inputs, tuple(stored), effects)}
+    )
+    picks = (control.pick(loop, index) for index in range(len(stored)))
+    results = [_from_wide(next(picks), old.dtype) for old in body.outputs[:carries]]
+    narrow = [next(picks) for _ in ys]
+    results += [_from_narrow(n) if y.exact else _Forms(next(picks), n, False) for y, n in zip(ys, narrow)]
+    return loop, results

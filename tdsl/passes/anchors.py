@@ -1,0 +1,125 @@
+"""Decides which values are computed in one place, and which again wherever they are read.
+
+The first kind are *anchors*. Fusion then gathers anchors into kernels, and stores one only if
+another kernel reads it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.primitives import VIEWS
+
+_RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
+_IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
+_IN_BROADCAST = 40  # …that is repeated along a broadcast axis, once for each tile
+_LARGEST = 128  # operations in one anchor's expression, which also bounds the depth of lowering
+_UNROLLED = 32  # elements in a reduction that is written out term by term
+
+_FREE = VIEWS | {"barrier"}
+_INLINE = _FREE | {*ELEMENTWISE, "const", "iota", "size", "convert", "bitcast", "gather"}
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What computing one element of a value takes, as far back as the anchors."""
+
+    operations: int = 1
+    work: int = 0
+    bytes: int = 0  # loaded, not counting what is broadcast
+    follows: bool = False  # whether it could be computed by the kernel of an anchor that it reads
+    sources: frozenset[Node] = frozenset()
+
+
+def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
+    """Without `fuse`, every operation is one."""
+    anchors = {*graph.inputs, *graph.outputs, *graph.effects}
+    readers = _count_readers(graph)
+    expressions: dict[Node, _Expression] = {}
+
+    def read(node: Node) -> _Expression:
+        if node not in anchors:
+            return expressions[node]
+        return _Expression(1, 0, node.dtype.itemsize, node.op not in ("input", "pick"), frozenset({node}))
+
+    def anchor_behind_views(node: Node) -> None:
+        """Anchors what the views that end in `node` show, and measures them again."""
+        views = []
+        while node.op in _FREE and node not in anchors:
+            views.append(node)
+            node = node.args[0]
+        anchors.add(node)
+        for view in reversed(views):
+            expressions[view] = _measure(view, [read(view.args[0])])
+
+    for node in graph.nodes[len(graph.inputs) :]:
+        for position, arg in enumerate(node.args):
+            if node.op == "scan" or (node.op == "scatter" and _needs_buffer(node, position, read(arg))):
+                anchors.add(arg)
+            elif _too_dear(node, arg, read(arg)):
+                anchor_behind_views(arg)
+        if _measure(node, [read(arg) for arg in node.args]).operations > _LARGEST and node.op != "reduce":
+            anchors.update(arg for arg in node.args if read(arg).operations > _LARGEST // 4)
+        expression = expressions[node] = _measure(node, [read(arg) for arg in node.args])
+        if node.op in _FREE or not node.args:
+            continue
+        dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
+        if not (fuse and _can_inline(node, expression)) or (readers[node] > 1 and dear and node.size != 1):
+            anchors.add(node)
+    return anchors
+
+
+def _count_readers(graph: Graph) -> dict[Node, int]:
+    """How many operations read each node, directly or through views."""
+    readers: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        readers[node] = sum(max(readers[user], 1) if user.op in _FREE else 1 for user in graph.users[node])
+    return readers
+
+
+def _needs_buffer(scatter: Node, position: int, arg: _Expression) -> bool:
+    """A scatter overwrites its first argument, so what it reads from there must be read beforehand."""
+    return position == 0 or scatter.args[0] in arg.sources
+
+
+def _too_dear(node: Node, arg: Node, expression: _Expression) -> bool:
+    """Whether `node` would repeat more of the work behind `arg` than storing it costs."""
+    if node.op in ("contract", "attend"):
+        return expression.work > _IN_OPERAND or (expression.work > 0 and expression.follows)
+    if node.op == "broadcast":
+        return expression.work > _IN_BROADCAST and arg.size != 1 and not expression.follows
+    return False
+
+
+def _terms(node: Node) -> int:
+    """How many times an operation reads its argument for one element, if that is a small number."""
+    if node.op != "reduce":
+        return 1
+    count = 1
+    for axis in node["axes"]:
+        size = node.args[0].shape[axis]
+        count *= size if isinstance(size, int) else _LARGEST
+    return count
+
+
+def _can_inline(node: Node, expression: _Expression) -> bool:
+    """A short reduction over windows or broadcasts counts as elementwise work."""
+    if node.op == "reduce":
+        return (
+            0 < _terms(node) <= _UNROLLED and not expression.bytes and expression.operations <= 4 * _LARGEST
+        )
+    return node.op in _INLINE
+
+
+def _measure(node: Node, args: list[_Expression]) -> _Expression:
+    args = list(dict(zip(node.args, args)).values())
+    own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in _FREE and bool(args))
+    return _Expression(
+        operations=_terms(node) * (1 + sum(arg.operations for arg in args)),
+        work=_terms(node) * (own + sum(arg.work for arg in args)),
+        bytes=0 if node.op == "broadcast" else sum(arg.bytes for arg in args),
+        follows=node.op not in ("slice", "pad", "gather", "reduce") and any(arg.follows for arg in args),
+        sources=frozenset().union(*(arg.sources for arg in args)),
+    )

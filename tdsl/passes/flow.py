@@ -1,0 +1,148 @@
+"""Turns a graph into steps, and decides which values take over the memory of which."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tdsl.ir import control, dtypes
+from tdsl.ir import primitives as prims
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.kernel import Flow, Kernel, Repeat
+from tdsl.ir.location import at
+from tdsl.passes.fuse import fuse
+
+
+def plan_flow(graph: Graph, donated: Sequence[int], fusing: bool = True) -> Flow:
+    """A result that is a donated input updated through scatters always ends in that input's memory."""
+    given = [graph.inputs[position] for position in donated]
+    owed: dict[Node, int] = {}
+    for position, node in enumerate(graph.outputs):
+        if (origin := updated_input(node)) in given:
+            owed.setdefault(origin, position)
+    return _plan(graph, given, {position: node for node, position in owed.items()}, fusing)
+
+
+def updated_input(node: Node) -> Node:
+    """What `node` is, before the scatters and changes of dtype that made it."""
+    dtype = node.dtype
+    origin = node
+    while origin.op in ("scatter", "convert"):
+        origin = origin.args[0]
+    return origin if origin.dtype is dtype else node
+
+
+def _copy(node: Node) -> Node:
+    return Node("reshape", (node,), node.shape, node.dtype, location=node.location)
+
+
+def _copying(source: Node) -> Kernel:
+    (kernel,) = fuse(Graph((source,), (_copy(source),)), ())
+    assert isinstance(kernel, Kernel)
+    return kernel
+
+
+def _plan(graph: Graph, donated: Collection[Node], owed: Mapping[int, Node], fusing: bool) -> Flow:
+    """`owed` names, by position, the outputs that must end in the memory of a donated input."""
+    graph = _separate_buffers(graph, owed)
+    steps = [
+        step if isinstance(step, Kernel) else _repeat(step, graph, fusing)
+        for step in fuse(graph, donated, fusing)
+    ]
+    last_read = {node: number for number, step in enumerate(steps) for node in step.inputs}
+    pinned = {*graph.outputs, *graph.inputs} - (set(donated) - set(graph.outputs))
+    wanted = {graph.outputs[position]: node for position, node in owed.items()}
+    spare = set(donated) - set(owed.values())
+    results = set(graph.outputs)
+    homes: dict[Node, Node] = {}
+    ordered: list[Kernel | Repeat] = []
+
+    def is_dead(node: Node, number: int) -> bool:
+        return node not in pinned and last_read.get(node, -1) <= number
+
+    def move_in(node: Node, old: Node) -> None:
+        homes[node] = homes.get(old, old)
+        pinned.add(old)  # its memory now has another owner
+
+    for number, step in enumerate(steps):
+        if isinstance(step, Repeat):
+            for carry, start in zip(step.outputs, step.starts):
+                move_in(carry, start)
+            ordered.append(step)
+            continue
+        for node in step.outputs:
+            if node.op == "scatter":
+                base = node.args[0]
+                if not is_dead(base, number) or _reads_base(step, base, node):
+                    ordered.append(_copying(base))
+                    base = ordered[-1].outputs[0]
+                move_in(node, base)
+            elif node in results:
+                candidates = [wanted[node]] if node in wanted else [x for x in step.inputs if x in spare]
+                for old in candidates:
+                    safe = old not in step.inputs or old in step.in_step.get(node, ())
+                    if safe and is_dead(old, number) and (old.shape, old.dtype) == (node.shape, node.dtype):
+                        move_in(node, old)
+                        break
+        ordered.append(step)
+
+    outputs = list(graph.outputs)
+    copied = []
+    for position, old in owed.items():
+        if homes.get(outputs[position], outputs[position]) is not old:
+            copied.append(outputs[position])
+            ordered.append(_copying(outputs[position]))
+            (outputs[position],) = ordered[-1].outputs
+            homes[outputs[position]] = old
+    return Flow(graph.inputs, tuple(outputs), tuple(ordered), homes, tuple(copied))
+
+
+def _reads_base(kernel: Kernel, base: Node, scatter: Node) -> bool:
+    return base in scatter.args[1:] or len(kernel.graph.users[base]) > 1
+
+
+def _separate_buffers(graph: Graph, owed: Mapping[int, Node]) -> Graph:
+    """Gives each output, and the start of each loop's carry, a value of its own to be stored."""
+
+    def copy_starts(old: Node, node: Node) -> Node:
+        carries = node["carries"] if node.op == "scan" else 0
+        return node.on(*map(_copy, node.args[:carries]), *node.args[carries:]) if carries else node
+
+    graph = graph.rewrite(copy_starts) if control.contains(graph, "scan") else graph
+    taken = set(graph.inputs)
+    outputs = []
+    for position, node in enumerate(graph.outputs):
+        stays = owed.get(position) is node
+        # An update of one donated input must not claim memory that another output is owed.
+        misplaced = position in owed and updated_input(node) is not owed[position] and node.op == "scatter"
+        outputs.append(_copy(node) if (node in taken or misplaced) and not stays else node)
+        taken.add(node)
+    return replace(graph, outputs=tuple(outputs))
+
+
+def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
+    """Opens a scan's body, so that it reads its slices from, and writes its own to, the whole arrays."""
+    body = scan["body"]
+    starts, xs, consts = control.scan_parts(scan, scan.args)
+    picks = {user["index"]: user for user in graph.users[scan]}
+    with at(scan.location):
+        outputs = [picks.get(index) or control.pick(scan, index) for index in range(len(body.outputs))]
+        step = prims.parameter("step", (), dtypes.int64, by_value=True)
+        state = [
+            control.placeholder(node, "carry" if i < len(starts) else "ys") for i, node in enumerate(outputs)
+        ]
+        reads = [replace(control.placeholder(node), params=_name(node)) for node in (*xs, *consts)]
+        slices = [prims.gather(x, [0], [step]) for x in reads[: len(xs)]]
+        results, effects = control.inline(body, [*state[: len(starts)], *slices, *reads[len(xs) :]])
+        stacks = zip(state[len(starts) :], results[len(starts) :])
+        updated = [
+            *results[: len(starts)],
+            *(prims.scatter(ys, y, [0], [step], "set", True) for ys, y in stacks),
+        ]
+    opened = Graph((step, *state, *reads), tuple(updated), tuple(effects))
+    flow = _plan(opened, state, dict(enumerate(state)), fusing)
+    return Repeat(flow, scan["length"], scan["reverse"], tuple(starts), (*xs, *consts), tuple(outputs))
+
+
+def _name(node: Node) -> Mapping[str, object]:
+    return node.params if node.op == "input" else {"name": "value", "by_value": False}

@@ -1,0 +1,129 @@
+"""What `lower` gives: a program's kernels for one target and one set of sizes, to read or to compile."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tdsl.autotune.tuner import Tuner
+from tdsl.codegen.configs import Space, bucket_bounds
+from tdsl.codegen.schedule import Config, Schedule
+from tdsl.ir import sizes
+from tdsl.ir.location import Location
+from tdsl.ir.sizes import Sym
+from tdsl.ir.tile import Launch
+from tdsl.passes import pipeline
+from tdsl.runtime.backend import Backend, Resources
+
+if TYPE_CHECKING:
+    from tdsl.compiler import Program
+
+
+@dataclass(frozen=True)
+class Step:
+    """A fused kernel, and how it will run."""
+
+    space: Space
+    config: Config
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class PlannedKernel:
+    """One launch."""
+
+    name: str
+    source: str = field(repr=False)
+    config: Config
+    locations: tuple[Location, ...]
+    bytes_moved: int
+    launch: Launch = field(repr=False)
+    step: Step = field(repr=False)
+
+
+def _bytes(count: int) -> str:
+    power = min((count.bit_length() - 1) // 10, 4)
+    return f"{count} B" if power <= 0 else f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    program: Program
+    backend: Backend
+    tuner: Tuner
+    sizes: Mapping[Sym, int]
+    assumed: tuple[Sym, ...]  # sizes that were not given, and have a nominal value
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        steps = []
+        for kernel in self.program.layout.kernels:
+            space = Space(kernel, self.backend.target, self.program.tf32)
+            config = self.tuner.config(space, self.sizes)
+            bounds = bucket_bounds({symbol: self.sizes[symbol] for symbol in kernel.symbols})
+            steps.append(Step(space, config, space.schedule(config, bounds)))
+        return steps
+
+    @cached_property
+    def kernels(self) -> list[PlannedKernel]:
+        return [
+            PlannedKernel(
+                launch.name,
+                self.backend.source(launch),
+                dict(step.config),
+                step.space.kernel.locations,
+                sum(sizes.evaluate(b.size, self.sizes) * b.dtype.itemsize for b in launch.buffers),
+                launch,
+                step,
+            )
+            for step in self.steps
+            for launch in step.schedule.launches
+        ]
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each kernel's distinct inputs and outputs, summed."""
+        return sum(kernel.bytes_moved for kernel in self.kernels)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that live intermediates and results hold at one time."""
+        scratch = (
+            sum(sizes.evaluate(b.size, self.sizes) * b.dtype.itemsize for b in step.schedule.scratch)
+            for step in self.steps
+        )
+        return self.program.layout.peak_bytes(self.sizes) + max(scratch, default=0)
+
+    def compile(self) -> list[Resources]:
+        """What each kernel needs of the device, which need not be present."""
+        builds = self.tuner.build([s.space for s in self.steps], [s.config for s in self.steps], self.sizes)
+        return [binary.resources for built in builds for binary in built.binaries]
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a module that needs only torch and triton, with one function named like the jitted one."""
+        from tdsl.export import export
+
+        export(self, path)
+
+    def summary(self) -> Iterator[str]:
+        given = [f"{s} = {n}{' (assumed)' * (s in self.assumed)}" for s, n in self.sizes.items()]
+        yield ", ".join([f"{self.program.name} for {self.backend.target.name}", *given])
+        count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+        yield f"{count}, {_bytes(self.bytes_moved)} moved, {_bytes(self.peak_bytes)} at the peak"
+        yield f"optional passes: {', '.join(pipeline.optional_names())}"
+        for number, kernel in enumerate(self.kernels):
+            fused = kernel.step.space.kernel
+            config = " ".join(f"{name}={value}" for name, value in kernel.config.items())
+            yield f"\n[{number}] {kernel.name}: {fused.family}, {_bytes(kernel.bytes_moved)}, {config}"
+            yield from (f"    {place}  {place.text}".rstrip() for place in kernel.locations)
+            yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
+
+    def __str__(self) -> str:
+        sources = dict.fromkeys(kernel.source for kernel in self.kernels)
+        return "\n".join([*self.summary(), "", *sources])
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.program.name} for {self.backend.target.name}: {len(self.kernels)} kernels>"

@@ -1,0 +1,120 @@
+"""Where each stored value lives during a call. Intermediates that are never alive together share memory."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from tdsl.ir import sizes
+from tdsl.ir.graph import Node
+from tdsl.ir.kernel import Flow, Kernel, Repeat
+from tdsl.ir.sizes import Size, Sym
+
+ALIGNMENT = 256
+_TYPICAL = 256  # stands for every symbolic size when slots are shared out
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+def byte_size(node: Node) -> Size:
+    return node.size * node.dtype.itemsize
+
+
+class Layout:
+    """Each value has an *owner*, the first value in its memory: an input, a result, a flag or an intermediate."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self.owners: dict[Node, Node] = {node: node for node in flow.inputs}
+        #: In the order in which they first run.
+        self.kernels: list[Kernel] = []
+        #: The `require` nodes, each of which has one word that it sets on failure.
+        self.flags: list[Node] = []
+        self._lives: dict[Node, list[int]] = {}
+        self._visit(flow)
+        self.results = [
+            node for node in map(self.owners.__getitem__, flow.outputs) if node not in flow.inputs
+        ]
+        elsewhere = {*flow.inputs, *self.results, *self.flags}
+        intermediates = [node for node in self._lives if node not in elsewhere and node.op != "input"]
+        self.slots = self._share(intermediates)
+        self.slot_sizes: list[list[Size]] = [[] for _ in set(self.slots.values())]
+        for node, slot in self.slots.items():
+            if byte_size(node) not in self.slot_sizes[slot]:
+                self.slot_sizes[slot].append(byte_size(node))
+
+    def _touch(self, nodes: Sequence[Node], flow: Flow) -> None:
+        for node in nodes:
+            home = flow.home(node)
+            owner = self.owners[node] = self.owners.get(home, home)
+            self._lives.setdefault(owner, [len(self.kernels)] * 2)[1] = len(self.kernels)
+
+    def _visit(self, flow: Flow) -> None:
+        for step in flow.steps:
+            self._touch((*step.inputs, *step.outputs), flow)
+            if isinstance(step, Repeat):
+                outside = (self.owners[node] for node in (*step.outputs, *step.reads))
+                self.owners.update(zip(step.body.inputs[1:], outside))
+                self._visit(step.body)
+                self._touch((*step.inputs, *step.outputs), flow)
+            else:
+                self.kernels.append(step)
+                self.flags += [node for node in step.outputs if node.op == "require"]
+
+    def _share(self, nodes: Sequence[Node]) -> dict[Node, int]:
+        """Gives each node, as it is born, the free slot that fits it best."""
+        slots: dict[Node, int] = {}
+        room: list[int] = []
+        free: set[int] = set()
+        freed_after: dict[int, list[int]] = defaultdict(list)
+        now = 0
+        for node in nodes:
+            first, last = self._lives[node]
+            for time in range(now, first):
+                free.update(freed_after.pop(time, ()))
+            now = first
+            needed = max(
+                sizes.evaluate(byte_size(node), dict.fromkeys(sizes.symbols(node.size), _TYPICAL)), 1
+            )
+            slot = min(
+                free, key=lambda s: (max(room[s] / needed, 2 * needed / room[s]), s), default=len(room)
+            )
+            if slot == len(room):
+                room.append(needed)
+            free.discard(slot)
+            slots[node], room[slot] = slot, max(room[slot], needed)
+            freed_after[last].append(slot)
+        return slots
+
+    def peak_bytes(self, values: Mapping[Sym, int]) -> int:
+        """The most that intermediates and results hold at one time."""
+        changes = [0] * (len(self.kernels) + 2)
+        for node in (*self.slots, *self.results):
+            first, last = self._lives[node]
+            count = sizes.evaluate(byte_size(node), values)
+            changes[first] += count
+            changes[last + 1 if node in self.slots else -1] -= count
+        return max(accumulate(changes))
+
+
+class _HostArena(threading.local):
+    """One block for each thread, kept between calls: fresh pages cost more than most kernels do."""
+
+    block = np.empty(0, np.uint8)
+    size = address = 0
+
+    def reserve(self, size: int) -> int:
+        if size > self.size:
+            self.size, self.block = 0, _HostArena.block  # the old block goes before the new one comes
+            self.block = np.empty(size + size // 8 + ALIGNMENT, np.uint8)
+            self.size, self.address = size + size // 8, aligned(self.block.ctypes.data)
+        return self.address
+
+
+host_arena = _HostArena()

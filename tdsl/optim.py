@@ -116,9 +116,8 @@ def _step(optimiser: Optimiser, params: Any, grads: Any, state: State, lr: Any) 
 
 def _for_each_leaf(option: Any, params: Any) -> list[Any]:
     """`option` is a tree like `params`, in which one value may stand for a whole subtree."""
-    values, structure = pytree.flatten(option)
-    subtrees = pytree.flatten_like(structure, params, "weight_decay")
-    return [value for value, subtree in zip(values, subtrees) for _ in pytree.tree_leaves(subtree)]
+    spread = pytree.tree_map(lambda value, part: pytree.tree_map(lambda _: value, part), option, params)
+    return pytree.flatten_like(pytree.flatten(params)[1], spread, "weight_decay")
 
 
 def _check(name: str, value: Any, below: float = math.inf) -> None:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -183,12 +183,15 @@ def _cotangent(value: Any, primal: Node, name: str) -> Node:
 @operation
 def stop_gradient(x: Any) -> Any:
     """`x`, a tensor or a pytree, as a constant to differentiation."""
+    return _wrapped(control.stop_gradient, x)
 
-    def stop(leaf: Any) -> Any:
+
+def _wrapped(marker: Callable[[Node], Node], tree: Any) -> Any:
+    def wrap(leaf: Any) -> Any:
         value = operand(leaf) if _is_tensor(leaf) else leaf
-        return Tensor(control.stop_gradient(value.node), value.weak) if isinstance(value, Tensor) else value
+        return Tensor(marker(value.node), value.weak) if _is_float(value) else value
 
-    return pytree.tree_map(stop, x)
+    return pytree.tree_map(wrap, tree)
 
 
 def _tensor_nodes(tree: Any) -> list[Node]:
@@ -265,15 +268,16 @@ def _with_rules(
     args: Sequence[Any],
     fixed: list[int],
 ) -> Any:
-    args = pytree.tree_map(lambda leaf: operand(leaf) if _is_tensor(leaf) else leaf, args)
+    # Marks tell an argument from the same tensor captured.
+    args = _wrapped(control.mark, args)
     varying = [arg for position, arg in enumerate(args) if position not in fixed]
     primals = [leaf.node for leaf in pytree.tree_leaves(varying) if _is_float(leaf)]
-    since = control.now()
+    own, since = set(primals), control.now()
     result, residuals = need_pair(fwd(*args), "fwd must return (result, residuals)")
     if not _orders.get():  # no grad encloses this call
         result = f(*args)
     outputs = _tensor_nodes(result)
-    closed = [node for node in control.captures([], outputs, since) if node not in set(primals)]
+    closed = [node for node in control.captures([], outputs, since) if node not in own]
 
     def backward(cotangents: list[Node]) -> control.Traced:
         with trace.scope() as effects:
@@ -298,5 +302,5 @@ def _with_rules(
     )
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: Any) -> TypeGuard[Tensor]:
     return isinstance(leaf, Tensor) and leaf.dtype.is_float

@@ -79,7 +79,8 @@ class Geometry:
             _merge(singles, axes, expressions, kernel), key=lambda run: (-run.stride, run.contiguous)
         )
         offsets = [offset.param[0] for offset, _, _ in accesses]
-        strides = [slope(offset, axis.index) or 0 for offset in offsets for axis in axes]
+        slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)
+        strides = [stride for stride in slopes if stride is not None]
         edges = [run.extent for run in self.runs if run.contiguous]
         #: The symbols on whose divisibility the alignment of rows depends.
         self.aligning = sizes.symbols(*(size for size in (*strides, *edges) if _may_misalign(size)))

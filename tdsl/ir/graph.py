@@ -111,7 +111,7 @@ class Graph:
     def users(self) -> Mapping[Node, Sequence[Node]]:
         """The nodes that take each node as an argument, once each."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
-        for node in self.nodes:
+        for node in self.nodes[len(self.inputs) :]:
             for arg in dict.fromkeys(node.args):
                 users[arg].append(node)
         return users

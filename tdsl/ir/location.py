@@ -42,7 +42,8 @@ def here() -> Location:
         code = frame.f_code
         if code.co_filename.startswith(_PACKAGE):
             via = code.co_name
-        elif frame.f_globals.get("__name__") != "contextlib":
+        # The methods that dataclasses generate for us have no file, but our modules' globals.
+        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "contextlib")):
             return Location(code.co_filename, frame.f_lineno or 0, via.strip("_"))
         frame = frame.f_back
     return Location("<unknown>", 0)

@@ -25,7 +25,7 @@ from tdsl.lang import trace as _trace
 from tdsl.lang import unsupported as _unsupported
 from tdsl.lang.dims import dim, dims
 
-_trace.run_eagerly = _run_eagerly
+_trace.hooks.run_eagerly = _run_eagerly
 
 # fmt: off
 __all__ = [

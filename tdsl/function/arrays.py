@@ -79,14 +79,27 @@ def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
     return next(iter([*devices, *loose, torch.get_default_device()]))
 
 
-def overlapping(tensors: Sequence[Any]) -> set[int]:
-    """The positions of the contiguous tensors that share memory with another."""
-    spans = sorted((x.data_ptr(), x.nbytes, i) for i, x in enumerate(tensors) if isinstance(x, torch.Tensor))
+def _bounds(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
+    """The first address that a tensor or array uses, and the one after its last."""
+    if isinstance(value, np.ndarray):
+        return np.lib.array_utils.byte_bounds(value)
+    start = value.data_ptr()
+    if value.is_contiguous():
+        return start, start + value.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
+    return start, start + (last + 1) * value.itemsize
+
+
+def overlapping(values: Sequence[Any]) -> set[int]:
+    """The positions of the tensors and arrays that may share memory with another."""
+    spans = sorted(
+        (*_bounds(x), i) for i, x in enumerate(values) if isinstance(x, (torch.Tensor, np.ndarray))
+    )
     shared: set[int] = set()
-    end, owner = 0, -1
-    for start, length, i in spans:
-        if length and start < end:
+    reach, owner = 0, -1
+    for start, end, i in spans:
+        if start < min(end, reach):
             shared |= {i, owner}
-        if start + length > end:
-            end, owner = start + length, i
+        if end > reach:
+            reach, owner = end, i
     return shared

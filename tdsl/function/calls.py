@@ -10,13 +10,12 @@ import torch
 from torch.autograd.graph import increment_version
 
 from tdsl.function import arrays
+from tdsl.function.autograd import Run
 from tdsl.function.tracing import Invocation, Traced
 from tdsl.lang import pytree
 
 if TYPE_CHECKING:
     from tdsl.function.jit import Function
-
-Run = Callable[..., Sequence[torch.Tensor]]
 
 
 def scan(items: Iterable[Any], key: list[Any], values: list[Any]) -> None:
@@ -49,15 +48,13 @@ class Call:
         self._traced = traced
         self.captured = [capture.value for capture in traced.captures if not capture.constant]
         self._captured_key = self._scan_captured()
-        needs_grad = tuple(getattr(x, "requires_grad", False) and torch.is_grad_enabled() for x in inputs)
-        if any(needs_grad):
-            from tdsl.function import autograd
-
-            run = autograd.bind(function, invocation, needs_grad, device)
+        wanted = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
+        donated: tuple[int, ...] = ()
+        if wanted and torch.is_grad_enabled():
+            run = function.differentiable(traced, wanted).bind(invocation.sizes, device)
         else:
             run = function.program(traced).bind(invocation.sizes, device)
-            if donated := function.donations(traced):
-                run = _donating(run, donated)
+            donated = function.donations(traced)
         if invocation.gives_numpy():
             run = _giving_numpy(run)
         extra = [arrays.dense(c.value, device) if c.constant else c.value for c in traced.captures]
@@ -69,11 +66,13 @@ class Call:
 
         def prepared(values: list[Any]) -> Any:
             inputs = [values[i] for i in positions] + extra
+            if donated:
+                _donate(inputs, donated)
             for n, change in changes:
                 inputs[n] = change(inputs[n])
             return pack(run(*inputs))
 
-        ready = len(positions) == len(invocation.values) and not extra and not changes
+        ready = len(positions) == len(invocation.values) and not (extra or changes or donated)
         self.run = (lambda values: pack(run(*values))) if ready else prepared
 
     def _scan_captured(self) -> list[Any]:
@@ -82,8 +81,8 @@ class Call:
         return key
 
     def is_stale(self) -> bool:
-        """Whether a captured tensor has changed in more than its contents."""
-        return self._scan_captured() != self._captured_key
+        """Whether a captured tensor has changed in more than its contents, or been replaced."""
+        return self._scan_captured() != self._captured_key or any(moved() for moved in self._traced.rebound)
 
 
 def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Callable[[Any], Any] | None:
@@ -105,16 +104,15 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
     return None if device.type == "cpu" else arrays.aligned
 
 
-def _donating(run: Run, donated: Sequence[int]) -> Run:
-    def donating(*given: Any) -> Sequence[torch.Tensor]:
-        inputs, shared = list(given), arrays.overlapping(given)
-        for n in donated:
-            if n in shared or inputs[n].requires_grad:
-                inputs[n] = inputs[n].detach().clone()
-        increment_version([inputs[n] for n in donated])
-        return run(*inputs)
-
-    return donating
+def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
+    """Copies the donations whose memory is not free to take, and tells torch that the others change."""
+    shared = arrays.overlapping(inputs)
+    for n in donated:
+        if isinstance(inputs[n], np.ndarray):
+            inputs[n] = inputs[n].copy() if n in shared else inputs[n]
+        elif n in shared or inputs[n].requires_grad:
+            inputs[n] = inputs[n].detach().clone(memory_format=torch.contiguous_format)
+    increment_version([inputs[n] for n in donated if isinstance(inputs[n], torch.Tensor)])
 
 
 def _giving_numpy(run: Run) -> Callable[..., Any]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import operator
 import os
 import sys
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
@@ -17,9 +19,9 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from tdsl.function import arrays, calls
+from tdsl.function.autograd import Differentiable
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
 from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import ConfigError, TraceError
 from tdsl.ir.graph import Graph
 from tdsl.ir.location import here
@@ -37,6 +39,9 @@ _SETTINGS = ("backend", "tune", "tuning_cache", "disable")
 _REMEMBERED_CALLS = 4096
 _WARN_AT_TRACE = 4
 
+#: How `torch.compile`, which can only pass constants about, names a function.
+by_serial: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+_serials = itertools.count()
 _lock = threading.RLock()
 _is_compiling = torch.compiler.is_compiling
 _grad_enabled = torch.is_grad_enabled
@@ -84,6 +89,8 @@ class Function:
                 configuration.parse(name, getattr(options, name))
         self.donated = self._parameters(options.donate)
         self.counts = Counts()
+        self.serial = str(next(_serials))
+        by_serial[self.serial] = self
         self._traces: dict[Hashable, Traced] = {}
         #: By the key of `calls.scan`: what picks the static values, and the call for each set of those.
         self._calls: dict[Hashable, tuple[Callable[[list[Any]], Hashable], dict[Hashable, calls.Call]]] = {}
@@ -149,18 +156,22 @@ class Function:
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Invocation:
         """Checks the arguments, which may be specs, and finds or makes their trace."""
         values, structure = pytree.flatten(self.signature.normalise(args, kwargs or {}))
+        return self.match(values, structure, any(getattr(x, "is_cuda", False) for x in values))
+
+    def match(self, values: list[Any], structure: pytree.Structure, on_gpu: bool) -> Invocation:
+        """`prepare`, for `(args, kwargs)` that are already flat."""
         leaves = self.signature.leaves(structure)
+        autocast = dtypes.lookup(_autocast_dtypes()[on_gpu]) if _any_autocast() else None
         with trace.tracing(None):
             classified = [classify(leaf, x, self.options.static_floats) for leaf, x in zip(leaves, values)]
             kinds, shapes = tuple(kind for kind, _ in classified), [shape for _, shape in classified]
-            key = (structure, kinds, _autocast_for(values))
+            key = (structure, kinds, autocast)
             traced = self._traces.get(key)
             if traced is None or traced.is_stale():
                 with _lock:
                     if self._traces.get(key) is traced:
-                        self._traces[key] = trace_call(
-                            self.function, structure, leaves, values, kinds, shapes, key[2]
-                        )
+                        arguments = (structure, leaves, values, kinds, shapes)
+                        self._traces[key] = trace_call(self.function, *arguments, autocast)
                         self._count_trace(leaves, kinds)
                     traced = self._traces[key]
             return Invocation(traced, values, traced.sizes(shapes))
@@ -174,31 +185,29 @@ class Function:
                 for leaf, kind in zip(leaves, kinds)
                 if (change := _change(leaf, kind, (seen.get(leaf.name) for seen in earlier)))
             ]
-            causes = (
-                "; ".join(changes[:3]) or "the arguments' structure, autocast or a captured tensor's type"
-            )
+            causes = "; ".join(changes[:3]) or "the arguments' structure, autocast, or a captured tensor"
             place = here()
             message = (
                 f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}."
             )
             warnings.warn_explicit(message, UserWarning, place.file, place.line)
 
-    def program(self, traced: Traced) -> Program:
+    def program(self, traced: Traced, donating: bool = True) -> Program:
         """The compiler's side of a trace."""
-        if "call" not in traced.programs:
-            traced.programs.setdefault(
-                "call", self.compiled(traced.graph, self.__name__, self.donations(traced))
-            )
-        return traced.programs["call"]
+        donated = self.donations(traced) if donating else ()
+        if donated not in traced.programs:
+            traced.programs.setdefault(donated, self._compiled(traced.graph, "", donated))
+        return traced.programs[donated]
 
-    def compiled(self, graph: Graph, name: str, donated: tuple[int, ...] = ()) -> Program:
-        """A program with this function's settings, whose work counts as this function's."""
-        from tdsl.compiler import Program
+    def differentiable(self, traced: Traced, wanted: tuple[int, ...]) -> Differentiable:
+        """A trace's forward and backward programs, when the inputs at `wanted` require grad."""
+        return traced.gradients.setdefault(wanted, Differentiable(traced.graph, wanted, self._compiled))
 
-        options = self.options
-        return Program(
-            graph, name, self.settings, self.counts, donated=donated, checks=options.checks, tf32=options.tf32
-        )
+    def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
+        from tdsl.compiler import Program  # most of the package, which `import tdsl` need not wait for
+
+        options = {"checks": self.options.checks, "tf32": self.options.tf32}
+        return Program(graph, self.__name__ + suffix, self.settings, self.counts, donated=donated, **options)
 
     def donations(self, traced: Traced) -> tuple[int, ...]:
         """The positions of the donated tensors among the graph's inputs."""
@@ -213,7 +222,7 @@ class Function:
         return self.prepare(args, kwargs).traced.graph
 
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-        """The plan for `target`, by default where these arguments would run. A spec may stand for a tensor."""
+        """The plan for `target`, by default where the arguments would run. A spec may stand for a tensor."""
         invocation = self.prepare(args, kwargs)
         target = target or _target(invocation.device(), self.settings.backend)
         return self.program(invocation.traced).plan(invocation.sizes, target)
@@ -248,13 +257,6 @@ def _autocast_dtypes() -> tuple[Any, ...]:
     return tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
     )
-
-
-def _autocast_for(values: Sequence[Any]) -> DType | None:
-    if not _any_autocast():
-        return None
-    on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in values)
-    return dtypes.lookup(_autocast_dtypes()[on_gpu])
 
 
 def _change(leaf: Leaf, kind: Kind, earlier: Iterable[Kind | None]) -> str:

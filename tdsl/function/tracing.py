@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import operator
+import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tdsl.function import arrays
+from tdsl.function.captures import LiveCaptures, bindings
 from tdsl.ir import control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.graph import Graph, Node
-from tdsl.ir.location import at, here
+from tdsl.ir.location import Location, at, here
 from tdsl.ir.reference import Evaluator
 from tdsl.ir.sizes import Shape, Size, Sym
 from tdsl.lang import operands, pytree, specs, trace
@@ -24,6 +26,10 @@ from tdsl.lang.dims import Dim, resolve, wrap
 from tdsl.lang.specs import Leaf, Pattern
 from tdsl.lang.tensor import Tensor
 from tdsl.passes.gradients import expand_gradients
+
+if TYPE_CHECKING:
+    from tdsl.compiler import Program
+    from tdsl.function.autograd import Differentiable
 
 Array = torch.Tensor | np.ndarray
 
@@ -44,7 +50,7 @@ def classify(leaf: Leaf, value: Any, static_floats: bool) -> tuple[Kind, Shape |
         trace.current()
     if isinstance(leaf.spec, Dim):
         specs.check_int(leaf, value)
-        return Kind("size"), (value.size if isinstance(value, Dim) else int(value),)
+        return Kind("size"), (_in_graph(value.size) if isinstance(value, Dim) else int(value),)
     if isinstance(value, Array | Spec):
         dtype, shape = _tensor_type(leaf, value)
         specs.check_dtype(leaf, dtype)
@@ -109,12 +115,15 @@ class Traced:
     structure: pytree.Structure
     #: For each leaf of the result, `Tensor` where it is the graph's next output, else a size or a constant.
     results: Sequence[Any]
-    #: What has been compiled from the graph, by whatever tells the versions apart.
-    programs: dict[Hashable, Any] = field(default_factory=dict)
+    #: For each name by which a captured tensor was reached, whether it now means another.
+    rebound: Sequence[Callable[[], bool]]
+    #: What has been compiled from the graph, by the inputs that are donated, and by those that require grad.
+    programs: dict[tuple[int, ...], Program] = field(default_factory=dict)
+    gradients: dict[tuple[int, ...], Differentiable] = field(default_factory=dict)
 
     def is_stale(self) -> bool:
-        """Whether a captured tensor no longer has the type that was traced."""
-        return any(
+        """Whether a captured tensor has been replaced, or no longer has the type that was traced."""
+        return any(moved() for moved in self.rebound) or any(
             tuple(value.shape) != node.shape or dtypes.lookup(value.dtype) is not node.dtype
             for value, node, _ in self.captures
         )
@@ -186,6 +195,20 @@ class Invocation:
         return self.traced.packer(self.sizes)([np.array(x) for x in outputs])
 
 
+def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        with LiveCaptures():
+            return function(*args, **kwargs)
+    except TypeError as error:  # `size` is a plain int, which cannot explain itself when it is called
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        if not str(error).endswith("object is not callable") or ".size(" not in (frame.line or ""):
+            raise
+        place = Location(frame.filename, frame.lineno or 0)
+        raise TraceError(
+            "x.size is the number of elements", "Write x.shape[0] for an axis.", at=place
+        ) from None
+
+
 def trace_call(
     function: Callable[..., Any],
     structure: pytree.Structure,
@@ -218,7 +241,7 @@ def trace_call(
                 inputs[i] = prims.parameter(leaf.name, (), wide, by_value=True)
                 arguments[i] = Tensor(prims.convert(inputs[i], kind.dtype or wide), weak=kind.dtype is None)
         args, kwargs = pytree.unflatten(structure, arguments)
-        returned, result_structure = pytree.flatten(function(*args, **kwargs))
+        returned, result_structure = pytree.flatten(_run(function, args, kwargs))
         outputs = [operands.as_node(x) for x in returned if isinstance(x, Tensor | Array)]
         results = [
             Tensor if isinstance(x, Tensor | Array) else wrap(resolve(x.size)) if isinstance(x, Dim) else x
@@ -237,4 +260,7 @@ def trace_call(
             "a size that is only known at run time is returned", "Return tdsl.asarray(size).", at=here()
         )
     captures = tuple(running.captures.values())
-    return Traced(graph, leaves, kinds, tuple(inputs), captures, pattern, symbols, result_structure, results)
+    rebound = bindings({specs.innermost(function), *running.inlined}, (capture.value for capture in captures))
+    return Traced(
+        graph, leaves, kinds, tuple(inputs), captures, pattern, symbols, result_structure, results, rebound
+    )

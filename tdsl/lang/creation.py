@@ -104,32 +104,28 @@ def arange(
     start, stop = (0, start) if stop is None else (start, stop)
     if isinstance(step, int | float) and step == 0:
         raise ShapeError("arange's step cannot be 0", at=here())
-    if any(isinstance(x, float) for x in (start, stop, step)):
-        whole = [int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, stop, step)]
-        if any(isinstance(x, Dim) for x in whole):
-            return (
-                arange(*whole, dtype=dtype or dtypes.float32)
-                if not any(isinstance(x, float) for x in whole)
-                else _uneven()
-            )
+    bounds = (start, stop, step)
+    fractional = any(isinstance(x, float) and not x.is_integer() for x in bounds)
+    if any(isinstance(x, Tensor) or (fractional and isinstance(x, Dim)) for x in bounds):
+        raise ShapeError(
+            "the length of this arange is not known when it is traced",
+            "Count in whole numbers and sizes, then scale: start + step * tdsl.arange(n).",
+            at=here(),
+        )
+    if any(isinstance(x, float) for x in bounds):
+        dtype = dtype or dtypes.float32
+        if not fractional:
+            return arange(*(int(x) if isinstance(x, float) else x for x in bounds), dtype=dtype)
+        if not all(map(math.isfinite, bounds)):
+            raise ShapeError(f"arange takes finite numbers, not {bounds}", at=here())
         steps = Tensor(prims.iota(max(math.ceil((stop - start) / step), 0)))
-        return _cast(_cast(steps, dtypes.float64) * step + start, dtype or dtypes.float32)
-    if any(isinstance(x, Tensor) for x in (start, stop, step)):
-        _uneven()
+        return _cast(_cast(steps, dtypes.float64) * step + start, dtype)
     first, end, stride = (to_size(x, "an argument of arange") for x in (start, stop, step))
     gap, pace = (first - end, -stride) if isinstance(stride, int) and stride < 0 else (end - first, stride)
     need(1, "<=", pace, f"arange's symbolic step {stride} must be positive")
     values = Tensor(prims.iota(sizes.maximum(sizes.ceildiv(gap, pace), 0)))
     values = values if stride == 1 else values * wrap(stride)
     return _cast(values if first == 0 else values + wrap(first), dtype)
-
-
-def _uneven() -> Tensor:
-    raise ShapeError(
-        "the length of this arange is not known when it is traced",
-        "Count in whole numbers and sizes, then scale: start + step * tdsl.arange(n).",
-        at=here(),
-    )
 
 
 @operation

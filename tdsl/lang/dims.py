@@ -86,15 +86,15 @@ class Dim:
     def __hash__(self) -> int:
         return hash(self.size)
 
-    def __deepcopy__(self, memo: Any) -> Dim:
-        return self
+    def __reduce__(self) -> Any:
+        return _rebuilt, (_parts(self.size),)
 
     def __index__(self) -> int:
         size = resolve(self.size)
         if isinstance(size, Sym):
             raise TraceError(
                 f"Python needs a number here, but the size {size} is only known at each call",
-                "Use tdsl's functions on it (tdsl.sqrt, tdsl.arange, tdsl.scan), or write a number in the spec.",
+                "Use tdsl's functions on it (sqrt, arange, scan), or write a number in the spec.",
                 at=here(),
             )
         return size
@@ -142,6 +142,30 @@ class Dim:
     __ge__ = _arithmetic(_deciding(">=", operator.ge), "greater_equal")
     _equals = _arithmetic(_deciding("==", operator.eq), "equal")
     _differs = _arithmetic(_deciding("!=", operator.ne), "not_equal")
+
+
+def _parts(size: Size) -> Any:
+    """A size as plain data. sympy would pickle our symbols without their ranges."""
+    if isinstance(size, int):
+        return size
+    if size.kind == "polynomial":
+        return "polynomial", [(coefficient, [*map(_parts, atoms)]) for coefficient, atoms in size.terms]
+    return size.kind, (size.name, *size.range, size.role) if size.kind == "symbol" else [
+        *map(_parts, size.operands)
+    ]
+
+
+def _rebuilt(parts: Any) -> Any:
+    def build(part: Any) -> Size:
+        if isinstance(part, int):
+            return part
+        kind, rest = part
+        if kind == "polynomial":
+            return sizes.total(coefficient * sizes.product(map(build, atoms)) for coefficient, atoms in rest)
+        name = {"min": "minimum", "max": "maximum"}.get(kind, kind)
+        return getattr(sizes, name)(*(rest if kind == "symbol" else map(build, rest)))
+
+    return wrap(build(parts))
 
 
 def _is_operand(value: Any) -> bool:

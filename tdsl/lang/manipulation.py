@@ -304,7 +304,7 @@ def _pairs(given: Any, ndim: int, what: str) -> list[Sequence[Any]]:
     pairs = [listed(row) for row in rows] if any(isinstance(row, list | tuple) for row in rows) else [rows]
     if len(pairs) not in (1, ndim) or any(len(pair) not in (1, 2) for pair in pairs):
         raise ShapeError(
-            f"{what} must be a number, a (before, after) pair, or a pair for each of {ndim} axes, not {given}",
+            f"{what} is a number, a (before, after) pair, or a pair for each of {ndim} axes, not {given}",
             at=here(),
         )
     return [(pair[0], pair[-1]) for pair in itertools.islice(itertools.cycle(pairs), ndim)]
@@ -322,7 +322,7 @@ def _source(mode: str, index: Tensor, length: Any) -> Tensor:
 
 
 @operation
-def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = False) -> Tensor:
     """As in NumPy, with the modes "constant", "edge", "reflect", "symmetric" and "wrap"."""
     node = as_node(x)
     modes = ("constant", "edge", "reflect", "symmetric", "wrap")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tdsl.ir.dtypes import DType, Spec
@@ -25,12 +24,11 @@ class Branch(NamedTuple):
 Structure = Branch | None
 
 
-@lru_cache(maxsize=1024)
 def fields(kind: type) -> tuple[str, ...] | None:
     """The field names of a NamedTuple or a dataclass."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
-    if dataclasses.is_dataclass(kind) and kind not in (DType, Spec):
+    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (DType, Spec)):
         return tuple(field.name for field in dataclasses.fields(kind))
     return None
 

@@ -27,7 +27,7 @@ class Leaf(NamedTuple):
     spec: Spec | Dim | None
 
 
-def _innermost(function: Any) -> Any:
+def innermost(function: Any) -> Any:
     """The `def` behind wrappers, partials, bound methods and callable objects."""
     while True:
         function = inspect.unwrap(function)
@@ -44,11 +44,11 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], specs: Any = None) -> None:
         self.name: str = getattr(function, "__name__", None) or getattr(
-            _innermost(function), "__name__", "function"
+            innermost(function), "__name__", "function"
         )
         self.python = inspect.signature(function)
         self._function, self._specs = function, specs
-        self._locals = reading.defining_scope(_innermost(function))
+        self._locals = reading.defining_scope(innermost(function))
         self._leaves: dict[pytree.Structure, list[Leaf]] = {}
         kinds = [parameter.kind for parameter in self.python.parameters.values()]
         self.positional = [
@@ -72,7 +72,7 @@ class Signature:
             if isinstance(getattr(wrapper, "signature", None), Signature):
                 return dict(wrapper.signature.templates)
             wrapper = getattr(wrapper, "__wrapped__", None)
-        inner = _innermost(self._function)
+        inner = innermost(self._function)
         scope = {**getattr(inner, "__globals__", {}), **self._locals}
         if getattr(inner, "__closure__", None):
             scope.update(inspect.getclosurevars(inner).nonlocals)
@@ -135,6 +135,7 @@ class Signature:
         ]
         bound = Pattern(leaves, shapes).match(shapes)
         args, kwargs = pytree.unflatten(structure, values)
+        trace.current().inlined.add(innermost(function))
         with trace.naming({name.name: size for name, size in bound.items()}):
             return pytree.tree_map(_resolved, function(*args, **kwargs))
 
@@ -211,7 +212,7 @@ class Pattern:
                 row = (*batch, *row[1:])
             if len(row) != rank:
                 raise ShapeError(
-                    f"argument {leaves[i].name} has {rank} axes, but its spec {leaves[i].spec} needs {len(row)}",
+                    f"argument {leaves[i].name} has {rank} axes, but {leaves[i].spec} needs {len(row)}",
                     f"its shape: {list(shapes[i] or ())}",
                     *["... stands for the same axes in every argument."] * bool(batch),
                     at=here(),
@@ -247,28 +248,34 @@ class Pattern:
     def _expected(self) -> Callable[..., tuple[int, ...]]:
         return sizes.evaluator([size for _, _, size in self._axes], self.names)
 
-    def match(self, shapes: Sequence[Any]) -> dict[Sym, Size]:
-        """The value of each name for these shapes, which are checked."""
-        values: dict[Sym, Size] = {}
+    def solve(self, shapes: Sequence[Any]) -> dict[Sym, Any]:
+        """The value that each name must have for these shapes."""
+        values: dict[Sym, Any] = {}
         for text, (i, axis, slope, rest) in self._steps.items():
             value = (shapes[i][axis] - sizes.substitute(rest, values)) // slope
             values.update({name: value for name in self.names if name.name == text})
+        return values
+
+    def match(self, shapes: Sequence[Any]) -> dict[Sym, Size]:
+        """`solve`, and checks that the shapes fit."""
+        values = self.solve(shapes)
         actual = tuple([shapes[i][axis] for i, axis, _ in self._axes])
         numeric = trace.active.get() is None and all(type(size) is int for size in actual)
         if not numeric or self._expected(*(values[name] for name in self.names)) != actual:
             for (i, axis, size), found in zip(self._axes, actual):
-                wanted = sizes.substitute(size, values)
-                if found != wanted:
-                    problem = (
-                        f"axis {axis} is {found}, but {size} is {wanted}"
-                        if size != wanted
-                        else f"axis {axis} is {found}, not {size}"
+                if found != (wanted := sizes.substitute(size, values)):
+                    meant = size if size == wanted else f"{size} = {wanted}"
+                    problem = f"{self._mismatch(i, shapes)}: axis {axis} is {found}, not {meant}"
+                    trace.need(
+                        found,
+                        "==",
+                        wanted,
+                        problem,
+                        *(self._origin(n, values, shapes) for n in declared(size)),
                     )
-                    origins = [self._origin(name, values, shapes) for name in declared(size)]
-                    trace.need(found, "==", wanted, f"{self._mismatch(i, shapes)}: {problem}", *origins)
         for name, value in values.items():
             low, high = int(name.range[0]), name.range[1]
-            if not numeric or value < low or (high is not None and value > high):  # type: ignore[operator]
+            if not numeric or value < low or (high is not None and value > high):
                 problem = f"{self._mismatch(self._steps[name.name][0], shapes)}: {name} would be {value}"
                 trace.need(low, "<=", value, f"{problem}, but is at least {low}")
                 trace.need(value, "<=", value if high is None else high, f"{problem}, but is at most {high}")
@@ -281,7 +288,7 @@ class Pattern:
 
     def _origin(self, name: Sym, values: Mapping[Sym, Size], shapes: Sequence[Any]) -> str:
         i, axis, _, _ = self._steps[name.name]
-        return f"{name} = {values[name]} comes from axis {axis} of {self._leaves[i].name}, of shape {list(shapes[i])}"
+        return f"{name} = {values[name]} by axis {axis} of {self._leaves[i].name}, of shape {list(shapes[i])}"
 
 
 def _written(leaf: Leaf) -> tuple[Any, ...]:

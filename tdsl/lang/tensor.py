@@ -1,4 +1,4 @@
-"""The tensor that a traced function sees: its operators and methods, and errors for other libraries' habits."""
+"""The tensor that a traced function sees: its operators, its methods, and errors for foreign habits."""
 
 from __future__ import annotations
 
@@ -44,13 +44,6 @@ _SPELLINGS = {
     **dict.fromkeys(("contiguous", "clone", "copy"), "x itself: tensors have no layout and never change"),
     **dict.fromkeys(("device", "cpu", "cuda"), "nothing: a function runs on the device of its arguments"),
     **dict.fromkeys(("item", "numpy", "tolist"), "return x: it has no value until the function has run"),
-}
-#: What torch calls the operators, when a captured tensor is on their left.
-_REFLECTED = {
-    **{name: f"__r{name}__" for name in ("add", "sub", "mul", "matmul", "pow", "and", "or", "xor")},
-    **{name: f"__r{name}__" for name in ("floordiv", "lshift", "rshift")},
-    **{"div": "__rtruediv__", "remainder": "__rmod__", "eq": "__eq__", "ne": "__ne__"},
-    **{"lt": "__gt__", "le": "__ge__", "gt": "__lt__", "ge": "__le__"},
 }
 
 
@@ -202,14 +195,9 @@ class Tensor:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "").strip("_")
-        if name == "getitem":
-            return lang.asarray(args[0])[args[1]]
-        if name in _REFLECTED and len(args) == 2 and not kwargs and not isinstance(args[0], Tensor):
-            return getattr(args[1], _REFLECTED[name])(args[0])
-        raise TraceError(
-            f"torch's {name} cannot take a traced tensor", "Use the functions of tdsl and tdsl.nn.", at=here()
-        )
+        """Makes torch offer its calls on these to the mode that is active while a function is traced."""
+        trace.current()
+        return NotImplemented
 
     if not TYPE_CHECKING:
 

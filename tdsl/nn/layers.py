@@ -18,6 +18,7 @@ from tdsl.lang.operands import as_float, as_node, as_tensor, describe, need_kind
 from tdsl.lang.reductions import peak
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
+from tdsl.nn.dropout import dropout
 
 
 def exactly(value: Any, shape: Shape, what: str, beside: Tensor) -> Tensor:
@@ -182,7 +183,7 @@ def _last_axes(x: Tensor, normalized_shape: Any, what: str) -> tuple[Shape, rang
 def layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
 ) -> Tensor:
-    """Mean 0 and variance 1 over the last axes, whose sizes are `normalized_shape`; then scaled and shifted."""
+    """Mean 0 and variance 1 over the last axes, whose sizes are `normalized_shape`."""
     x = as_float(input)
     shape, axes = _last_axes(x, normalized_shape, "layer_norm")
     return _affine(_standardised(x, axes, eps), weight, bias, shape, 0, "layer_norm")
@@ -291,24 +292,27 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k, v = (_for_each_head(x, q) for x in (k, v))
     scores = q @ k.mT * (lang.rsqrt(q.shape[-1]) if scale is None else scale)
-    if is_causal:
-        scores = lang.where(lang.arange(k.shape[-2]) <= lang.arange(q.shape[-2])[:, None], scores, -math.inf)
+    allowed = lang.arange(k.shape[-2]) <= lang.arange(q.shape[-2])[:, None] if is_causal else None
+    empty = None
     if attn_mask is not None:
         mask = as_tensor(attn_mask)
         if mask.dtype.kind == "int":
             raise DTypeError(f"attn_mask must be bool or float, not {describe(mask.node)}", at=here())
         operands.stretch(mask.node, scores.node.shape, "attn_mask")
-        scores = _like(scores + mask, scores) if mask.dtype.is_float else lang.where(mask, scores, -math.inf)
+        if mask.dtype.is_float:
+            scores, mask = _like(scores + mask, scores), mask != -math.inf
+        allowed = mask if allowed is None else allowed & mask
+        empty = ~lang.any(allowed, -1, keepdims=True) if allowed.ndim else ~allowed
+    if allowed is not None:  # an empty row gets finite scores, or its NaNs would reach every gradient
+        scores = lang.where(
+            allowed, scores, -math.inf if empty is None else _like(lang.where(empty, 0.0, -math.inf), scores)
+        )
     weights = softmax(scores, -1)
     if not (isinstance(dropout_p, int | float) and dropout_p == 0):
         if dropout_key is None:
             raise TraceError("attention with dropout needs dropout_key=tdsl.random.key(seed)", at=here())
-        from tdsl.nn import dropout
-
         weights = dropout(weights, dropout_p, key=dropout_key)
-    if attn_mask is None:
-        return weights @ v
-    return lang.where(peak(scores, -1) == -math.inf, 0, weights @ v)
+    return weights @ v if empty is None else lang.where(empty, 0, weights @ v)
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:

@@ -1,0 +1,155 @@
+"""Joins torch's autograd: a forward program that also returns what is worth saving, and a backward one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tdsl.function import arrays
+from tdsl.ir import control, dtypes
+from tdsl.ir import primitives as prims
+from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.location import at
+from tdsl.ir.sizes import Sym
+from tdsl.passes.gradients import expand_gradients
+
+if TYPE_CHECKING:
+    from tdsl.compiler import Program
+
+#: Makes the program of a graph; the text tells it from the function's other programs.
+Compile = Callable[[Graph, str], "Program"]
+Run = Callable[..., Sequence[torch.Tensor]]
+
+
+def _worth_saving(node: Node) -> bool:
+    """Views and elementwise work cost less to do again than to store and load."""
+    costly = node.op in ("contract", "reduce", "cumulate", "scatter", "pick")
+    return costly and not control.is_runtime(*node.shape)
+
+
+def _split(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
+    """From (inputs, cotangents) -> (outputs, gradients), the two graphs that `Differentiable` describes."""
+    primals, cotangents = joint.inputs[:inputs], joint.inputs[inputs:]
+    results, gradients = joint.outputs[:outputs], joint.outputs[outputs:]
+    late = set(cotangents)
+    for node in joint.nodes:
+        if not late.isdisjoint(node.args):
+            late.add(node)
+    early_effects = tuple(node for node in joint.effects if node not in late)
+    late_effects = tuple(node for node in joint.effects if node in late or node.op == "bind_size")
+    computed = set(ancestors(results))
+    saved: list[Node] = []
+
+    def is_saved(node: Node) -> bool:
+        keep = _worth_saving(node) and (node.args[0] if node.op == "pick" else node) in computed
+        saved.extend([node] * keep)
+        return keep
+
+    ancestors((*gradients, *late_effects), stop=is_saved)
+    saved = list(dict.fromkeys(saved))
+    stored, loaded, restored = [], [], []
+    for node in saved:  # in float32 if they are 16-bit, since saving is not a place that rounds
+        with at(node.location):
+            stored.append(prims.convert(node, dtypes.widened(node.dtype)))
+            loaded.append(prims.parameter("saved", node.shape, stored[-1].dtype))
+            restored.append(prims.convert(loaded[-1], node.dtype))
+    rest = Graph((*primals, *saved, *cotangents), gradients, late_effects)
+    found, effects = control.inline(rest, (*primals, *restored, *cotangents))
+    return (
+        Graph(primals, (*results, *stored), early_effects, joint.conditions),
+        Graph((*primals, *loaded, *cotangents), tuple(found), tuple(effects), joint.conditions),
+    )
+
+
+@dataclass(eq=False)
+class Differentiable:
+    """A graph whose inputs at `wanted` require grad."""
+
+    graph: Graph
+    wanted: tuple[int, ...]
+    compile: Compile
+
+    @cached_property
+    def flowing(self) -> list[int]:
+        """The outputs that have a cotangent."""
+        reached = control.between([self.graph.inputs[i] for i in self.wanted], self.graph.outputs)
+        return [i for i, node in enumerate(self.graph.outputs) if node in reached and node.dtype.is_float]
+
+    @cached_property
+    def _joint(self) -> Graph:
+        graph = self.graph
+        outputs = [graph.outputs[i] for i in self.flowing]
+        cotangents = [prims.parameter("cotangent", node.shape, node.dtype) for node in outputs]
+        gradients = control.gradient(outputs, cotangents, [graph.inputs[i] for i in self.wanted])
+        return replace(graph, inputs=(*graph.inputs, *cotangents), outputs=(*graph.outputs, *gradients))
+
+    @cached_property
+    def graphs(self) -> tuple[Graph, Graph]:
+        """inputs -> (outputs, saved), and (inputs, saved, cotangents) -> the gradients wanted."""
+        return _split(expand_gradients(self._joint), len(self.graph.inputs), len(self.graph.outputs))
+
+    @cached_property
+    def programs(self) -> tuple[Program, Program]:
+        return self.compile(self.graphs[0], ""), self.compile(self.graphs[1], "_backward")
+
+    @cached_property
+    def derivative(self) -> Differentiable:
+        """(inputs, cotangents) -> gradients, itself differentiable, for `create_graph=True`."""
+        joint, count = self._joint, len(self.graph.inputs)
+        graph = replace(joint, outputs=joint.outputs[len(self.graph.outputs) :])
+        return Differentiable(graph, (*self.wanted, *range(count, len(graph.inputs))), self.compile)
+
+    def bind(self, sizes: Mapping[Sym, int], device: torch.device) -> Run:
+        """Like `Program.bind`, but the results have a `grad_fn`."""
+        bound = _Bound(self, sizes, device, self.programs[0].bind(sizes, device))
+        return lambda *inputs: TdslFunction.apply(bound, *inputs)
+
+
+@dataclass(eq=False)
+class _Bound:
+    function: Differentiable
+    sizes: Mapping[Sym, int]
+    device: torch.device
+    forward: Run
+
+    @cached_property
+    def backward(self) -> Run:
+        return self.function.programs[1].bind(self.sizes, self.device)
+
+    @cached_property
+    def differentiable_backward(self) -> Run:
+        return self.function.derivative.bind(self.sizes, self.device)
+
+
+class TdslFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bound: _Bound, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        results, count = bound.forward(*inputs), len(bound.function.graph.outputs)
+        ctx.bound = bound
+        ctx.numbers = {i: x for i, x in enumerate(inputs) if not isinstance(x, torch.Tensor)}
+        ctx.save_for_backward(
+            *(None if i in ctx.numbers else x for i, x in enumerate(inputs)), *results[count:]
+        )
+        ctx.mark_non_differentiable(*(results[i] for i in range(count) if i not in bound.function.flowing))
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        bound: _Bound = ctx.bound
+        function, count = bound.function, len(bound.function.graph.inputs)
+        # Hooks on saved tensors may have moved them, and cotangents come with any strides.
+        kept = [
+            ctx.numbers[i] if x is None else arrays.dense(x, bound.device)
+            for i, x in enumerate(ctx.saved_tensors)
+        ]
+        cotangents = [arrays.dense(given[i], bound.device) for i in function.flowing]
+        if torch.is_grad_enabled():
+            gradients = bound.differentiable_backward(*kept[:count], *cotangents)
+        else:
+            gradients = bound.backward(*kept, *cotangents)
+        found = dict(zip(function.wanted, gradients))
+        return (None, *(found.get(i) for i in range(count)))

@@ -1,0 +1,118 @@
+"""Keeps captured tensors live: nothing may freeze their values while the function is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tdsl import lang
+from tdsl.ir import dtypes
+from tdsl.ir.errors import TraceError
+from tdsl.ir.location import here
+from tdsl.lang import pytree
+from tdsl.lang.dims import Dim
+from tdsl.lang.tensor import Tensor
+
+_UNARY = ["abs", "exp", "log", "sqrt", "rsqrt", "sigmoid", "tanh", "sin", "cos", "square", "reciprocal"]
+_CASTS = {
+    "float": dtypes.float32,
+    "half": dtypes.float16,
+    "bfloat16": dtypes.bfloat16,
+    "double": dtypes.float64,
+}
+_OPERATORS = ["add", "sub", "mul", "matmul", "pow", "floordiv", "and", "or", "xor", "lshift", "rshift"]
+_OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "getitem"]
+
+#: By torch's name and the number of arguments, the same function of tdsl's tensors.
+_TRANSLATIONS: dict[tuple[str, int], Callable[..., Any]] = {
+    **{(name, 1): getattr(lang, name) for name in (*_UNARY, "sum", "mean")},
+    **{(name, 1): operator.methodcaller("astype", dtype) for name, dtype in _CASTS.items()},
+    **{(name, 1): operator.attrgetter(ours) for name, ours in (("T", "T"), ("t", "T"), ("mT", "mT"))},
+    **{(name, 2): getattr(operator, f"__{name}__") for name in _OPERATORS},
+    **{(name, count): Tensor.reshape for name in ("reshape", "view") for count in range(2, 10)},
+    ("neg", 1): operator.neg,
+    ("invert", 1): operator.invert,
+    ("div", 2): operator.truediv,
+    ("remainder", 2): operator.mod,
+    ("rsub", 2): lambda x, y: y - x,
+    ("rdiv", 2): lambda x, y: y / x,
+    ("rpow", 2): lambda x, y: y**x,
+}
+
+
+class LiveCaptures(TorchFunctionMode):
+    """While a function is traced, torch would compute `w * 2` just once. This puts it in the graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Tensors that the traced code made from nothing, which nobody else can change.
+        self._own: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = pytree.tree_leaves((args, kwargs))
+        outside = [x for x in leaves if isinstance(x, torch.Tensor) and id(x) not in self._own]
+        traced = any(isinstance(x, Tensor | Dim) for x in leaves)
+        name = getattr(function, "__name__", "")
+        name = (function.__self__.__name__ if name == "__get__" else name).strip("_") if name else name
+        translation = _TRANSLATIONS.get((name, len(args)))
+        in_place = function.__name__.endswith("_") and not function.__name__.endswith("__")
+        if (
+            (outside or traced)
+            and translation
+            and not kwargs
+            and not in_place
+            and isinstance(args[0], torch.Tensor)
+        ):
+            return translation(lang.asarray(args[0]), *args[1:])
+        if traced:
+            raise TraceError(
+                f"torch's {name} cannot take a traced tensor or size",
+                "Use the functions of tdsl and tdsl.nn.",
+                at=here(),
+            )
+        result = function(*args, **kwargs)
+        for made in (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)):
+            if not outside:
+                self._own[id(made)] = made
+            elif not any(_follows(made, x, name) for x in outside):
+                raise TraceError(
+                    f"torch's {name} of a captured tensor would run only once, when the function is traced",
+                    "Use tdsl's functions on it, or compute this outside and capture the result.",
+                    at=here(),
+                )
+        return result
+
+
+def _follows(made: torch.Tensor, source: torch.Tensor, name: str) -> bool:
+    """Whether `made` shows every later change to `source`, and loses none of its gradient by accident."""
+    shared = made.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return made is source or (shared and (not source.requires_grad or name in ("detach", "data")))
+
+
+def bindings(functions: Iterable[Any], captured: Iterable[Any]) -> list[Callable[[], bool]]:
+    """For each global or enclosing name in `functions` that means a captured tensor, whether it moved on."""
+    ids = {id(value) for value in captured}
+    readers: list[Callable[[], Any]] = []
+    for function in functions:
+        if ids and hasattr(function, "__code__"):
+            readers += [
+                functools.partial(function.__globals__.get, name) for name in function.__code__.co_names
+            ]
+            readers += [functools.partial(_contents, cell) for cell in function.__closure__ or ()]
+    return [functools.partial(_differs, read, read()) for read in readers if id(read()) in ids]
+
+
+def _contents(cell: Any) -> Any:
+    with contextlib.suppress(ValueError):  # the name is not bound yet, or any more
+        return cell.cell_contents
+
+
+def _differs(read: Callable[[], Any], value: Any) -> bool:
+    return read() is not value

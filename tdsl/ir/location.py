@@ -43,7 +43,7 @@ def here() -> Location:
         if code.co_filename.startswith(_PACKAGE):
             via = code.co_name
         # The methods that dataclasses generate for us have no file, but our modules' globals.
-        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "contextlib")):
+        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "torch.", "contextlib")):
             return Location(code.co_filename, frame.f_lineno or 0, via.strip("_"))
         frame = frame.f_back
     return Location("<unknown>", 0)

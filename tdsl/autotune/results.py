@@ -86,17 +86,19 @@ class Results:
                         f"tdsl skips an entry of {path}: {dict(entry.config)} is not a config of its kernel"
                     )
                     warnings.warn(message, stacklevel=1)
-        wanted = size_list(space, sizes)
+        return self.nearest_first(found, size_list(space, sizes))
 
-        def remoteness(entry: Entry) -> tuple[bool, float, float]:
-            units = distance([entry.units], [self.target.units])
-            return not same_buckets(entry.sizes, wanted), round(units), distance(entry.sizes, wanted)
+    def nearest_first(self, entries: Sequence[Entry], sizes: Sequence[int]) -> list[Entry]:
+        def remoteness(entry: Entry) -> tuple[float, ...]:
+            units = round(distance([entry.units], [self.target.units]))
+            return not same_buckets(entry.sizes, sizes), units, distance(entry.sizes, sizes), -entry.budget
 
-        return sorted(found, key=remoteness)
+        return sorted(entries, key=remoteness)
 
-    def is_hit(self, entry: Entry, space: Space, sizes: Mapping[Sym, int]) -> bool:
-        """Whether a search would only find the same again."""
-        return same_buckets((*entry.sizes, entry.units), (*size_list(space, sizes), self.target.units))
+    def settles(self, entry: Entry, space: Space, sizes: Mapping[Sym, int], budget: float) -> bool:
+        """Whether a search of `budget` seconds would only find the same again."""
+        near = same_buckets((*entry.sizes, entry.units), (*size_list(space, sizes), self.target.units))
+        return near and budget <= 2 * entry.budget + 0.25
 
     def save(self, space: Space, entry: Entry, shared: bool) -> str | None:
         """Puts the entry in the first place that takes it, and says why if that is not the one meant."""

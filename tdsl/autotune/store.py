@@ -34,6 +34,8 @@ class Entry:
     config: Mapping[str, int]
     microseconds: float
     untuned_microseconds: float
+    #: The seconds that the search was allowed.
+    budget: float
 
     @property
     def place(self) -> tuple[tuple[int, ...], int]:
@@ -91,6 +93,7 @@ def _entry(path: Path, item: Any) -> Entry:
         "config": lambda value: isinstance(value, dict) and all(map(_is_count, value.values())),
         "microseconds": is_time,
         "untuned_microseconds": is_time,
+        "budget": lambda value: value == 0 or is_time(value),
     }
     for name, check in checks.items():
         if not isinstance(item, dict) or not check(item.get(name)):

@@ -90,7 +90,7 @@ class Trial:
         for buffer, (node, tensor) in zip(schedule.buffers[len(self.inputs) :], self.outputs.items()):
             given[buffer] = self.flag if node.op == "require" else tensor
         given |= {buffer: _poison(self._empty(buffer.size, buffer.dtype)) for buffer in schedule.scratch}
-        private = max(binary.scratch_bytes for binary in built.binaries) * torch.get_num_threads()
+        private = max(binary.scratch_bytes for binary in built.binaries) * self.backend.target.units
         memory = [_poison(self._empty(-(-private // 4), dtypes.float32)), *given.values()]
         context = self.backend.stream() if self.backend.target.is_gpu else memory[0].data_ptr()
         steps = [

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
+import re
 import shlex
 import sys
 import threading
@@ -22,11 +24,11 @@ from tdsl.autotune.search import Outcome, Search
 from tdsl.autotune.store import Entry
 from tdsl.codegen.configs import Space, bucket
 from tdsl.codegen.schedule import Config
-from tdsl.ir.errors import CacheMiss, CompileError
+from tdsl.ir.errors import CacheMiss
 from tdsl.ir.sizes import Sym
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.binaries import Binaries
-from tdsl.runtime.built import Built, Draft, build, draft
+from tdsl.runtime.built import Built, Draft, aligned_symbols, build, draft
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.settings import Settings
 
@@ -38,6 +40,7 @@ BUDGETS = {"quick": 2.0, "full": 15.0}
 _TOO_SMALL = {"quick": (50e-6, 6e-6), "full": (3e-6, 2.5e-6)}
 #: Without a search, an entry serves sizes up to this many doublings away.
 _NEAR = 2.0
+_SHRINKING = ("stages", "k", "n", "m", "stages", "k", "inner", "outer")
 
 _log = logging.getLogger("tdsl.autotune")
 #: Two searches at once would spoil each other's timings.
@@ -79,10 +82,15 @@ class Tuner:
         self.backend, self.settings, self.counts = backend, settings, counts
         self.results = Results(backend, settings)
         self.binaries = Binaries(backend, settings.cache_dir, counts)
+        # By kernel and buckets, so that a new size reads no file and prints no source.
+        self._entries: dict[object, list[Entry]] = {}
+        self._built: dict[object, Built] = {}
 
     def config(self, space: Space, sizes: Sizes) -> Config:
         """What a call would use if it did not search."""
-        return self._choices(space, _own(space, sizes), self.settings.tune)[0]
+        sizes = _own(space, sizes)
+        entries = self.serving(space, sizes, self.settings.tune)
+        return entries[0].config if entries else self.guess(space, sizes)
 
     def build(self, spaces: Sequence[Space], configs: Sequence[Config], sizes: Sizes) -> list[Built]:
         """Exactly these configs."""
@@ -96,26 +104,26 @@ class Tuner:
 
     def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
         """Each kernel, tuned as far as the policy allows."""
-        policy = self.settings.tune
-        if _recorded is not None:
-            _recorded.extend(Request(self, space, _own(space, sizes)) for space in spaces)
-        if _recorded is not None or not self.backend.native:
-            policy = "off"
-        choices: dict[object, list[Config]] = {}
-        keys = [(space.kernel.key, space.tf32, size_list(space, sizes)) for space in spaces]
-        for key, space in zip(keys, spaces):
-            if key not in choices:
-                self._search_if_worthwhile(space, _own(space, sizes), policy)
-                choices[key] = self._choices(space, _own(space, sizes), policy)
-        binaries = Binaries(self.backend, self.settings.cache_dir, self.counts, frozen=policy == "frozen")
-        firsts = [draft(space, choices[key][0], _own(space, sizes)) for key, space in zip(keys, spaces)]
-        built = [
-            first
-            if isinstance(first, Built)
-            else self._first_that_builds(space, _own(space, sizes), choices[key][1:], binaries, first)
-            for key, space, first in zip(keys, spaces, build(firsts, binaries))
-        ]
-        return [vendor.substituted(one, self.backend.device) for one in built]
+        recorded = _recorded
+        policy = self.settings.tune if recorded is None and self.backend.native else "off"
+        keys, pending = [], {}
+        for space in spaces:
+            own = _own(space, sizes)
+            if recorded is not None:
+                recorded.append(Request(self, space, own))
+            place = (space, *map(bucket, own.values()))
+            if place not in self._entries:
+                self._search_if_worthwhile(space, own, policy)
+                self._entries[place] = self.serving(space, own, policy)
+            entries = self.results.nearest_first(self._entries[place], size_list(space, own))
+            keys.append((place, entries[0].place if entries else None, aligned_symbols(space, own)))
+            if keys[-1] not in self._built:
+                pending[keys[-1]] = (space, own, self.configs(space, own, entries))
+        if pending:
+            binaries = Binaries(self.backend, self.settings.cache_dir, self.counts, policy == "frozen")
+            found = self._first_that_build(list(pending.values()), binaries, save=recorded is None)
+            self._built.update(zip(pending, found))
+        return [self._built[key] for key in keys]
 
     def fits(self, one: Draft, sizes: Sizes) -> bool:
         """Whether its scratch is within the limit, for every size in these buckets."""
@@ -130,59 +138,72 @@ class Tuner:
         entries = self.results.entries(space, sizes, local) if self.backend.native else []
         return [entry for entry in entries if self._allows(space, entry.config, sizes)]
 
+    def serving(self, space: Space, sizes: Sizes, policy: str) -> list[Entry]:
+        """The entries that a call may use, best first."""
+        wanted, entries = size_list(space, sizes), self.usable(space, sizes)
+        found = [entry for entry in entries if same_buckets(entry.sizes, wanted)]
+        if found or policy != "off":
+            return found
+        return [entry for entry in entries[:1] if distance(entry.sizes, wanted) <= _NEAR]
+
     def guess(self, space: Space, sizes: Sizes) -> Config:
         config = space.guess(sizes)
         while config.get("split", 1) > 1 and not self._allows(space, config, sizes):
             config = {**config, "split": config["split"] // 2}
         return config
 
-    def _choices(self, space: Space, sizes: Sizes, policy: str) -> list[Config]:
-        """In order of preference; the untuned config is last."""
-        wanted, entries = size_list(space, sizes), self.usable(space, sizes)
-        found = [entry for entry in entries if same_buckets(entry.sizes, wanted)]
-        if not found and policy == "off":
-            found = [entry for entry in entries[:1] if distance(entry.sizes, wanted) <= _NEAR]
-        return [*(entry.config for entry in found), self.guess(space, sizes)]
+    def configs(self, space: Space, sizes: Sizes, entries: Sequence[Entry] = ()) -> Iterator[Config]:
+        """In order of preference: the entries', the guess, and smaller ones for a GPU that cannot hold that."""
+        yield from (entry.config for entry in entries)
+        config = self.guess(space, sizes)
+        yield config
+        for name in _SHRINKING if space.target.is_gpu else ():
+            if name in config and (position := space.choices[name].index(config[name])):
+                config = {**config, name: space.choices[name][position - 1]}
+                yield config
 
-    def _first_that_builds(
-        self, space: Space, sizes: Sizes, configs: Sequence[Config], binaries: Binaries, failure: Exception
-    ) -> Built:
-        for config in (*configs, *_smaller(space, self.guess(space, sizes))):
-            (built,) = build([draft(space, config, sizes)], binaries)
-            if isinstance(built, Built):
-                return built
-        raise _miss(space, sizes, self.settings) if isinstance(failure, CacheMiss) else failure
+    def _first_that_build(
+        self, kernels: Sequence[tuple[Space, Sizes, Iterator[Config]]], binaries: Binaries, save: bool = True
+    ) -> list[Built]:
+        firsts = build(
+            [draft(space, next(configs), sizes) for space, sizes, configs in kernels], binaries, save
+        )
+        found = []
+        for (space, sizes, configs), first in zip(kernels, firsts):
+            others = (build([draft(space, config, sizes)], binaries, save)[0] for config in configs)
+            built = next((one for one in itertools.chain([first], others) if isinstance(one, Built)), first)
+            if not isinstance(built, Built):
+                raise _miss(space, sizes, self.settings) if isinstance(built, CacheMiss) else built
+            found.append(vendor.substituted(built, self.backend.device))
+        return found
 
     def untuned(self, space: Space, sizes: Sizes) -> Built:
-        """The guess, or the nearest smaller config that this device can hold."""
-        (built,) = build([draft(space, self.guess(space, sizes), sizes)], self.binaries)
-        return (
-            built
-            if isinstance(built, Built)
-            else self._first_that_builds(space, sizes, (), self.binaries, built)
-        )
+        return self._first_that_build([(space, sizes, self.configs(space, sizes))], self.binaries)[0]
 
     def worthwhile(self, space: Space, sizes: Sizes, policy: str) -> bool:
         schedule = draft(space, self.guess(space, sizes), sizes).schedule
         return predict(schedule, sizes, space.target) >= _TOO_SMALL[policy][space.target.is_gpu]
 
     def _search_if_worthwhile(self, space: Space, sizes: Sizes, policy: str) -> None:
-        if policy not in BUDGETS or self.results.kind is None or not self.worthwhile(space, sizes, policy):
+        if policy not in BUDGETS or self.results.kind is None:
             return
         if self.backend.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return
+        budget = BUDGETS[policy]
         with _searching:
-            if any(self.results.is_hit(entry, space, sizes) for entry in self.usable(space, sizes)[:1]):
+            # To a quick call any entry is a hit, however brief the search that made it.
+            entries, wanted = self.usable(space, sizes), budget * (policy == "full")
+            if any(self.results.settles(entry, space, sizes, wanted) for entry in entries):
                 return
-            outcome = self.search(space, sizes, BUDGETS[policy])
-            if outcome and (
-                trouble := self.results.save(space, self.entry(space, sizes, outcome), shared=False)
-            ):
-                warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
+            if self.worthwhile(space, sizes, policy) and (outcome := self.search(space, sizes, budget)):
+                trouble = self.results.save(space, self.entry(space, sizes, outcome, budget), shared=False)
+                if trouble:
+                    warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
 
-    def entry(self, space: Space, sizes: Sizes, outcome: Outcome) -> Entry:
-        times = (float(f"{seconds * 1e6:.4g}") for seconds in (outcome.seconds, outcome.untuned_seconds))
-        return Entry(size_list(space, sizes), space.target.units, dict(outcome.config), *times)
+    def entry(self, space: Space, sizes: Sizes, outcome: Outcome, budget: float) -> Entry:
+        tuned, untuned = (float(f"{x * 1e6:.4g}") for x in (outcome.seconds, outcome.untuned_seconds))
+        config, units = dict(outcome.config), space.target.units
+        return Entry(size_list(space, sizes), units, config, tuned, untuned, round(budget, 2))
 
     def search(self, space: Space, sizes: Sizes, seconds: float) -> Outcome | None:
         """None if there is not the memory for a second copy of the kernel's data."""
@@ -195,8 +216,8 @@ class Tuner:
                 search = Search(space, sizes, self.binaries, lambda one: self.fits(one, sizes))
                 outcome = search.run(untuned, starts, deadline)
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-                error
+            if not isinstance(error, MemoryError) and not re.search(
+                "out of memory|allocate memory", str(error)
             ):
                 raise
             _log.info("%s is left untuned: %s", space.kernel.name, error)
@@ -213,15 +234,7 @@ def _own(space: Space, sizes: Sizes) -> Sizes:
     return {symbol: sizes[symbol] for symbol in space.kernel.symbols}
 
 
-def _smaller(space: Space, config: Config) -> Iterator[Config]:
-    """Ever less shared memory, for a GPU that cannot hold the guess."""
-    for name in ("stages", "k", "n", "m", "stages", "k", "inner", "outer") * space.target.is_gpu:
-        if name in config and (position := space.choices[name].index(config[name])):
-            config = {**config, name: space.choices[name][position - 1]}
-            yield config
-
-
-def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss | CompileError:
+def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:
     values = " ".join(f"{symbol}={size}" for symbol, size in sizes.items())
     script = shlex.join([sys.argv[0], *["--"] * (len(sys.argv) > 1), *sys.argv[1:]]) if sys.argv else "SCRIPT"
     return CacheMiss(

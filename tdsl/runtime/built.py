@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-
-import torch
+from functools import cached_property
 
 from tdsl.codegen.configs import Space, bucket_bounds
 from tdsl.codegen.schedule import Config, Schedule
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.sizes import Sym, evaluate
+from tdsl.ir.sizes import Sym, evaluate, evaluator, product
 from tdsl.runtime.backend import Binary, Variant
 from tdsl.runtime.binaries import Binaries
+
+#: The work, in additions, below which waking a CPU's other threads costs more than it saves.
+_WORTH_THREADS = 200_000
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,40 @@ class Draft:
         return sum(evaluate(buffer.size, sizes) * buffer.dtype.itemsize for buffer in self.schedule.scratch)
 
 
-def draft(space: Space, config: Config, sizes: Mapping[Sym, int]) -> Draft:
+def aligned_symbols(space: Space, sizes: Mapping[Sym, int]) -> frozenset[Sym]:
     aligning = space.geometry.aligning if space.target.is_gpu else frozenset()
-    aligned = aligning if all(sizes[symbol] % 16 == 0 for symbol in aligning) else frozenset()
-    return Draft(space, config, space.schedule(config, bucket_bounds(sizes)), aligned)
+    return aligning if all(sizes[symbol] and sizes[symbol] % 16 == 0 for symbol in aligning) else frozenset()
+
+
+def draft(space: Space, config: Config, sizes: Mapping[Sym, int]) -> Draft:
+    return Draft(space, config, space.schedule(config, bucket_bounds(sizes)), aligned_symbols(space, sizes))
 
 
 @dataclass(frozen=True)
 class Built:
+    space: Space
     config: Config
     schedule: Schedule
     binaries: tuple[Binary, ...]
 
+    @cached_property
+    def _evaluate(self) -> Callable[..., tuple[int, ...]]:
+        geometry = self.space.geometry
+        needed = [geometry.work * product(geometry.extents)]
+        for launch in self.schedule.launches:
+            needed += (launch.programs, *(buffer.size for buffer in launch.buffers))
+        return evaluator(needed, self.space.kernel.symbols)
+
     def bind(self, sizes: Mapping[Sym, int]) -> list[Callable[..., None]]:
         """For each launch, a function of its context and its buffers."""
+        numbers = iter(self._evaluate(*(sizes[symbol] for symbol in self.space.kernel.symbols)))
+        threads = self.space.target.units if next(numbers) > _WORTH_THREADS else 1
         return [
             binary.bind(
-                evaluate(launch.programs, sizes),
+                next(numbers),
                 [sizes[symbol] for symbol in launch.symbols],
-                [evaluate(buffer.size, sizes) for buffer in launch.buffers],
-                torch.get_num_threads(),
+                [next(numbers) for _ in launch.buffers],
+                threads,
             )
             for launch, binary in zip(self.schedule.launches, self.binaries)
         ]
@@ -71,5 +87,5 @@ def build(
         parts = [next(results) for _ in one.schedule.launches]
         failure = next((part for part in parts if isinstance(part, CompileError | CacheMiss)), None)
         loaded = tuple(part for part in parts if not isinstance(part, CompileError | CacheMiss))
-        built.append(failure or Built(one.config, one.schedule, loaded))
+        built.append(failure or Built(one.space, one.config, one.schedule, loaded))
     return built

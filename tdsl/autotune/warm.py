@@ -1,0 +1,124 @@
+"""Tunes and compiles ahead of time, until `tune="frozen"` can serve every size in the buckets asked for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from tdsl.autotune.results import same_buckets, size_list
+from tdsl.autotune.search import Dropped
+from tdsl.autotune.store import Entry
+from tdsl.autotune.tuner import BUDGETS, Request
+from tdsl.codegen.configs import bucket
+from tdsl.codegen.schedule import Config
+from tdsl.runtime.built import Draft, build, draft
+
+
+@dataclass
+class Report:
+    """What became of one kernel at one set of sizes."""
+
+    request: Request
+    #: "tuned", "measured" (too small to search, or no time left), "kept", "compiled" or "missing".
+    status: str
+    entry: Entry | None = None
+    timed: int = 0
+    dropped: Sequence[Dropped] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+def distinct(requests: Iterable[Request]) -> list[Request]:
+    """In an order that every process agrees on, with each kernel's sizes rising so that each helps the next."""
+    found = {}
+    for request in requests:
+        space, settings = request.space, request.tuner.settings
+        folders = str(settings.tuning_cache), str(settings.cache_dir)
+        if request.tuner.backend.native:
+            found[
+                space.target.name, space.kernel.key, space.tf32, size_list(space, request.sizes), folders
+            ] = request
+    return [found[key] for key in sorted(found)]
+
+
+def _variants(request: Request, config: Config) -> list[Draft]:
+    """The general one, and the aligned one if some size in the buckets would use it."""
+    space, sizes = request.space, request.sizes
+    largest = draft(space, config, {symbol: bucket(size) for symbol, size in sizes.items()})
+    return [replace(largest, aligned=frozenset()), *[largest] * bool(largest.aligned)]
+
+
+def _on_disk(request: Request, config: Config) -> bool:
+    variants = [variant for one in _variants(request, config) for variant in one.variants]
+    return all([request.tuner.binaries.on_disk(variant) for variant in variants])  # noqa: C419
+
+
+def _compile(request: Request, report: Report) -> None:
+    """Whatever a frozen call might take: any entry in these buckets, or else the untuned config."""
+    tuner, space, sizes = request.tuner, request.space, request.sizes
+    entries = tuner.serving(space, sizes, "frozen")
+    configs = [*(entry.config for entry in entries), tuner.untuned(space, sizes).config]
+    drafts = [
+        one for config in configs if not _on_disk(request, config) for one in _variants(request, config)
+    ]
+    failures = [str(built) for built in build(drafts, tuner.binaries) if isinstance(built, Exception)]
+    report.notes += failures
+    if not any(_on_disk(request, config) for config in configs):
+        report.status = "missing"
+        report.notes += [f"its binary could not be kept in {tuner.settings.cache_dir}"] * (not failures)
+
+
+def check(request: Request) -> Report:
+    """Looks for a gap, and changes nothing."""
+    tuner, space, sizes = request.tuner, request.space, request.sizes
+    entries = tuner.serving(space, sizes, "frozen")
+    report = Report(request, "kept", next(iter(entries), None))
+    shared = tuner.usable(space, sizes, local=False)[:1]
+    if tuner.results.kind and not any(same_buckets(e.sizes, size_list(space, sizes)) for e in shared):
+        report.notes.append(f"no entry in {tuner.settings.tuning_cache}")
+    configs = [entries[0].config] if entries else tuner.configs(space, sizes)
+    if not any(_on_disk(request, config) for config in configs):
+        report.notes.append(f"no binary in {tuner.settings.cache_dir}")
+    return replace(report, status="missing") if report.notes else report
+
+
+def compile_only(request: Request) -> Report:
+    entries = request.tuner.serving(request.space, request.sizes, "frozen")
+    report = Report(request, "compiled", next(iter(entries), None))
+    _compile(request, report)
+    return report
+
+
+def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[Report]:
+    """Each result is on disk before it is yielded, so a run that is stopped loses one search at most."""
+    deadline = time.monotonic() + (float("inf") if budget is None else budget)
+    large = [bool(r.tuner.results.kind) and r.tuner.worthwhile(r.space, r.sizes, "full") for r in requests]
+    share = BUDGETS["full"] if budget is None else min(BUDGETS["full"], budget / max(sum(large), 1))
+    settled = [_settled(request, share * worth) for request, worth in zip(requests, large)]
+    left = sum(worth and entry is None for worth, entry in zip(large, settled))
+    for request, worth, entry in zip(requests, large, settled):
+        tuner, space, sizes = request.tuner, request.space, request.sizes
+        if tuner.results.kind is None:
+            yield compile_only(request)
+            continue
+        report = Report(request, "kept", entry)
+        if entry is None:
+            seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
+            left -= worth
+            if (outcome := tuner.search(space, sizes, seconds)) is None:
+                report = Report(request, "compiled", notes=["its data does not fit in memory"])
+            else:
+                entry = tuner.entry(space, sizes, outcome, share if worth else BUDGETS["full"])
+                status = "tuned" if outcome.timed > 1 else "measured"
+                report = Report(request, status, entry, outcome.timed, outcome.dropped)
+                if trouble := tuner.results.save(space, entry, shared=True):
+                    report.status, report.notes = "missing", [trouble]
+        _compile(request, report)
+        yield report
+
+
+def _settled(request: Request, budget: float) -> Entry | None:
+    """The committed entry for just these sizes, unless a search of `budget` seconds might better it."""
+    tuner, space, sizes = request.tuner, request.space, request.sizes
+    exact = (e for e in tuner.usable(space, sizes, local=False) if e.sizes == size_list(space, sizes))
+    return next((entry for entry in exact if tuner.results.settles(entry, space, sizes, budget)), None)

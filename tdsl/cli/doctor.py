@@ -1,0 +1,62 @@
+"""`tdsl doctor`: what tdsl finds on this machine."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import subprocess
+from typing import Any
+
+import torch
+
+from tdsl.autotune.results import device_kind
+from tdsl.cli import output
+from tdsl.cli.output import Json, Result
+from tdsl.runtime import choose, settings
+from tdsl.runtime.cpu import find_compiler
+from tdsl.runtime.triton import triton_version
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _compiler() -> str | None:
+    if (command := find_compiler()) is None:
+        return None
+    said = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
+    return f"{' '.join(command)}: {said.partition(chr(10))[0]}"
+
+
+def doctor(as_json: Json = False) -> Result:
+    """Show versions, devices, the C compiler, and each setting with where it came from."""
+    now = settings.resolve()
+    versions = {"python": platform.python_version(), "triton": triton_version()}
+    versions |= {name: _version(name) for name in ("tdsl", "torch", "numpy", "sympy", "hypothesis")}
+    devices: list[dict[str, Any]] = []
+    for device in (torch.device("cpu"), *(torch.device("cuda", n) for n in range(torch.cuda.device_count()))):
+        backend = choose.backend_for_device("auto", device)
+        target = backend.target
+        devices.append(
+            {"device": device, "target": target.name, "units": target.units, "kind": device_kind(backend)}
+        )
+    values = {name: getattr(now, name) for name in now.sources} | {"disable": sorted(now.disable)}
+    found = {name: {"value": value, "source": now.sources[name]} for name, value in values.items()}
+    compiler = _compiler()
+    shown: list[Any] = [
+        ", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items())
+    ]
+    shown.append(f"C compiler: {compiler or 'none, so CPU calls run on NumPy. Install gcc or clang.'}")
+    shown += ["No GPU: Triton kernels can be compiled and interpreted, but not run."] * (len(devices) == 1)
+    shown += [
+        "",
+        output.table(["device", "target", "threads or SMs ", "tuned as"], (d.values() for d in devices)),
+    ]
+    shown += [
+        "",
+        output.table(["setting", "value", "from"], ((n, str(x), now.sources[n]) for n, x in values.items())),
+    ]
+    return Result({"versions": versions, "compiler": compiler, "devices": devices, "settings": found}, shown)

@@ -1,0 +1,104 @@
+"""What all commands share: options, printing as text or JSON, and exit statuses."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError, TraceError
+from tdsl.lang import pytree
+
+Function = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Or module:FUNCTION.")]
+Assignments = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Sizes and static arguments.")
+]
+DTypeOption = Annotated[
+    str | None, typer.Option("--dtype", help="For floating arguments; by default float32.")
+]
+BackendOption = Annotated[
+    str | None, typer.Option("--backend", help="auto, triton, cpu, interpret or numpy.")
+]
+TargetOption = Annotated[str | None, typer.Option("--target", help="cpu, cuda:90, hip:gfx942...")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+_BAD_USAGE = (ConfigError, DTypeError, ShapeError, TraceError)
+
+
+@dataclass
+class Result:
+    """What a command found: as data for --json, and as text and tables for people."""
+
+    data: dict[str, Any]
+    shown: Sequence[str | Table] = field(default_factory=list)
+    failed: bool = False
+
+
+def command(function: Callable[..., Result]) -> Callable[..., None]:
+    """Prints the function's result as its `as_json` argument asks, and exits with the right status."""
+
+    @functools.wraps(function)
+    def wrapped(**options: Any) -> None:
+        try:
+            # Whatever the user's own code prints must not spoil the JSON.
+            with redirect_stdout(sys.stderr) if options["as_json"] else nullcontext():
+                result = function(**options)
+        except (Error, OSError) as error:
+            print(f"{type(error).__name__}: {error}", file=sys.stderr)
+            if options["as_json"]:
+                print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+            raise typer.Exit(2 if isinstance(error, (*_BAD_USAGE, OSError)) else 1) from None
+        if options["as_json"]:
+            print(json.dumps(pytree.tree_map(_plain, result.data), indent=2))
+        else:
+            console = Console(width=None if sys.stdout.isatty() else 200)
+            for item in result.shown:
+                console.print(item) if isinstance(item, Table) else print(item)
+        raise typer.Exit(int(result.failed))
+
+    return wrapped
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, infinity or path."""
+    finite = isinstance(value, float) and math.isfinite(value)
+    return value if finite or isinstance(value, int | str) else str(value)
+
+
+def table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Table:
+    """A column whose name ends in a space is set flush right."""
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        made.add_column(name.strip(), justify="right" if name.endswith(" ") else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    return made
+
+
+def progress() -> Progress:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    return Progress(
+        *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
+    )
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def assigned(values: dict[Any, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())

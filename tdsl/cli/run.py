@@ -1,0 +1,213 @@
+"""`tdsl run` and `tdsl bench`: calling a function, and timing it and its kernels."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import statistics
+import time
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import typer
+
+from tdsl.autotune import timing
+from tdsl.autotune.model import moved_bytes
+from tdsl.autotune.trial import Trial
+from tdsl.autotune.tuner import Tuner
+from tdsl.cli import output
+from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, Json, Result, duration
+from tdsl.cli.subject import Subject
+from tdsl.codegen.geometry import contraction
+from tdsl.function import arrays
+from tdsl.ir.dtypes import Spec
+from tdsl.ir.errors import ConfigError, NumericsError
+from tdsl.ir.sizes import evaluate
+from tdsl.lang import pytree
+from tdsl.lang.dims import Dim
+from tdsl.runtime import choose
+from tdsl.runtime.built import Built
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise ConfigError(f"{path} is not an .npz file of plain arrays: {error}") from None
+
+
+def _arguments(subject: Subject, given: dict[str, np.ndarray]) -> inspect.BoundArguments:
+    """Arrays that are given also tell the sizes for those that are not."""
+    values, templates = dict(subject.only()), subject.signature.templates
+    for name, array in given.items():
+        if isinstance(spec := templates.get(name), Spec):
+            axes = zip(reversed(spec.sizes), reversed(array.shape))
+            values |= {str(size): n for size, n in axes if isinstance(size, Dim) and str(size) not in values}
+            lead = array.shape[: array.ndim - len(spec.sizes) + 1] if ... in spec.sizes else ()
+            values |= {f"batch{axis}": size for axis, size in enumerate(lead)}
+        elif name in templates and spec is None:
+            values[name] = array
+    bound = subject.arguments(values)
+    paths = [p for name, tree in bound.arguments.items() for p in pytree.paths(pytree.flatten(tree)[1], name)]
+    if unknown := sorted(given.keys() - {*paths}):
+        raise ConfigError(
+            f"the inputs hold {unknown[0]}, which is no argument", f"They are {', '.join(paths)}."
+        )
+    return subject.with_data(bound, given)
+
+
+def _caller(subject: Subject, bound: inspect.BoundArguments) -> Callable[[], tuple[Any, float]]:
+    """Makes one call, on copies of what it donates, and gives its result and its seconds."""
+
+    def finished() -> float:
+        if subject.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def call() -> tuple[Any, float]:
+        fresh = subject.signature.python.bind(*bound.args, **bound.kwargs)
+        for name in subject.function.donated & fresh.arguments.keys():
+            copy = lambda x: x.clone() if isinstance(x, torch.Tensor) else x  # noqa: E731
+            fresh.arguments[name] = pytree.tree_map(copy, fresh.arguments[name])
+        args, kwargs, start = fresh.args, fresh.kwargs, finished()
+        with torch.no_grad():
+            result = subject.function(*args, **kwargs)
+        return result, finished() - start
+
+    return call
+
+
+def _median_seconds(call: Callable[[], tuple[Any, float]]) -> float:
+    seconds = [call()[1]]
+    while sum(seconds) < 0.2 and len(seconds) < 100:
+        seconds.append(call()[1])
+    return statistics.median(seconds)
+
+
+def _summary(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, torch.Tensor):
+        return {"name": name, "dtype": type(value).__name__, "shape": [], "mean": value}
+    row = {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
+    numbers = arrays.to_numpy(value).astype(np.float64)
+    with np.errstate(all="ignore"):
+        return row | {key: float(getattr(numbers, key)()) for key in ("min", "mean", "max") if numbers.size}
+
+
+def run(
+    function: Function,
+    assignments: Assignments = None,
+    inputs: Annotated[Path | None, typer.Option(help="An .npz file with an array for each argument.")] = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Json = False,
+) -> Result:
+    """Call a function. Print its results' summary, its error against the reference, and its time."""
+    from tdsl.testing import verify
+
+    subject = Subject(function, assignments, dtype, backend)
+    bound = _arguments(subject, _read_arrays(inputs) if inputs else {})
+    call = _caller(subject, bound)
+    result, first = call()
+    leaves, structure = pytree.flatten(result)
+    rows = list(map(_summary, pytree.paths(structure, "result"), leaves))
+    data = {"function": subject.function.__name__, "results": rows, "first_call_seconds": first}
+    data["seconds"] = seconds = _median_seconds(call)
+    try:
+        report = verify(subject.function, *bound.args, **bound.kwargs)
+        data |= {"max_error": report.max_error, "tolerance_used": report.tolerance_used}
+        verdict = f"error against the reference: {report.max_error:.3g}, {report.tolerance_used:.0%} of the tolerance"
+    except NumericsError as error:
+        data["failure"] = verdict = f"NumericsError: {error}"
+    cells = (
+        (
+            row["name"],
+            f"{row['dtype']}{row['shape']}",
+            *(_number(row.get(key)) for key in ("min", "mean", "max")),
+        )
+        for row in rows
+    )
+    timed = f"time: {duration(seconds)} a call; the first took {duration(first)}"
+    return Result(
+        data, [output.table(["", "type", "min ", "mean ", "max "], cells), verdict, timed], "failure" in data
+    )
+
+
+def _number(value: Any) -> Any:
+    return f"{value:.4g}" if isinstance(value, float) else value
+
+
+def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
+    """A kernel's time, beside those of a copy of as many bytes and of torch's best matmul."""
+    space, device = built.space, tuner.backend.device
+    moved = sum(moved_bytes(launch, sizes) for launch in built.schedule.launches)
+    source, copy = torch.zeros(2, max(moved // 8, 1), dtype=torch.float32, device=device)
+    works = {"kernel": Trial(space, sizes, tuner.backend).runner(built), "copy": lambda: copy.copy_(source)}
+    side, node = 4096 if device.type == "cuda" else 768, contraction(space.kernel)
+    if node is not None and node.dtype.is_float:
+        square = torch.ones(
+            side, side, dtype=(node.args[0] if side == 4096 else node).dtype.torch, device=device
+        )
+        works["matmul"] = lambda: square @ square
+    times = timing.race(works, timing.stopwatch(tuner.backend), "kernel")
+    row = {
+        "name": space.kernel.name,
+        "config": dict(built.config),
+        "seconds": times["kernel"],
+        "bytes": moved,
+    }
+    row["share_of_copy"] = times["copy"] / times["kernel"]
+    if "matmul" in times:
+        row["flops"] = flops = 2 * math.prod(evaluate(extent, sizes) for extent in space.geometry.extents)
+        row["share_of_matmul"] = flops / times["kernel"] / (2 * side**3 / times["matmul"])
+    return row
+
+
+def bench(
+    function: Function,
+    assignments: Assignments = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Json = False,
+) -> Result:
+    """Time each kernel against the machine's limits: a copy of as many bytes, and a large matmul."""
+    subject = Subject(function, assignments, dtype, backend)
+    jitted = subject.function
+    if jitted.settings.backend in ("interpret", "numpy"):
+        raise ConfigError(
+            f"the {jitted.settings.backend} back end has no kernels to time", "Use cpu or triton."
+        )
+    bound = _arguments(subject, {})
+    call = _caller(subject, bound)
+    call()
+    invocation = jitted.prepare(bound.args, bound.kwargs)
+    tuner = Tuner(
+        choose.backend_for_device(jitted.settings.backend, subject.device), jitted.settings, jitted.counts
+    )
+    spaces = jitted.program(invocation.traced).spaces(invocation.sizes, tuner.backend.target)
+    rows = [
+        _against_limits(built, invocation.sizes, tuner) for built in tuner.prepare(spaces, invocation.sizes)
+    ]
+    seconds = _median_seconds(call)
+    cells = [
+        (
+            *(row["name"], duration(row["seconds"]), f"{row['bytes'] / row['seconds'] / 1e9:.1f}"),
+            f"{row['share_of_copy']:.0%}",
+            f"{row['flops'] / row['seconds'] / 1e9:.0f}" if "flops" in row else "",
+            f"{row['share_of_matmul']:.0%}" if "flops" in row else "",
+            output.assigned(row["config"]),
+        )
+        for row in rows
+    ]
+    columns = ["kernel", "time ", "GB/s ", "of a copy ", "GFLOP/s ", "of a matmul ", "config"]
+    data = {
+        "function": jitted.__name__,
+        "target": tuner.backend.target.name,
+        "seconds": seconds,
+        "kernels": rows,
+    }
+    return Result(data, [output.table(columns, cells), f"the whole call: {duration(seconds)}"])

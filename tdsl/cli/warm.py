@@ -1,0 +1,210 @@
+"""`tdsl warm`: finding the kernels that some calls will need, and having them tuned and compiled."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from unittest import mock
+
+import torch
+import typer
+
+from tdsl.autotune import warm as warming
+from tdsl.autotune.tuner import Request, Tuner, recording
+from tdsl.cli import output
+from tdsl.cli.output import BackendOption, DTypeOption, Json, Result, TargetOption, duration
+from tdsl.cli.subject import Subject, Values
+from tdsl.codegen.configs import bucket
+from tdsl.ir.dtypes import Spec
+from tdsl.ir.errors import CheckError, ConfigError, ShapeError
+from tdsl.lang import pytree
+from tdsl.runtime import choose, settings
+
+
+def _shard(text: str | None) -> tuple[int, int]:
+    """Shards may be numbered from 0 or from 1. Under torchrun each rank is one."""
+    if text is None and "TORCHELASTIC_RUN_ID" not in os.environ and "LOCAL_RANK" not in os.environ:
+        return 0, 1
+    text = text or f"{os.environ.get('RANK', 0)}/{os.environ.get('WORLD_SIZE', 1)}"
+    match = re.fullmatch(r"(\d{1,9})/([1-9]\d{0,8})", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise ConfigError(f"--shard cannot be {text!r}", "Write I/N for the I-th of N, such as 1/4.")
+    return int(match[1]) % int(match[2]), int(match[2])
+
+
+def _as_number(leaf: Any) -> Any:
+    scalar = isinstance(leaf, Spec) and leaf.dtype and not leaf.sizes
+    return {"float": 0.0, "int": 0, "bool": False}[leaf.dtype.kind] if scalar else leaf
+
+
+def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Iterator[Request]:
+    function, bound = subject.function, subject.arguments(values)
+    given = bound.args, bound.kwargs
+    # A scalar may come as a 0-d tensor or as a number, and each has its own kernels.
+    for args, kwargs in (given, pytree.tree_map(_as_number, given)):
+        invocation = function.prepare(args, kwargs)
+        traced, sizes = invocation.traced, invocation.sizes
+        programs = [function.program(traced)]
+        inputs = [invocation.values[i] for i in traced.positions] + [c.value for c in traced.captures]
+        marked = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+        floats = [
+            n for n, node in enumerate(traced.graph.inputs[: len(traced.positions)]) if node.dtype.is_float
+        ]
+        wanted = marked or [n for n in floats if not traced.graph.inputs[n]["by_value"]]
+        if grad and wanted:
+            programs += function.differentiable(traced, tuple(wanted)).programs
+        for space in (space for program in programs for space in program.spaces(sizes, tuner.backend.target)):
+            yield Request(tuner, space, {symbol: sizes[symbol] for symbol in space.kernel.symbols})
+
+
+def _same_buckets(values: Values, names: Sequence[str]) -> Iterator[Values]:
+    """`values`, and then others to try if the function refuses those."""
+    yield values
+    for name in (name for name in names if name in values):
+        top = bucket(values[name])
+        sizes = range(top, top // 2, -1)
+        yield from ({**values, name: size} for size in (*sizes[:64], *sizes[64:][-1:]))
+
+
+def _for_function(subject: Subject, target: str | None, grad: bool) -> tuple[list[Request], list[str]]:
+    """The kernels, and a note for each combination that the function does not take."""
+    function, name = subject.function, subject.function.settings.backend
+    if name in ("interpret", "numpy"):
+        raise ConfigError(f"the {name} back end compiles nothing, so there is nothing to warm")
+    backend = (
+        choose.backend_for_device(name, subject.device)
+        if target is None
+        else choose.backend_for_target(target)
+    )
+    tuner = Tuner(backend, function.settings, function.counts)
+    requests: list[Request] = []
+    refusals = {}
+    combinations = subject.combinations()
+    for values in combinations:
+        errors = []
+        for tried in _same_buckets(values, subject.size_names if len(combinations) > 1 else ()):
+            try:
+                requests += list(_for_call(subject, tried, tuner, grad))
+                break
+            except (ShapeError, CheckError) as error:
+                errors.append(error)
+        else:
+            refusals[output.assigned(dict(values))] = errors[0]
+    if len(refusals) == len(combinations):
+        raise next(iter(refusals.values()))
+    return requests, [f"skipped {sizes}: {str(error).splitlines()[0]}" for sizes, error in refusals.items()]
+
+
+@contextmanager
+def _as_main(script: Path, arguments: Sequence[str], backend: str | None) -> Iterator[None]:
+    environment = {"TDSL_BACKEND": settings.parse("backend", backend)} if backend else {}
+    with mock.patch.object(sys, "argv", [str(script), *arguments]), mock.patch.dict(os.environ, environment):
+        sys.path.insert(0, str(script.absolute().parent))
+        yield
+
+
+def _for_script(script: Path, arguments: Sequence[str], backend: str | None) -> list[Request]:
+    if not script.is_file():
+        raise ConfigError(f"there is no file {script}")
+    with _as_main(script, arguments, backend), recording() as requests:
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                raise CheckError(f"{script} failed ({stop.code}), so nothing was warmed") from None
+    return requests
+
+
+def _row(report: warming.Report) -> dict[str, Any]:
+    request, entry = report.request, report.entry
+    row: dict[str, Any] = {
+        "kernel": request.space.kernel.name,
+        "status": report.status,
+        "timed": report.timed,
+    }
+    row["sizes"] = {str(symbol): size for symbol, size in request.sizes.items()}
+    if entry is not None:
+        row |= {"config": dict(entry.config), "gain": entry.untuned_microseconds / entry.microseconds}
+        row |= {"seconds": entry.microseconds / 1e6, "untuned_seconds": entry.untuned_microseconds / 1e6}
+    dropped = [{"config": dict(one.config), "reason": one.reason} for one in report.dropped]
+    return row | {"dropped": dropped, "notes": report.notes}
+
+
+def _result(rows: list[dict[str, Any]], notes: list[str], stopped: bool) -> Result:
+    cells = [
+        (
+            *(row["kernel"], output.assigned(row["sizes"]), row["status"], row["timed"] or ""),
+            *(duration(row[key]) if key in row else "" for key in ("untuned_seconds", "seconds")),
+            f"{row['gain']:.2f}×" if "gain" in row else "",
+            output.assigned(row.get("config", {})),
+        )
+        for row in rows
+    ]
+    lines = list(notes)
+    for row in rows:
+        label = f"{row['kernel']} {output.assigned(row['sizes'])}".rstrip()
+        lines += (f"{label}: {note}" for note in row["notes"])
+        lines += (f"{label}: dropped {output.assigned(x['config'])}: {x['reason']}" for x in row["dropped"])
+    gaps = sum(row["status"] == "missing" for row in rows)
+    gains = [math.log(row["gain"]) for row in rows if row["status"] == "tuned"]
+    gained = f"; the searches gained {math.exp(sum(gains) / len(gains)):.2f}× on average" if gains else ""
+    lines.append(f"{len(rows)} kernels and sizes, {gaps} missing{gained}")
+    lines += ["Stopped. What was measured is kept: run the same command to go on."] * stopped
+    columns = ["kernel", "sizes", "status", "tried ", "untuned ", "tuned ", "gain ", "config"]
+    data = {"kernels": rows, "gaps": gaps, "notes": notes, "stopped": stopped}
+    return Result(data, [output.table(columns, cells), *lines], bool(gaps) or stopped)
+
+
+def warm(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="FILE.py:FUNCTION [NAME=VALUES]...", help="With --script, its arguments, after --."
+        ),
+    ] = None,
+    script: Annotated[Path | None, typer.Option(help="Warm every call that this script makes.")] = None,
+    budget: Annotated[float | None, typer.Option(min=0, help="Seconds for the whole run's searches.")] = None,
+    grad: Annotated[bool, typer.Option("--grad", help="Also what torch's autograd will need.")] = False,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do only this share of the work.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Change nothing; exit with 1 on a gap.")] = False,
+    target: TargetOption = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Json = False,
+) -> Result:
+    """Tune and compile ahead of time, so that tune="frozen" serves these sizes' power-of-two buckets."""
+    index, count = _shard(shard)
+    if budget is not None and math.isnan(budget):
+        raise ConfigError("--budget must be a number of seconds")
+    if "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    notes: list[str] = []
+    if script is not None:
+        if target or dtype or grad:
+            raise ConfigError("--target, --dtype and --grad do not go with --script, whose own calls decide")
+        found = _for_script(script, words or (), backend)
+    elif words:
+        found, notes = _for_function(Subject(words[0], words[1:], dtype, backend), target, grad)
+    else:
+        raise ConfigError("warm needs FILE.py:FUNCTION and its sizes, or --script FILE.py")
+    requests = warming.distinct(found)
+    mine = requests[index::count]
+    reports = map(warming.check, mine) if check else warming.warm(mine, budget)
+    rows: list[dict[str, Any]] = []
+    try:
+        with output.progress() as bar:
+            rows.extend(map(_row, bar.track(reports, len(mine), description="Warming")))
+        # Ranks of a script need not all make the same calls, so another's share may not hold these.
+        for position, request in enumerate(requests if script and not check else ()):
+            if position % count != index:
+                warming.compile_only(request)
+    except KeyboardInterrupt:
+        return _result(rows, notes, stopped=True)
+    return _result(rows, notes, stopped=False)

@@ -63,7 +63,7 @@ def test_every_back_end_draws_the_same(backend, device):
 
 
 def test_draws_are_fused_into_their_consumer():
-    function = tdsl.jit(lambda x, key: nn.dropout(x + random.normal(key, x.shape), key=key))
+    function = tdsl.jit(lambda x, key: nn.dropout(x + random.normal(key, x.shape, x.dtype), key=key))
     plan = function.lower(tdsl.float16[512, 512], tdsl.int64[2], target="cuda:90")
     assert len(plan.kernels) == 1 and plan.bytes_moved <= 2 * 2 * 512 * 512 + 16
 

@@ -136,13 +136,6 @@ def scan(
     return _several("scan", (*init, *xs, *consts), body=body, **params)
 
 
-def with_history(node: Node) -> Node:
-    """The scan that also stacks each carry as the steps received it, last, for its gradient."""
-    body = node["body"]
-    outputs = (*body.outputs, *body.inputs[: node["carries"]])
-    return replace(node, params={**node.params, "body": replace(body, outputs=outputs)})
-
-
 def scan_parts(node: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
     """One item per argument of a scan, split into those of its carries, its xs and its consts."""
     first, second = node["carries"], node["carries"] + node["xs"]
@@ -222,8 +215,13 @@ def barrier(x: Node) -> Node:
     return Node("barrier", (x,), x.shape, x.dtype)
 
 
-@prims.meaning("mark", "stop_gradient", "barrier")
-def _identity(node: Node, x: np.ndarray) -> np.ndarray:
+def saved(x: Node, copy: Node) -> Node:
+    """`x`, whose value is read from an equal `copy`. Its gradient is that of `x`."""
+    return Node("saved", (x, copy), x.shape, x.dtype)
+
+
+@prims.meaning("mark", "stop_gradient", "barrier", "saved")
+def _identity(node: Node, x: np.ndarray, *copy: np.ndarray) -> np.ndarray:
     return x
 
 

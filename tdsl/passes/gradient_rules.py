@@ -29,6 +29,7 @@ from tdsl.ir.formulas import (
     zeros_like,
 )
 from tdsl.ir.graph import Node
+from tdsl.passes.loops import with_history
 
 Cotangents = Sequence[Node | None]
 #: The rule of a primitive with several results takes a `gradients.Request` in place of the cotangent.
@@ -104,7 +105,7 @@ def _flat(node: Node, g: Node) -> Cotangents:
     return []
 
 
-@rule("mark", "barrier", "convert", "astype")
+@rule("mark", "saved", "barrier", "convert", "astype")
 def _identity(node: Node, g: Node) -> Cotangents:
     return [prims.convert(g, node.args[0].dtype)]
 
@@ -337,9 +338,7 @@ def _cumulate(node: Node, g: Node) -> Cotangents:
     order = [axis, *other_axes(x.ndim, [axis])]
     xs = [prims.permute(g, order), prims.permute(x, order)]
     loop = control.scan(step, [prims.const(0, xs[0].shape[1:], x.dtype)], xs, x.shape[axis], reverse=True)
-    return [
-        scaled(unpermute(control.pick(control.with_history(loop), 1), order), shift(node, axis, 1, fill=1))
-    ]
+    return [scaled(unpermute(control.pick(with_history(loop), 1), order), shift(node, axis, 1, fill=1))]
 
 
 @rule("contract")

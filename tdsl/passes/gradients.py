@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tdsl.ir import control, windows
@@ -11,7 +11,7 @@ from tdsl.ir.formulas import constant_of, op, zeros_like
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
 from tdsl.passes.gradient_rules import RULES, Cotangents, rule
-from tdsl.passes.loops import prune_loops
+from tdsl.passes.loops import prune_loops, with_history
 from tdsl.passes.splice import splice
 
 _MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", "convolve", "first_max")
@@ -41,7 +41,7 @@ def _expanded(graph: Graph) -> Graph:
     def expand(node: Node) -> control.Traced:
         node = control.map_subgraphs(node, _expanded)
         if node.op != "gradient":
-            return [control.with_history(node) if node.op == "scan" else node], []
+            return [with_history(node) if node.op == "scan" else node], []
         count, effects = node["outputs"], list[Node]()
         variables = node.args[2 * count :]
         found = pull_back(node.args[:count], node.args[count : 2 * count], variables, effects)
@@ -52,8 +52,8 @@ def _expanded(graph: Graph) -> Graph:
 
 def _without_markers(graph: Graph) -> Graph:
     def lower(node: Node) -> control.Traced:
-        if node.op in ("mark", "stop_gradient"):
-            return node.args, []
+        if node.op in ("mark", "stop_gradient", "saved"):
+            return node.args[-1:], []
         if node.op == "custom_vjp":
             return node.args[: node["outputs"]], []
         if node.op == "checkpoint":
@@ -113,14 +113,22 @@ def _sum(total: Node | None, term: Node) -> Node:
 
 
 def _pull_back_through(
-    graph: Graph, args: Sequence[Node], cotangents: dict[int, Node], wanted: Sequence[bool]
+    graph: Graph,
+    args: Sequence[Node],
+    cotangents: dict[int, Node],
+    wanted: Sequence[bool],
+    known: Mapping[Node, Node] | None = None,
 ) -> tuple[list[Node | None], list[Node]]:
-    """Computes `graph` again on `args`; gives the cotangents of those wanted, and the effects."""
+    """Computes `graph` on `args` again, but for `known` values; gives the wanted cotangents, and effects."""
     marked = [control.mark(arg) if want else arg for arg, want in zip(args, wanted)]
-    outputs, effects = control.inline(graph, marked)
-    effects = [effect for effect in effects if effect.op == "bind_size"]  # the rest were checked already
+    done = graph.apply(
+        marked, lambda old, new: control.saved(new, known[old]) if known and old in known else new
+    )
+    effects = [done[node] for node in graph.effects if node.op == "bind_size"]  # the rest were checked before
     variables = [x for x, want in zip(marked, wanted) if want]
-    found = iter(pull_back([outputs[i] for i in cotangents], [*cotangents.values()], variables, effects))
+    found = iter(
+        pull_back([done[graph.outputs[i]] for i in cotangents], [*cotangents.values()], variables, effects)
+    )
     return [next(found) if want else None for want in wanted], effects
 
 
@@ -165,7 +173,7 @@ def _cond(node: Node, request: Request) -> Cotangents:
 
 @rule("scan")
 def _scan(node: Node, request: Request) -> Cotangents:
-    """A scan the other way, whose step computes the original one again from the stacked carries.
+    """A scan the other way, whose step computes the original one again from its history.
 
     It carries the cotangents of the carries, and the running totals of those of the consts.
     """
@@ -181,12 +189,14 @@ def _scan(node: Node, request: Request) -> Cotangents:
         [index for index in part if wanted[index]] for part in control.scan_parts(node, range(len(wanted)))
     )
     seeded = [index for index in request.cotangents if index >= count]
+    products = {y: index for index, y in enumerate(body.outputs) if index >= count and y.op == "contract"}
     history = [control.pick(node, len(body.outputs) - count + index) for index in range(count)]
 
     def step(carries: list[Node], slices: list[Node]) -> control.Traced:
-        primals, seeds = slices[: count + len(xs)], slices[count + len(xs) :]
+        primals, rest = slices[: count + len(xs)], slices[count + len(xs) :]
+        seeds, known = rest[: len(seeded)], dict(zip(products, rest[len(seeded) :]))
         cotangents = dict(zip([*by_carry, *seeded], [*carries[: len(by_carry)], *seeds]))
-        found, effects = _pull_back_through(body, [*primals, *consts], cotangents, wanted)
+        found, effects = _pull_back_through(body, [*primals, *consts], cotangents, wanted, known)
         dense = [g or zeros_like(x) for g, x in zip(found, body.inputs)]
         totals = [_sum(total, dense[index]) for total, index in zip(carries[len(by_carry) :], by_const)]
         return [*(dense[i] for i in by_carry), *totals, *(dense[i] for i in by_slice)], effects
@@ -194,7 +204,8 @@ def _scan(node: Node, request: Request) -> Cotangents:
     start = [request.cotangents.get(index) or zeros_like(init[index]) for index in by_carry]
     start += [zeros_like(node.args[index]) for index in by_const]
     sequences = [*history, *xs, *(request.cotangents[index] for index in seeded)]
-    backward = control.with_history(control.scan(step, start, sequences, node["length"], not node["reverse"]))
+    sequences += [control.pick(node, index) for index in products.values()]
+    backward = with_history(control.scan(step, start, sequences, node["length"], not node["reverse"]))
     request.effects.extend(control.effects_of(backward))
     order = [*by_carry, *by_const, *by_slice]
     results = {index: control.pick(backward, place) for place, index in enumerate(order)}

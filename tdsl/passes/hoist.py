@@ -11,22 +11,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from tdsl.ir import control, sizes
+from tdsl.ir import control
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import constant_of, other_axes, positions
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
-from tdsl.ir.sizes import Size
-from tdsl.passes.loops import prune_loops
+from tdsl.passes.loops import prune_loops, worth_stacking
 from tdsl.passes.splice import splice
 
 _HEAVY = frozenset({"contract", "reduce", "cumulate", "gather"})
 _BATCHABLE = frozenset({*ELEMENTWISE, *prims.VIEWS, *_HEAVY, "convert", "astype", "bitcast", "require"})
-#: A value is stored for every step only if it is at most this many times the largest that the loop
-#: stores anyway: people also write loops in order to save memory.
-_GROWTH = 8
-_TYPICAL_SIZE = 128
 
 
 def hoist_loops(graph: Graph) -> Graph:
@@ -41,10 +36,6 @@ def _hoisted(graph: Graph) -> Graph:
     return splice(graph, hoist)
 
 
-def _typical(size: Size) -> int:
-    return sizes.evaluate(size, dict.fromkeys(sizes.symbols(size), _TYPICAL_SIZE))
-
-
 def _move_first(x: Node, place: int) -> Node:
     return prims.permute(x, [*range(1, place + 1), 0, *range(place + 1, x.ndim)])
 
@@ -55,8 +46,7 @@ class _Loop:
         self.body: Graph = node["body"]
         self.init, self.xs, self.consts = control.scan_parts(node, node.args)
         self.carries, slices, consts = control.scan_parts(node, self.body.inputs)
-        stored = (_typical(value.size) for value in (*slices, *self.body.outputs[self.count :]))
-        self.limit = _GROWTH * max(stored, default=0)
+        self.small = worth_stacking((*slices, *self.body.outputs[self.count :]))
         self.uses = Counter((*self.body.outputs, *(arg for value in self.body.nodes for arg in value.args)))
         #: Outside the loop: the values that are the same at each step, and others for all steps at once.
         self.fixed, self.stacks = dict(zip(consts, self.consts)), dict(zip(slices, self.xs))
@@ -69,9 +59,6 @@ class _Loop:
 
     def outside(self, value: Node) -> bool:
         return value in self.fixed or value in self.stacks
-
-    def small(self, value: Node) -> bool:
-        return _typical(value.size) <= self.limit
 
     def movable(self, value: Node) -> bool:
         return value.op in prims.VIEWS or (value.op in _BATCHABLE and self.small(value))

@@ -1,17 +1,49 @@
-"""Removes from each `scan` the carries, ys, xs and consts that nothing needs."""
+"""What a `scan` stores: the history that its gradient needs, and nothing that no one reads."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tdsl.ir import control
+from tdsl.ir import control, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.location import at
 
+#: A value is stored for every step only if it is at most this many times the largest that the loop
+#: stores anyway: people also write loops in order to save memory.
+_GROWTH = 8
+_TYPICAL_SIZE = 128
+
+
+def worth_stacking(stacked: Iterable[Node]) -> Callable[[Node], bool]:
+    """Whether a value of a step is small enough to store for every step, beside those `stacked`.
+
+    One whose size is known only at run time never is: it may differ from step to step.
+    """
+
+    def typical(value: Node) -> int:
+        return sizes.evaluate(value.size, dict.fromkeys(sizes.symbols(value.size), _TYPICAL_SIZE))
+
+    limit = _GROWTH * max(map(typical, stacked), default=0)
+    return lambda value: not control.is_runtime(*value.shape) and typical(value) <= limit
+
+
+def with_history(loop: Node) -> Node:
+    """The scan that also stacks, for its gradient, its contractions, then the carries that each step got."""
+    body = loop["body"]
+    carries = body.inputs[: loop["carries"]]
+    small, recurrent = worth_stacking(carries), control.between(carries, body.outputs)
+    products = [
+        value for value in body.nodes if value.op == "contract" and value in recurrent and small(value)
+    ]
+    body = replace(body, outputs=(*body.outputs, *products, *carries))
+    return replace(loop, params={**loop.params, "body": body})
+
 
 def prune_loops(graph: Graph) -> Graph:
+    """Removes from each scan the carries, ys, xs and consts that nothing needs."""
     if not control.contains(graph, "scan"):
         return graph
     # Backwards, since an argument that one loop drops may be the last use of another's result.

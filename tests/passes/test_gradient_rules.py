@@ -30,7 +30,10 @@ CASES = {
     **FLOAT_OPS,
     "abs of both signs": (tdsl.abs, X),
     "copysign of both signs": (tdsl.copysign, X, Y),
-    "constant powers": (lambda x: [primitive(prims.elementwise, "pow")(x, tdsl.full_like(x, p)) for p in (0, 2, 3)], ZEROS),
+    "constant powers": (
+        lambda x: [primitive(prims.elementwise, "pow")(x, tdsl.full_like(x, p)) for p in (0, 2, 3)],
+        ZEROS,
+    ),
     "constant factors": (lambda x: [x * 3, x / 4, 2 / x, 2.0**x], UNIT),
     "where": (lambda x, y: tdsl.where(x > y, x * y, y), X, Y),
     "convert": (lambda x: x.astype(tdsl.float64) * tdsl.arange(4), X),
@@ -46,7 +49,11 @@ CASES = {
     "gather": (lambda x, i: [x[i], x[:, i], x[i, i], x[i[0]], x[i[:, None], i[None]]], X, ROWS),
     "gather in each row": (lambda x, i: [x[i, tdsl.arange(4)], x[tdsl.arange(3), i[:3]]], X, ROWS),
     "gather of a diagonal": (lambda x: [x[tdsl.arange(3), tdsl.arange(3)], x[tdsl.arange(2)]], X),
-    "take along an axis": (lambda x, i: tdsl.take_along_axis(x, i, axis=1), randn(2, 3, 2), ROWS.reshape(2, 1, 2)),
+    "take along an axis": (
+        lambda x, i: tdsl.take_along_axis(x, i, axis=1),
+        randn(2, 3, 2),
+        ROWS.reshape(2, 1, 2),
+    ),
     "scatter add": (lambda x, y, i: x.at[:, i].add(y), X, Y, ROWS),
     "scatter set": (lambda x, y: x.at[1:, ::2].set(y[:2, :2]), X, Y),
     "scatter set of repeats": (lambda x, y, i: x.at[:, i].set(y), X, Y, ROWS),
@@ -56,12 +63,16 @@ CASES = {
     "cumulative sum": (lambda x: [x.cumsum(0), x.cumsum(1)], X),
     "cumulative prod with zeros": (lambda x: [tdsl.cumulative_prod(x, axis=a) for a in (0, 1)], ZEROS),
     "contract": (lambda x, y: [x @ y.T, x[0] @ y[0], x @ y[0]], X, Y),
-    "contract of many axes": (primitive(prims.contract, batch=1, inner=2), randn(2, 3, 1, 2, 4), randn(2, 2, 4, 5, 3)),
+    "contract of many axes": (
+        primitive(prims.contract, batch=1, inner=2),
+        randn(2, 3, 1, 2, 4),
+        randn(2, 2, 4, 5, 3),
+    ),
     "convolve": (lambda x, w: tdsl.nn.conv1d(x, w, None, 2, 1, 2, 2) / 4, randn(2, 4, 7), randn(6, 2, 3)),
     "first max": (lambda x: tdsl.nn.max_pool2d(x[None], 2, 1, 1), X),
-}  # fmt: skip
+}
 # Their gradients are not those of differences, or they hold subgraphs: see the tests of the language.
-ELSEWHERE = {"stop_gradient", "mark", *control.SEVERAL_RESULTS, "pick"}
+ELSEWHERE = {"stop_gradient", "mark", "saved", *control.SEVERAL_RESULTS, "pick"}
 
 
 def test_every_primitive_has_a_rule():

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdsl
+from tdsl.passes import pipeline
 from tdsl.passes.control import lower_control
 from tdsl.passes.hoist import hoist_loops
 
@@ -41,6 +42,12 @@ def test_only_the_recurrence_stays_in_a_loop_and_in_its_gradient():
         assert (loop["carries"], count(loop, "contract"), loop["body"].effects) == (1, 1, ())
         assert not any(count(loop, op) for op in ("gather", "scatter", "reduce"))
     assert_trees_close(lowered(function, *MODEL), tdsl.jit(function).reference(*MODEL))
+
+
+def test_the_gradient_of_a_loop_repeats_no_contraction():
+    graph = pipeline.optimise(tdsl.jit(tdsl.value_and_grad(language_model)).trace(*MODEL))
+    bodies = [graph, *(node["body"] for node in graph.nodes if node.op == "scan")]
+    assert sum(node.op == "contract" for body in bodies for node in body.nodes) == 3 * 3
 
 
 def test_a_hoisted_check_still_fails():

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tdsl.autotune.tuner import Tuner
@@ -56,6 +57,8 @@ class Plan:
     tuner: Tuner
     sizes: Mapping[Sym, int]
     assumed: tuple[Sym, ...]  # sizes that were not given, and have a nominal value
+    #: Gives a plan's text as a module. It knows the function's arguments and results, which a graph does not.
+    exporter: Callable[[Plan], str] | None = None
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -104,9 +107,8 @@ class Plan:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a module that needs only torch and triton, with one function named like the jitted one."""
-        from tdsl.export import export
-
-        export(self, path)
+        assert self.exporter is not None
+        Path(path).write_text(self.exporter(self), encoding="utf-8")
 
     def summary(self) -> Iterator[str]:
         given = [f"{s} = {n}{' (assumed)' * (s in self.assumed)}" for s, n in self.sizes.items()]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import operator
 import os
 import sys
 import threading
@@ -35,18 +34,18 @@ if TYPE_CHECKING:
     from tdsl.compiler import Plan, Program
 
 _SETTINGS = ("backend", "tune", "tuning_cache", "disable")
-#: How many sets of sizes a function remembers. Forgetting one costs a lookup, not a compilation.
-_REMEMBERED_CALLS = 4096
 _WARN_AT_TRACE = 4
 
 #: How `torch.compile`, which can only pass constants about, names a function.
 by_serial: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 _lock = threading.RLock()
+# Looked up once, since a whole call takes a few microseconds.
 _is_compiling = torch.compiler.is_compiling
 _grad_enabled = torch.is_grad_enabled
 _any_autocast = torch._C._is_any_autocast_enabled
 _running_trace = trace.active.get
+_scan = calls.scan
 
 
 def _unlock() -> None:
@@ -92,8 +91,7 @@ class Function:
         self.serial = str(next(_serials))
         by_serial[self.serial] = self
         self._traces: dict[Hashable, Traced] = {}
-        #: By the key of `calls.scan`: what picks the static values, and the call for each set of those.
-        self._calls: dict[Hashable, tuple[Callable[[list[Any]], Hashable], dict[Hashable, calls.Call]]] = {}
+        self._sites: dict[Hashable, calls.Site] = {}
 
     def _parameters(self, chosen: Any) -> frozenset[str]:
         names = list(self.signature.python.parameters)
@@ -128,30 +126,27 @@ class Function:
             return self.signature.inline(self.function, args, kwargs)
         if kwargs or self.signature.defaults:
             args, kwargs = self.signature.normalise(args, kwargs)
-        key: list[Any] = [_grad_enabled(), _any_autocast() and _autocast_dtypes()]
+        key: list[Any] = [len(args), _grad_enabled(), _any_autocast() and _autocast_dtypes()]
         values: list[Any] = []
+        details: list[Any] = []
         try:
-            calls.scan((*args, kwargs) if kwargs else args, key, values)
-            static, table = self._calls[(len(args), *key)]
-            call = table[static(values)]
+            _scan((*args, kwargs) if kwargs else args, key, values, details)
+            site = self._sites[tuple(key)]
+            call = site.calls.get(site.pick(details))
         except (KeyError, TypeError, RuntimeError):  # new, or bad: the slow way finds which
-            call = None
-        if call is None or (call.captured and call.is_stale()):
-            call = self._remember(args, kwargs, key, values)
-        return call.run(values)
-
-    def _remember(self, args: Any, kwargs: Any, key: list[Any], values: list[Any]) -> calls.Call:
-        invocation = self.prepare(args, kwargs)
-        call = calls.Call(self, invocation)
-        chosen = [i for i, kind in enumerate(invocation.traced.kinds) if kind.role in ("static", "size")]
-        static: Callable[[list[Any]], Hashable] = operator.itemgetter(*chosen) if chosen else len
-        if len(self._calls) >= _REMEMBERED_CALLS:
-            self._calls = {}
-        table = self._calls.setdefault((len(args), *key), (static, {}))[1]
-        if len(table) >= _REMEMBERED_CALLS:
-            table.clear()
-        table[static(values)] = call
-        return call
+            site = call = None
+        if site is not None and site.captured and site.is_stale():
+            self._sites.pop(tuple(key), None)
+            site = call = None
+        if call is None:
+            route = site and next((route for route in site.routes if route.takes(details)), None)
+            if site is None or route is None:
+                invocation = self.prepare(args, kwargs)
+                route = calls.Route(self, invocation, details)
+                site = self._sites.setdefault(tuple(key), calls.Site(invocation.traced))
+                site.add(route, invocation.traced)
+            call = site.remember(route, details)
+        return call(values)
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Invocation:
         """Checks the arguments, which may be specs, and finds or makes their trace."""
@@ -223,9 +218,12 @@ class Function:
 
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
         """The plan for `target`, by default where the arguments would run. A spec may stand for a tensor."""
+        from tdsl.function.export import module_source
+
         invocation = self.prepare(args, kwargs)
         target = target or _target(invocation.device(), self.settings.backend)
-        return self.program(invocation.traced).plan(invocation.sizes, target)
+        plan = self.program(invocation.traced).plan(invocation.sizes, target)
+        return replace(plan, exporter=functools.partial(module_source, invocation, self.signature.python))
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The unoptimised graph evaluated by NumPy in float64, rounding only at `astype`."""

@@ -6,25 +6,27 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
+from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.ir import control, sizes
 from tdsl.ir.errors import CompileError
 from tdsl.ir.graph import Graph
-from tdsl.ir.kernel import Kernel
+from tdsl.ir.kernel import Flow, Repeat
 from tdsl.ir.reference import Evaluator
 from tdsl.ir.sizes import Sym
 from tdsl.passes import pipeline
-from tdsl.passes.flow import plan_flow, updated_input
+from tdsl.passes.flow import fold_loops, plan_flow, updated_input
 from tdsl.plan import Plan
 from tdsl.runtime import choose
 from tdsl.runtime.arena import Layout
+from tdsl.runtime.backend import Backend
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.cpu import find_compiler
 from tdsl.runtime.launcher import Launcher, Run
@@ -32,6 +34,11 @@ from tdsl.runtime.settings import Settings
 
 #: What `lower` takes for a size that neither a tensor nor a condition fixes.
 NOMINAL_SIZE = 1024
+
+
+class _Arrangement(NamedTuple):
+    spaces: list[Space]  # one for each set of equal kernels, such as a model's layers have
+    launcher: Launcher
 
 
 class Program:
@@ -51,7 +58,7 @@ class Program:
         pipeline.check_names(settings.disable)
         self.graph, self.name, self.settings, self.counts = graph, name, settings, counts
         self.donated, self.checks, self.tf32 = donated, checks, tf32
-        self._spaces: dict[Target, list[Space]] = {}
+        self._arrangements: dict[object, _Arrangement] = {}
         self._tuners: dict[object, Tuner] = {}
 
     @cached_property
@@ -60,7 +67,7 @@ class Program:
         return graph if self.checks else _without_checks(graph)
 
     @cached_property
-    def layout(self) -> Layout:
+    def flow(self) -> Flow:
         try:
             flow = plan_flow(self.optimised, self.donated, "fuse" not in self.settings.disable)
         except Exception as error:
@@ -75,15 +82,25 @@ class Program:
                 "old value is read afterwards, or because a 16-bit sum must be made in float32"
             )
             warnings.warn_explicit(message, UserWarning, place.file, place.line)
-        return Layout(flow)
+        return flow
 
     @cached_property
-    def _distinct(self) -> tuple[list[Kernel], list[int]]:
-        """One of each set of equal kernels (a model's layers), and which of these each kernel is."""
-        numbers: dict[object, int] = {}
-        shared = [numbers.setdefault((k.key, k.symbols), len(numbers)) for k in self.layout.kernels]
-        firsts = dict(reversed(list(zip(shared, self.layout.kernels))))
-        return [firsts[number] for number in range(len(numbers))], shared
+    def _loops(self) -> dict[Repeat, LoopGeometry]:
+        """The scans that could each be one kernel."""
+        allowed = self.flow.loops if "fuse" not in self.settings.disable else []
+        return {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
+
+    def _arranged(self, values: Mapping[Sym, int], target: Target) -> _Arrangement:
+        """Whether a scan is best run as one kernel depends on the sizes."""
+        chosen = frozenset(loop for loop, geometry in self._loops.items() if geometry.suits(values, target))
+        if (chosen, target) not in self._arrangements:
+            layout = Layout(fold_loops(self.flow, chosen))
+            numbers: dict[object, int] = {}
+            shared = [numbers.setdefault((k.key, k.symbols), len(numbers)) for k in layout.kernels]
+            firsts = dict(reversed(list(zip(shared, layout.kernels))))
+            spaces = [Space(firsts[number], target, self.tf32) for number in range(len(numbers))]
+            self._arrangements[chosen, target] = _Arrangement(spaces, Launcher(layout, shared, self.symbols))
+        return self._arrangements[chosen, target]
 
     @cached_property
     def symbols(self) -> list[Sym]:
@@ -112,13 +129,11 @@ class Program:
     def spaces(self, values: Mapping[Sym, int], target: Target) -> list[Space]:
         """The distinct kernels that a call with these sizes runs."""
         self.check(values)
-        if target not in self._spaces:
-            self._spaces[target] = [Space(kernel, target, self.tf32) for kernel in self._distinct[0]]
-        return self._spaces[target]
+        return self._arranged(values, target).spaces
 
-    @cached_property
-    def _launcher(self) -> Launcher:
-        return Launcher(self.layout, self._distinct[1], self.symbols)
+    def tuner(self, backend: Backend) -> Tuner:
+        """What picks and builds each kernel's config. The fuzzer has one of its own."""
+        return Tuner(backend, self.settings, self.counts)
 
     def bind(self, values: Mapping[Sym, int], device: torch.device) -> Run:
         """The program for these sizes. It takes contiguous tensors, and numbers for by-value inputs."""
@@ -128,7 +143,7 @@ class Program:
         spaces = self.spaces(values, backend.target)
         key = backend.name, backend.target, device
         if key not in self._tuners:
-            self._tuners[key] = Tuner(backend, self.settings, self.counts)
+            self._tuners[key] = self.tuner(backend)
         try:
             builds = self._tuners[key].prepare(spaces, values)
         except CompileError:
@@ -136,7 +151,7 @@ class Program:
                 raise
             _warn_of_no_compiler()
             return self._on_numpy(values, device)
-        return self._launcher.bind(backend, builds, values)
+        return self._arranged(values, backend.target).launcher.bind(backend, builds, values)
 
     def _on_numpy(self, values: Mapping[Sym, int], device: torch.device) -> Run:
         self.check(values)
@@ -165,8 +180,10 @@ class Program:
         nominal = {
             s: int(min(max(NOMINAL_SIZE, sizes.interval(s)[0]), sizes.interval(s)[1])) for s in assumed
         }
-        tuner = Tuner(backend, self.settings, self.counts)
-        return Plan(self, backend, tuner, {**values, **nominal}, tuple(assumed))
+        tuner = self.tuner(backend)
+        values = {**values, **nominal}
+        layout = self._arranged(values, backend.target).launcher.layout
+        return Plan(self, layout, backend, tuner, values, tuple(assumed))
 
 
 def _array(x: Any, dtype: np.dtype[Any]) -> np.ndarray:

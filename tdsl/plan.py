@@ -17,6 +17,7 @@ from tdsl.ir.location import Location
 from tdsl.ir.sizes import Sym
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
+from tdsl.runtime.arena import Layout
 from tdsl.runtime.backend import Backend, Resources
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def _bytes(count: int) -> str:
 @dataclass(frozen=True, repr=False)
 class Plan:
     program: Program
+    layout: Layout
     backend: Backend
     tuner: Tuner
     sizes: Mapping[Sym, int]
@@ -63,7 +65,7 @@ class Plan:
     @cached_property
     def steps(self) -> list[Step]:
         steps = []
-        for kernel in self.program.layout.kernels:
+        for kernel in self.layout.kernels:
             space = Space(kernel, self.backend.target, self.program.tf32)
             config = self.tuner.config(space, self.sizes)
             bounds = bucket_bounds({symbol: self.sizes[symbol] for symbol in kernel.symbols})
@@ -98,7 +100,7 @@ class Plan:
             sum(sizes.evaluate(b.size, self.sizes) * b.dtype.itemsize for b in step.schedule.scratch)
             for step in self.steps
         )
-        return self.program.layout.peak_bytes(self.sizes) + max(scratch, default=0)
+        return self.layout.peak_bytes(self.sizes) + max(scratch, default=0)
 
     def compile(self) -> list[Resources]:
         """What each kernel needs of the device, which need not be present."""

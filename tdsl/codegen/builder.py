@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.location import Location
 from tdsl.ir.sizes import Interval, Size, Sym
-from tdsl.ir.tile import Axis, Buffer, Launch, Loop, Statement, Store, Value
+from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value
 
 #: 32-bit index arithmetic leaves this much room for the tails of tiles.
 NARROW = 2**31 - 2**21
@@ -33,6 +33,8 @@ class Builder:
         self._axis_of: dict[Sym, Axis] = {}
         self._gathered: dict[Sym, Value] = {}
         self._values: dict[object, Value] = {}
+        self._changing: Container[Buffer] = ()
+        self._clock: tuple[Axis, ...] = ()
 
     def most(self, size: Size) -> float:
         return sizes.interval(size, self.bounds)[1]
@@ -152,7 +154,21 @@ class Builder:
         if buffer.by_value:
             return self._value("scalar", (), buffer.dtype, buffer)
         args = (self.index(offset),) if valid is None else (self.index(offset), valid)
-        return self._value("load", args, buffer.dtype, buffer)
+        return self._value(
+            "load", args, buffer.dtype, buffer, scope=self._clock if buffer in self._changing else ()
+        )
+
+    def changing(self, buffers: Container[Buffer], loops: Sequence[Axis]) -> None:
+        """From here on, `buffers` are read afresh in each iteration of `loops`, whose body stores to them."""
+        self._changing, self._clock = buffers, tuple(loops)
+
+    def barrier(self) -> None:
+        self.body.append(Barrier())
+        stale = [
+            key for key, value in self._values.items() if value.op == "load" and value.param in self._changing
+        ]
+        for key in stale:
+            del self._values[key]
 
     def reduce(self, kind: str, x: Value, axes: Iterable[Axis]) -> Value:
         """Over the current tiles of `axes`."""
@@ -165,8 +181,19 @@ class Builder:
     def prefix(self, kind: str, x: Value, axis: Axis) -> Value:
         return self._value("prefix", (x,), x.dtype, (kind, axis), adds=[axis]) if axis.tile > 1 else x
 
-    def dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
-        return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
+    def product(self, a: Value, b: Value, acc: Value, inner: Sequence[Axis], dots: int) -> Value:
+        """acc + the sum of a * b over the tiles of `inner`: a dot, if it is one with tiles of at least `dots`."""
+        rows, columns = ([axis for axis in x.axes if axis not in inner] for x in (a, b))
+        axes = [*rows, *_ordered(inner), *columns]
+        fits = (
+            len(rows) == len(columns) == 1 and len(set(axes)) == len(axes) == 3 and set(acc.axes) <= set(axes)
+        )
+        if fits and 0 < dots <= min(axis.tile for axis in axes):
+            (m, k, n), (a, b) = (axes, (a, b)) if rows[0].order < columns[0].order else (axes[::-1], (b, a))
+            return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
+        terms = self.op("mul", self.convert(a, acc.dtype), self.convert(b, acc.dtype))
+        total = self.reduce("sum", terms, inner)
+        return total if acc.op == "const" and acc.param == 0 else self.op("add", acc, total)
 
     def store(
         self,

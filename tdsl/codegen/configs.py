@@ -7,8 +7,10 @@ from functools import cached_property
 
 from tdsl.codegen import guess_cpu, guess_gpu
 from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.loops import LoopGeometry, schedule_loop
 from tdsl.codegen.schedule import Bounds, Config, Schedule, power_of_two, schedule
 from tdsl.codegen.target import Target
+from tdsl.ir.dtypes import DType
 from tdsl.ir.kernel import Kernel
 from tdsl.ir.sizes import Sym
 
@@ -33,11 +35,11 @@ class Space:
     def __init__(self, kernel: Kernel, target: Target, tf32: bool = False) -> None:
         self.kernel = kernel
         self.target = target
-        self.tf32 = tf32 and any(node.op in ("contract", "attend") for node in kernel.layouts)
+        self.tf32 = tf32 and kernel.family in ("contract", "attend", "loop")
 
     @cached_property
-    def geometry(self) -> Geometry:
-        return Geometry(self.kernel)
+    def geometry(self) -> Geometry | LoopGeometry:
+        return LoopGeometry(self.kernel) if self.kernel.loop else Geometry(self.kernel)
 
     @cached_property
     def choices(self) -> Mapping[str, tuple[int, ...]]:
@@ -47,14 +49,23 @@ class Space:
         lane           the most of `outer` that the innermost axis takes
         m, n, k        a contraction's tile
         dot            1 for matrix instructions; 0 for a product and a sum, which suits few rows
+        d              the tile of the axis that attention's scores sum over
+        turn           1 puts attention's rows in a CPU's lanes
         split          programs that share one reduction
+        rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
         """
         gpu = self.target.is_gpu
         largest = 16384 if gpu else 65536
         choices = {"warps": (1, 2, 4, 8, 16)} if gpu else {}
+        if isinstance(self.geometry, LoopGeometry):
+            dtypes = {node.dtype for stage in self.geometry.products if (node := contraction(stage.kernel))}
+            choices |= {"dot": (0, 1) if dtypes and all(map(self._has_dots, dtypes)) else (0,)}
+            choices |= {"rows": _powers(1, 1024), "inner": _powers(256, largest)}
+            return choices | ({"side": _powers(16, 128), "stages": (1,)} if gpu else {})
         if (node := contraction(self.kernel)) is not None:
-            dots = node.dtype.is_float and not (gpu and node.dtype.itemsize == 8)
-            choices |= {"dot": (0, 1) if dots else (0,), "split": _powers(1, 64)}
+            choices |= {"dot": (0, 1) if self._has_dots(node.dtype) else (0,), "split": _powers(1, 64)}
+            if self.kernel.family == "attend":
+                choices |= {"d": _powers(16, 256)} | ({} if gpu else {"turn": (0, 1)})
             choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
             return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else {})
         choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}
@@ -64,6 +75,9 @@ class Space:
             choices["split"] = _powers(1, 512)
             choices |= {} if gpu else {"prefetch": (0, 1)}
         return choices
+
+    def _has_dots(self, dtype: DType) -> bool:
+        return dtype.is_float and not (self.target.is_gpu and dtype.itemsize == 8)
 
     def admits(self, config: object) -> bool:
         return (
@@ -82,4 +96,6 @@ class Space:
         }
 
     def schedule(self, config: Config, bounds: Bounds) -> Schedule:
+        if isinstance(self.geometry, LoopGeometry):
+            return schedule_loop(self.geometry, config, self.target, bounds, self.tf32)
         return schedule(self.geometry, config, self.target, bounds, self.tf32)

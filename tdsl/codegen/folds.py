@@ -13,7 +13,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Node
-from tdsl.ir.tile import Value
+from tdsl.ir.tile import Axis, Value
 
 State = Sequence[Value]
 #: Reduces, in the given way, some term of each of the states that are being merged.
@@ -21,11 +21,12 @@ Total = Callable[[str, Callable[[State], Value]], Value]
 
 
 class Fold:
-    """A plain reduction, or a contraction without dots."""
+    """A plain reduction over the `inner` axes."""
 
-    def __init__(self, node: Node, lowering: Lowering) -> None:
+    def __init__(self, node: Node, lowering: Lowering, inner: Sequence[Axis]) -> None:
         self.node = node
         self.lowering = lowering
+        self.inner = inner
         self.build = lowering.builder
 
     @staticmethod
@@ -43,10 +44,23 @@ class Fold:
         return [self.number(prims.identity_of(self.node.params.get("kind", "sum"), self.node.dtype))]
 
     def element(self) -> State:
-        if self.node.op == "reduce":
-            return [self.at_point(self.node.args[0])]
-        factors = self.lowering.factors(self.node)
-        return [self.build.op("mul", *(self.build.convert(x, self.node.dtype) for x in factors))]
+        return [self.at_point(self.node.args[0])]
+
+    def carried(self, outer: Sequence[Axis]) -> list[Sequence[Axis]]:
+        """The axes along which each part of the state varies."""
+        return [outer] * len(self.empty())
+
+    def vanishing(self) -> tuple[Value, float] | None:
+        """A value, and a number such that a tile full of it changes nothing."""
+        return None
+
+    def advance(self, state: State | None) -> State:
+        """`state`, with the current tile taken in."""
+        element = self.element()
+        new = self.merge(lambda kind, term: self.build.reduce(kind, term(element), self.inner))
+        if state is None:
+            return new
+        return self.merge(lambda kind, term: self.lowering.combine(kind, term(state), term(new)))
 
     def merge(self, total: Total) -> State:
         return [total(self.node.params.get("kind", "sum"), lambda state: state[0])]
@@ -54,8 +68,77 @@ class Fold:
     def finish(self, state: State) -> Value:
         return state[0]
 
-    def scaled(self, weight: Value, x: Value) -> Value:
-        return x if weight is self.number(1) else self.build.op("mul", weight, x)
+    def learn(self, state: State) -> None:
+        """Makes the result of the final `state` known."""
+        self.build.location = self.node.location
+        self.lowering.known[self.node] = self.finish(state)
+
+    def shift(self, peak: Value) -> Value:
+        """What to subtract before taking exponentials."""
+        finite = self.build.op("lt", self.build.op("abs", peak), self.number(math.inf))
+        return self.build.op("where", finite, peak, self.number(0))
+
+    def rescaled(self, weight: Value, old: Value, new: Value) -> Value:
+        """weight * exp(old - new)"""
+        factor = self.build.op("exp", self.build.op("sub", old, new))
+        return factor if weight is self.number(1) else self.build.op("mul", weight, factor)
+
+
+class Product(Fold):
+    """A contraction."""
+
+    def vanishing(self) -> tuple[Value, float] | None:
+        return (self.lowering.factors(self.node)[0], 0) if self.lowering.kernel.family == "attend" else None
+
+    def advance(self, state: State | None) -> State:
+        a, b = self.lowering.factors(self.node)
+        return [self.build.product(a, b, (state or self.empty())[0], self.inner, self.lowering.dots)]
+
+
+class Attention(Fold):
+    """The state is the greatest score, and two sums of exp(score - that): by itself, and times the values."""
+
+    def empty(self) -> State:
+        return [self.number(-math.inf), self.number(0), self.number(0)]
+
+    def carried(self, outer: Sequence[Axis]) -> list[Sequence[Axis]]:
+        rows = [axis for axis in outer if axis in self.lowering.factors(self.node)[0].scope]
+        return [rows, rows, outer]
+
+    def vanishing(self) -> tuple[Value, float] | None:
+        return self.lowering.factors(self.node)[0], -math.inf
+
+    def advance(self, state: State | None) -> State:
+        build = self.build
+        scores, values, *scales = self.lowering.factors(self.node)
+        peak = build.reduce("max", scores, self.inner)
+        peak = peak if state is None else build.op("maximum", state[0], peak)
+        weights = self.rescaled(self.number(1), scores, self.shift(peak))
+        total, acc = build.reduce("sum", weights, self.inner), self.number(0)
+        if state is not None:
+            total = build.op("add", self.rescaled(state[1], state[0], self.shift(peak)), total)
+            acc = self.rescaled(state[2], state[0], self.shift(peak))
+        for scale in scales:
+            weights = build.op("mul", weights, build.convert(scale, weights.dtype))
+        weights = build.convert(weights, values.dtype)
+        return [peak, total, build.product(weights, values, acc, self.inner, self.lowering.dots)]
+
+    def merge(self, total: Total) -> State:
+        peak = total("max", lambda state: state[0])
+
+        def summed(part: int) -> Value:
+            return total("sum", lambda state: self.rescaled(state[part], state[0], self.shift(peak)))
+
+        return [peak, summed(1), summed(2)]
+
+    def finish(self, state: State) -> Value:
+        build, (peak, total, acc) = self.build, state
+        statistics = {"max": peak, "logsumexp": build.op("add", build.op("log", total), self.shift(peak))}
+        for node in self.lowering.kernel.layouts:
+            if node.op == "attend_statistic":
+                self.lowering.known[node] = statistics[node["kind"]]
+        some = build.test(self.node.args[0].shape[-1] - 1)  # with no keys at all, the result is an empty sum
+        return build.op("div", acc, build.op("where", some, total, self.number(1)))
 
 
 class _Centred(Fold):
@@ -73,13 +156,6 @@ class _Centred(Fold):
 class SumOfExp(_Centred):
     """The state is the greatest x, and the sum of exp(x - that)."""
 
-    def _shift(self, peak: Value) -> Value:
-        finite = self.build.op("lt", self.build.op("abs", peak), self.number(math.inf))
-        return self.build.op("where", finite, peak, self.number(0))
-
-    def _rescaled(self, weight: Value, old: Value, new: Value) -> Value:
-        return self.scaled(weight, self.build.op("exp", self.build.op("sub", old, new)))
-
     def empty(self) -> State:
         return [self.number(-math.inf), self.number(0)]
 
@@ -88,10 +164,10 @@ class SumOfExp(_Centred):
 
     def merge(self, total: Total) -> State:
         peak = total("max", lambda state: state[0])
-        return [peak, total("sum", lambda state: self._rescaled(state[1], state[0], self._shift(peak)))]
+        return [peak, total("sum", lambda state: self.rescaled(state[1], state[0], self.shift(peak)))]
 
     def finish(self, state: State) -> Value:
-        return self._rescaled(state[1], self._shift(state[0]), self.centre())
+        return self.rescaled(state[1], self.shift(state[0]), self.centre())
 
 
 class SumOfSquares(_Centred):
@@ -154,11 +230,11 @@ def plan_passes(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> l
         )
 
     for node in nodes:
-        form: type[Fold] = Fold
+        form = {"contract": Product, "attend": Attention}.get(node.op, Fold)
         number = first_pass_after(node.args)
-        if streaming and (shorter := _one_pass_form(node, geometry)):
-            if first_pass_after(shorter.reads(node)) < number:
-                form, number = shorter, number - 1
+        shorter = _one_pass_form(node, geometry) if streaming else None
+        if shorter and first_pass_after(shorter.reads(node)) < number:
+            form, number = shorter, number - 1
         if number == len(passes):
             passes.append({})
         numbers[node], passes[number][node] = number, form

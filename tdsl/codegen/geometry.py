@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
@@ -12,6 +13,7 @@ from tdsl.ir import sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import Node
 from tdsl.ir.kernel import Kernel
+from tdsl.ir.primitives import CONTRACTIONS
 from tdsl.ir.sizes import Size, Sym
 from tdsl.ir.tile import Axis, Store, Value
 
@@ -41,13 +43,16 @@ def slope(expression: Size, symbol: Sym) -> Size | None:
 
 
 def contraction(kernel: Kernel) -> Node | None:
-    return next((node for node in kernel.layouts if node.op == "contract"), None)
+    return next((node for node in kernel.layouts if node.op in CONTRACTIONS), None)
 
 
 class Geometry:
-    """Found by lowering the kernel once with every axis apart. A contraction's k axes extend the domain."""
+    """Found by lowering the kernel once with every axis by itself. A contraction's k axes extend the domain.
 
-    def __init__(self, kernel: Kernel) -> None:
+    The axes in `apart` stay runs of their own.
+    """
+
+    def __init__(self, kernel: Kernel, apart: Container[int] = ()) -> None:
         self.kernel = kernel
         self.extents, roles = _roles(kernel)
         build = Builder({})
@@ -56,27 +61,34 @@ class Geometry:
         lowering = Lowering(kernel, build, kernel_buffers(kernel), positions)
         self.inner = [axis for axis, role in zip(axes, roles) if role == "inner"]
         for node in sorted(kernel.layouts, key=lambda node: node.serial):
-            if node.op == "contract":
-                product = build.op("mul", *(build.convert(x, node.dtype) for x in lowering.factors(node)))
-                lowering.known[node] = build.reduce("sum", product, self.inner)
+            if node.op in CONTRACTIONS:
+                factors = (build.convert(x, node.dtype) for x in lowering.factors(node))
+                lowering.known[node] = build.reduce(
+                    "sum", reduce(partial(build.op, "mul"), factors), self.inner
+                )
+            elif node.op == "attend_statistic":
+                lowering.known[node] = build.const(0, node.dtype)
             elif node.op in ("reduce", "cumulate"):
                 x = lowering.value(node.args[0], lowering.operand_index(node))
-                lowering.known[node] = build.reduce("max", x, [axes[a] for a in kernel.reduced.get(node, ())])
+                lowering.known[node] = build.reduce(
+                    "max", x, [axes[a] for a in kernel.reduced[node] if node.op == "reduce"]
+                )
         for node in kernel.outputs:
             lowering.store(node, [axes[axis] for axis in kernel.layouts[node]])
-        self.probe = lowering
+        self.probe, self.axes, self.roles = lowering, axes, roles
 
         items = list(tile.walk(build.body))
         values = [item for item in items if isinstance(item, Value)]
-        #: The arithmetic for one point of the domain, in additions.
-        self.work = sum(ELEMENTWISE[v.op].cost if v.op in ELEMENTWISE else v.op == "load" for v in values) + 1
+        each = sum(ELEMENTWISE[v.op].cost if v.op in ELEMENTWISE else v.op == "load" for v in values) + 1
+        #: Roughly, in additions.
+        self.work = each * sizes.product(self.extents)
         accesses = [(v.args[0], v.dtype.itemsize, False) for v in values if v.op == "load"]
         accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
         singles = [_run(n, axis, roles[n], accesses) for n, axis in enumerate(axes) if axis.extent != 1]
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
         #: Outermost first.
         self.runs = sorted(
-            _merge(singles, axes, expressions, kernel), key=lambda run: (-run.stride, run.contiguous)
+            _merge(singles, axes, expressions, kernel, apart), key=lambda run: (-run.stride, run.contiguous)
         )
         offsets = [offset.param[0] for offset, _, _ in accesses]
         slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)
@@ -136,7 +148,9 @@ def _run(number: int, axis: Axis, role: str, accesses: Sequence[tuple[Value, int
     return Run((number,), axis.extent, role, least, share, stored)
 
 
-def _merge(runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], kernel: Kernel) -> list[Run]:
+def _merge(
+    runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], kernel: Kernel, apart: Container[int]
+) -> list[Run]:
     """Joins runs across which every index moves evenly."""
     slopes = [[slope(expression, axis.index) for expression in expressions] for axis in axes]
 
@@ -145,7 +159,13 @@ def _merge(runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], k
         together = all((ends[0] in layout) == (ends[1] in layout) for layout in kernel.layouts.values())
         pairs = zip(slopes[ends[0]], slopes[ends[1]])
         even = all(a is not None and b is not None and a == b * axes[ends[1]].extent for a, b in pairs)
-        return outer is not inner and outer.role == inner.role and together and even
+        return (
+            outer is not inner
+            and outer.role == inner.role
+            and together
+            and even
+            and not any(end in apart for end in ends)
+        )
 
     while pair := next(((a, b) for a in runs for b in runs if continues(a, b)), None):
         runs = [pair[0].then(pair[1]) if run is pair[0] else run for run in runs if run is not pair[1]]

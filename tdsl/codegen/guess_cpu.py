@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tdsl.codegen.geometry import Geometry
-from tdsl.codegen.schedule import power_of_two
-from tdsl.ir.sizes import Sym
+from tdsl.codegen.loops import LoopGeometry
+from tdsl.codegen.tiling import power_of_two
+from tdsl.ir.sizes import Sym, evaluate
 
 if TYPE_CHECKING:
     from tdsl.codegen.configs import Space
@@ -17,8 +19,16 @@ _WORTH_SPLITTING = 1 << 18
 
 def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     geometry = space.geometry
+    if isinstance(geometry, LoopGeometry):
+        rows = evaluate(geometry.extents[-1], sizes) if geometry.extents else 1
+        each = math.prod(evaluate(extent, sizes) for extent in geometry.extents) // space.target.units
+        return {"dot": 1, "rows": min(max(each, 2), rows, 32 if geometry.products else 512), "inner": 16384}
+    if space.kernel.family == "attend":
+        if geometry.count(sizes, "m") < 8:
+            return {"dot": 0, "m": 1, "n": 128, "k": 256, "d": 256}
+        return {"dot": 1, "m": 64, "n": 256, "k": 64, "d": 256, "turn": 1}
     if space.kernel.family == "contract":
-        return _contraction(space, sizes)
+        return _contraction(space, geometry, sizes)
     if space.kernel.family == "map":
         crossed = sum(run.stride == 1 for run in geometry.runs) > 1
         return {"outer": 4096, "lane": 64} if crossed else {"outer": 16384, "lane": 4096}
@@ -38,11 +48,12 @@ def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Ma
     few = kept < config["outer"] * threads * 2 and kept * reduced >= _WORTH_SPLITTING and reduced >= 1024
     if few and (columns or reduced > 65536):
         config |= {"split": power_of_two(4 * threads), "inner": min(config["inner"], 4096)}
+    if geometry.kernel.across:
+        config |= {"outer": 8, "split": power_of_two(4 * threads)}
     return config | {"lane": config["outer"], "prefetch": int(not columns)}
 
 
-def _contraction(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
-    geometry = space.geometry
+def _contraction(space: Space, geometry: Geometry, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
     if min(m, n) > 2 and 1 in space.choices["dot"]:
         rows, columns = 256, 256

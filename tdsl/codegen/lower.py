@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tdsl.codegen.builder import Builder
 from tdsl.ir import dtypes, sizes
@@ -44,6 +44,11 @@ class Lowering:
         self.buffers = buffers
         self.positions = positions
         self.known: dict[Node, Value] = {}
+        #: Each element of an input that is read, and of an output that is written.
+        self.accesses: list[tuple[Node, Shape]] = []
+        #: For transient contractions: the tile of an axis that they sum over, and the least tile of a dot.
+        self.depth: Callable[[Size], int] = lambda extent: 2
+        self.dots = 0
         self._inputs = set(kernel.inputs)
         self._values: dict[tuple[Node, Shape, Value | None], Value] = {}
 
@@ -75,13 +80,26 @@ class Lowering:
         reduced = iter(self.index(self.kernel.reduced[node], tuple(x.shape[axis] for axis in node["axes"])))
         return tuple(next(reduced if axis in node["axes"] else kept) for axis in range(x.ndim))
 
-    def factors(self, node: Node) -> tuple[Value, Value]:
-        """A contraction's operands. The positions along its k axes follow those of the domain."""
-        a, b = node.args
-        index = self.index(self.kernel.layouts[node], node.shape)
-        k = tuple(self.positions[len(self.kernel.extents) :])
-        rows = a.ndim - len(k)
-        return self.value(a, (*index[:rows], *k)), self.value(b, (*index[: node["batch"]], *k, *index[rows:]))
+    def factors(self, node: Node, index: Shape | None = None, k: Shape | None = None) -> list[Value]:
+        """A contraction's operands, by default at the current point: its k axes follow the domain's."""
+        index = self.index(self.kernel.layouts[node], node.shape) if index is None else index
+        k = tuple(self.positions[len(self.kernel.extents) :]) if k is None else k
+        rows = node.args[0].ndim - len(k)
+        left, right = (*index[:rows], *k), (*index[: node["batch"]], *k, *index[rows:])
+        return [self.value(arg, right if n == 1 else left) for n, arg in enumerate(node.args)]
+
+    def _transient(self, node: Node, index: Shape) -> Value:
+        build, shape = self.builder, node.args[0].shape[node.args[0].ndim - node["inner"] :]
+        extent = sizes.product(shape)
+        axis = build.axis("d", extent, self.depth(extent))
+        a, b = self.factors(node, index, sizes.unflatten(axis.index, shape))
+        zero = build.const(0, node.dtype)
+        if build.most(extent) <= axis.tile:
+            return build.product(a, b, zero, [axis], self.dots)
+        carried = [other for other in (*a.scope, *b.scope) if other is not axis]
+        return build.loop(
+            axis, lambda acc: [build.product(a, b, acc[0], [axis], self.dots)], [zero], [carried]
+        )[0]
 
     def member(self, node: Node) -> Value:
         """The value of a node that has a layout."""
@@ -94,11 +112,12 @@ class Lowering:
 
     def value(self, node: Node, index: Shape, valid: Value | None = None) -> Value:
         """The element of `node` at `index`. Where `valid` is false nothing is loaded, and the value is arbitrary."""
-        if node in self.kernel.layouts:
+        if node in self.kernel.layouts or node in self.known:
             return self.member(node)
         key = (node, index, valid)
         if key not in self._values:
             if node in self._inputs:
+                self.accesses.append((node, index))
                 self._values[key] = self.builder.load(
                     self.buffers[node], sizes.flatten(index, node.shape), valid
                 )
@@ -129,6 +148,8 @@ class Lowering:
             return value if inside is None or is_filled else build.op("where", inside, value, fill)
         if node.op in prims.VIEWS or node.op == "barrier":
             return self.value(x, self._viewed(node, index), valid)
+        if node.op == "contract":
+            return self._transient(node, index)
         if node.op == "reduce":
             return self._unrolled(node, index, valid)
         args = [self.value(arg, index, valid) for arg in node.args]
@@ -175,7 +196,12 @@ class Lowering:
         ]
         total, *terms = (self.value(x, place, valid) for place in itertools.product(*choices))
         for term in terms:
-            total = self.combine(node["kind"], total, term)
+            fuses = node["kind"] == "sum" and term.op == "mul" and term.dtype.is_float
+            total = (
+                self.builder.op("fma", *term.args, total)
+                if fuses
+                else self.combine(node["kind"], total, term)
+            )
         return total
 
     def combine(self, kind: str, total: Value, term: Value) -> Value:
@@ -192,6 +218,7 @@ class Lowering:
             index = self.index(layout, node.args[1].shape)
             value = self.value(node.args[1], index)
             place, inside = self._indexed(node, index, None)
+            self.accesses.append((node, place))
             offset, valid = sizes.flatten(place, node.shape), build.all_of(valid, inside)
             if not node["unique"]:
                 build.store(buffer, offset, value, axes, valid, "add" if node["mode"] == "add" else "race")
@@ -202,6 +229,7 @@ class Lowering:
             else:
                 build.store(buffer, offset, value, axes, valid)
         else:
+            self.accesses.append((node, self.index(layout, node.shape)))
             build.store(buffer, self.offset(layout), self.member(node), axes, valid)
 
 

@@ -69,6 +69,8 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
     if node.op == "contract":
         return _from_wide(replace(node, args=(args[0].narrow, args[1].narrow), dtype=wide_dtype), dtype)
     wide = replace(node, args=tuple(arg.wide for arg in args), dtype=wide_dtype)
+    if node.op == "attend":
+        return _from_wide(wide.on(wide.args[0], args[1].narrow, *wide.args[2:]), dtype)
     if node.op == "scatter" and node["mode"] == "add":
         return _widen_add(node, wide, args)
     if not (dtype.is_half and node.op in {*prims.VIEWS, "barrier", "const", "gather", "scatter", "where"}):

@@ -50,6 +50,11 @@ def unpermute(x: Node, order: Sequence[int]) -> Node:
     return prims.permute(x, sorted(range(x.ndim), key=order.__getitem__))
 
 
+def transposed(x: Node, batch: int, leading: int) -> Node:
+    """Exchanges the `leading` axes after the batch with the rest."""
+    return prims.permute(x, [*range(batch), *range(batch + leading, x.ndim), *range(batch, batch + leading)])
+
+
 def positions(shape: Shape, axis: int) -> Node:
     """Each element's index along `axis`."""
     return spread(prims.iota(shape[axis]), [axis], shape)

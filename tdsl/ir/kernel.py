@@ -15,7 +15,7 @@ from tdsl.ir.location import Location
 from tdsl.ir.primitives import VIEWS
 from tdsl.ir.sizes import Shape, Size, Sym
 
-Family = Literal["map", "reduce", "cumulate", "contract", "attend"]
+Family = Literal["map", "reduce", "cumulate", "contract", "attend", "loop"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,14 @@ class Kernel:
     extents: Shape
     inner: tuple[int, ...]
     layouts: Mapping[Node, tuple[int, ...]]
-    #: For a reduction with a layout, the axes that span what it reduces.
+    #: For a reduction or cumulation with a layout, the axes that it runs over: `inner`, or all the others.
     reduced: Mapping[Node, tuple[int, ...]]
     #: For an output, the inputs that are read only at the place where it is written.
     in_step: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
     #: Why each kernel that feeds this one was not fused with it.
     refusals: tuple[tuple[Location, str], ...] = ()
+    #: For the loop family, which has no domain of its own, the scan that it runs.
+    loop: Repeat | None = None
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -51,6 +53,11 @@ class Kernel:
     def nodes(self) -> tuple[Node, ...]:
         return self.graph.nodes[len(self.inputs) :]
 
+    @cached_property
+    def across(self) -> frozenset[Node]:
+        """The reductions that run over the outer axes."""
+        return frozenset(node for node, axes in self.reduced.items() if set(axes) != set(self.inner))
+
     def members_behind(self, node: Node, known: Container[Node] = ()) -> list[Node]:
         """`node`, and the nodes with a layout that it needs, in order, as far back as those `known`."""
         needed = ancestors([node], stop=lambda other: other in known or other in self.inputs)
@@ -58,7 +65,8 @@ class Kernel:
 
     @cached_property
     def locations(self) -> tuple[Location, ...]:
-        return tuple(dict.fromkeys(node.location for node in self.nodes))
+        inside = (place for stage in self.loop.stages for place in stage.locations) if self.loop else ()
+        return tuple(dict.fromkeys((*(node.location for node in self.nodes), *inside)))
 
     @cached_property
     def name(self) -> str:
@@ -127,19 +135,30 @@ def by_value(node: Node) -> bool:
 class Repeat:
     """A scan. Its `body` takes the step's number, then `outputs`, which it updates in place, then `reads`.
 
-    The first outputs are the carries, which begin in the memory of `starts`.
+    The first outputs are the carries. Each of `starts` stores the first value of one.
     """
 
     body: Flow
     length: Size
     reverse: bool
-    starts: tuple[Node, ...]
+    starts: tuple[Kernel, ...]
     reads: tuple[Node, ...]
     outputs: tuple[Node, ...]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return (*self.starts, *self.reads)
+        return tuple(dict.fromkeys((*(node for start in self.starts for node in start.inputs), *self.reads)))
+
+    @property
+    def stages(self) -> tuple[Kernel, ...]:
+        return tuple(step for step in self.body.steps if isinstance(step, Kernel))
+
+    def as_kernel(self) -> Kernel | None:
+        """The whole scan as one kernel, unless it holds another or a check."""
+        plain = all(isinstance(step, Kernel) and step.family != "loop" for step in self.body.steps)
+        if not plain or any(node.op == "require" for stage in self.stages for node in stage.outputs):
+            return None
+        return Kernel("loop", Graph(self.inputs, self.outputs), (), (), {}, {}, loop=self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +171,11 @@ class Flow:
     homes: Mapping[Node, Node]
     #: Updates of donated inputs that could not be made in place.
     copied: tuple[Node, ...] = ()
+
+    @property
+    def loops(self) -> list[Repeat]:
+        """At any depth."""
+        return [loop for step in self.steps if isinstance(step, Repeat) for loop in (step, *step.body.loops)]
 
     def home(self, node: Node) -> Node:
         """The value that first had the memory that `node` is in."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ MEANINGS: dict[str, Meaning] = {}
 
 #: Primitives that only say where in their argument each element is.
 VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "pad"})
+#: Primitives that sum over the last axes of their first argument, against their second.
+CONTRACTIONS = frozenset({"contract", "attend"})
 #: For each kind of reduction, the elementwise operation that it repeats.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
@@ -296,6 +299,52 @@ def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
     if a.dtype.itemsize == 2 and node.dtype.is_float:
         a, b = a.astype(np.float32), b.astype(np.float32)
     return (a.reshape(count, m, k) @ b.reshape(count, k, n)).reshape(_numbers(node.shape))
+
+
+def transient(product: Node) -> Node:
+    """The same contraction, to be computed again tile by tile inside those that read it, and not stored."""
+    return replace(product, params={**product.params, "transient": True})
+
+
+def is_transient(node: Node) -> bool:
+    return bool(node.params.get("transient"))
+
+
+def attend(scores: Node, values: Node, batch: int, scale: Node | None = None) -> Node:
+    """The contraction of softmax(scores) * scale, along the scores' last axis, with values[b…, k, n…].
+
+    The weights may round to the values' dtype before they are normalised.
+    """
+    shape = (*scores.shape[:-1], *values.shape[batch + 1 :])
+    args = (scores, values) if scale is None else (scores, values, scale)
+    return Node("attend", args, shape, values.dtype, {"batch": batch, "inner": 1})
+
+
+def _exponentials(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    shift = np.where(np.isfinite(peak), peak, 0)
+    return np.exp(scores - shift), shift[..., 0]
+
+
+@meaning("attend")
+def _attend(node: Node, scores: np.ndarray, values: np.ndarray, scale: Any = 1) -> Any:
+    weights = _exponentials(scores)[0]
+    total = weights.sum(-1).reshape(scores.shape[:-1] + (1,) * (node.ndim - scores.ndim + 1))
+    return _contract(node, (weights * scale).astype(values.dtype), values) / (
+        total if scores.shape[-1] else 1
+    )
+
+
+def attend_statistic(attention: Node, kind: str) -> Node:
+    """The "max" or "logsumexp" of each row of an `attend`'s scores, which its kernel has at hand."""
+    scores = attention.args[0]
+    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype, {"kind": kind})
+
+
+@meaning("attend_statistic")
+def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> Any:
+    weights, shift = _exponentials(scores)
+    return scores.max(-1, initial=-np.inf) if node["kind"] == "max" else np.log(weights.sum(-1)) + shift
 
 
 def require(condition: Node, message: str) -> Node:

@@ -6,11 +6,12 @@ another kernel reads it.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import Graph, Node
-from tdsl.ir.primitives import VIEWS
+from tdsl.ir.primitives import CONTRACTIONS, VIEWS, is_transient
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
 _IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
@@ -18,6 +19,8 @@ _IN_BROADCAST = 40  # …that is repeated along a broadcast axis, once for each 
 _LARGEST = 128  # operations in one anchor's expression, which also bounds the depth of lowering
 _UNROLLED = 32  # elements in a reduction that is written out term by term
 
+_STREAMING = CONTRACTIONS | {"attend_statistic"}
+_POINTWISE = {*ELEMENTWISE, "convert", "permute", "reshape", "barrier"}
 _FREE = VIEWS | {"barrier"}
 _INLINE = _FREE | {*ELEMENTWISE, "const", "iota", "size", "convert", "bitcast", "gather"}
 
@@ -31,18 +34,27 @@ class _Expression:
     bytes: int = 0  # loaded, not counting what is broadcast
     follows: bool = False  # whether it could be computed by the kernel of an anchor that it reads
     sources: frozenset[Node] = frozenset()
+    transient: bool = False  # whether it holds a contraction
 
 
 def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
     """Without `fuse`, every operation is one."""
     anchors = {*graph.inputs, *graph.outputs, *graph.effects}
     readers = _count_readers(graph)
+    streamed = _streamed(graph) if fuse else set()
     expressions: dict[Node, _Expression] = {}
 
     def read(node: Node) -> _Expression:
         if node not in anchors:
             return expressions[node]
         return _Expression(1, 0, node.dtype.itemsize, node.op not in ("input", "pick"), frozenset({node}))
+
+    def stays_inline(node: Node) -> bool:
+        """Attention's scores are never stored, nor are the masks and biases that positions give."""
+        if node not in streamed or node in anchors:
+            return False
+        expression = expressions[node]
+        return expression.transient or (not expression.bytes and expression.operations <= 4 * _LARGEST)
 
     def anchor_behind_views(node: Node) -> None:
         """Anchors what the views that end in `node` show, and measures them again."""
@@ -56,19 +68,46 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
 
     for node in graph.nodes[len(graph.inputs) :]:
         for position, arg in enumerate(node.args):
-            if node.op == "scan" or (node.op == "scatter" and _needs_buffer(node, position, read(arg))):
+            if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
-            elif _too_dear(node, arg, read(arg)):
+            elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
                 anchor_behind_views(arg)
         if _measure(node, [read(arg) for arg in node.args]).operations > _LARGEST and node.op != "reduce":
-            anchors.update(arg for arg in node.args if read(arg).operations > _LARGEST // 4)
+            anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args])
-        if node.op in _FREE or not node.args:
+        if node.op in _FREE or not node.args or stays_inline(node):
             continue
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
         if not (fuse and _can_inline(node, expression)) or (readers[node] > 1 and dear and node.size != 1):
             anchors.add(node)
     return anchors
+
+
+def _streamed(graph: Graph) -> set[Node]:
+    """Attention's scores and what they are made of, where only contractions read them in the end."""
+    outputs = {*graph.outputs, *graph.inputs}
+    reaching: set[Node] = set()  # read only by contractions, through elementwise work
+    streamed: set[Node] = set()
+
+    def all_users(node: Node, test: Callable[[Node], bool]) -> bool:
+        return node not in outputs and bool(graph.users[node]) and all(map(test, graph.users[node]))
+
+    def reaches(user: Node) -> bool:
+        return not is_transient(user) if user.op in _STREAMING else user in reaching and user.op in _POINTWISE
+
+    def is_fed(user: Node) -> bool:
+        return node in user.args[2:] if user.op == "attend" else user in streamed and user.op != "contract"
+
+    for node in reversed(graph.nodes):
+        if all_users(node, reaches):
+            reaching.add(node)
+    for node in graph.nodes:
+        if node in reaching and (is_transient(node) or (node.op in _POINTWISE and streamed & {*node.args})):
+            streamed.add(node)
+    for node in reversed(graph.nodes):
+        if node.op in _INLINE and all_users(node, is_fed):
+            streamed.add(node)
+    return streamed
 
 
 def _count_readers(graph: Graph) -> dict[Node, int]:
@@ -79,14 +118,16 @@ def _count_readers(graph: Graph) -> dict[Node, int]:
     return readers
 
 
-def _needs_buffer(scatter: Node, position: int, arg: _Expression) -> bool:
-    """A scatter overwrites its first argument, so what it reads from there must be read beforehand."""
-    return position == 0 or scatter.args[0] in arg.sources
+def _needs_buffer(node: Node, position: int, arg: _Expression) -> bool:
+    if node.op == "scan":
+        return position >= node["carries"] or node.args[position].op != "const"
+    # A scatter overwrites its first argument, so what it reads from there must be read beforehand.
+    return node.op == "scatter" and (position == 0 or node.args[0] in arg.sources)
 
 
 def _too_dear(node: Node, arg: Node, expression: _Expression) -> bool:
     """Whether `node` would repeat more of the work behind `arg` than storing it costs."""
-    if node.op in ("contract", "attend"):
+    if node.op in CONTRACTIONS:
         return expression.work > _IN_OPERAND or (expression.work > 0 and expression.follows)
     if node.op == "broadcast":
         return expression.work > _IN_BROADCAST and arg.size != 1 and not expression.follows
@@ -117,9 +158,10 @@ def _measure(node: Node, args: list[_Expression]) -> _Expression:
     args = list(dict(zip(node.args, args)).values())
     own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in _FREE and bool(args))
     return _Expression(
-        operations=_terms(node) * (1 + sum(arg.operations for arg in args)),
+        operations=(_terms(node) + 3) // 4 * (1 + sum(arg.operations for arg in args)),
         work=_terms(node) * (own + sum(arg.work for arg in args)),
         bytes=0 if node.op == "broadcast" else sum(arg.bytes for arg in args),
         follows=node.op not in ("slice", "pad", "gather", "reduce") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
+        transient=is_transient(node) or any(arg.transient for arg in args),
     )

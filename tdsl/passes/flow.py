@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from tdsl.ir import control, dtypes
@@ -37,7 +37,7 @@ def _copy(node: Node) -> Node:
 
 
 def _copying(source: Node) -> Kernel:
-    (kernel,) = fuse(Graph((source,), (_copy(source),)), ())
+    (kernel,) = fuse(Graph(() if source.op == "const" else (source,), (_copy(source),)), ())
     assert isinstance(kernel, Kernel)
     return kernel
 
@@ -66,8 +66,6 @@ def _plan(graph: Graph, donated: Collection[Node], owed: Mapping[int, Node], fus
 
     for number, step in enumerate(steps):
         if isinstance(step, Repeat):
-            for carry, start in zip(step.outputs, step.starts):
-                move_in(carry, start)
             ordered.append(step)
             continue
         for node in step.outputs:
@@ -102,13 +100,7 @@ def _reads_base(kernel: Kernel, base: Node, scatter: Node) -> bool:
 
 
 def _separate_buffers(graph: Graph, owed: Mapping[int, Node]) -> Graph:
-    """Gives each output, and the start of each loop's carry, a value of its own to be stored."""
-
-    def copy_starts(old: Node, node: Node) -> Node:
-        carries = node["carries"] if node.op == "scan" else 0
-        return node.on(*map(_copy, node.args[:carries]), *node.args[carries:]) if carries else node
-
-    graph = graph.rewrite(copy_starts) if control.contains(graph, "scan") else graph
+    """Gives each output a value of its own to be stored."""
     taken = set(graph.inputs)
     outputs = []
     for position, node in enumerate(graph.outputs):
@@ -141,7 +133,20 @@ def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
         ]
     opened = Graph((step, *state, *reads), tuple(updated), tuple(effects))
     flow = _plan(opened, state, dict(enumerate(state)), fusing)
-    return Repeat(flow, scan["length"], scan["reverse"], tuple(starts), (*xs, *consts), tuple(outputs))
+    return Repeat(
+        flow, scan["length"], scan["reverse"], tuple(map(_copying, starts)), (*xs, *consts), tuple(outputs)
+    )
+
+
+def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
+    """Runs each of the `chosen` scans as one kernel."""
+
+    def folded(step: Kernel | Repeat) -> Kernel | Repeat:
+        if isinstance(step, Kernel):
+            return step
+        return (step in chosen and step.as_kernel()) or replace(step, body=fold_loops(step.body, chosen))
+
+    return replace(flow, steps=tuple(map(folded, flow.steps)))
 
 
 def _name(node: Node) -> Mapping[str, object]:

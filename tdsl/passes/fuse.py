@@ -7,13 +7,13 @@ alongside, if their domains can be matched so that every value is read where it 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
-from tdsl.ir import sizes
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.kernel import Family, Kernel
-from tdsl.passes import layouts
+from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.kernel import Kernel
+from tdsl.ir.primitives import CONTRACTIONS, is_transient
+from tdsl.passes import families, layouts
 from tdsl.passes.anchors import find_anchors
 from tdsl.passes.layouts import Layout, Matching, joined, leaves
 
@@ -24,14 +24,13 @@ _NEIGHBOURS = 3  # earlier readers of a value with which a new reader tries to s
 
 @dataclass(eq=False)
 class _Group:
-    family: Family | None  # None for a scan, which joins nothing
     domain: Layout
-    inner: Layout
     members: dict[Node, Layout]
     reads: list[tuple[Node, Layout | None]]
     operations: int
     position: int  # groups run in this order
-    reduced: dict[Node, Layout] = field(default_factory=dict)
+    reduced: dict[Node, Layout] = field(default_factory=dict)  # for each reduction and cumulation
+    sources: dict[Node, set[Node]] = field(default_factory=dict)  # what each member reads
     refusals: dict[Node, str] = field(default_factory=dict)
 
     @property
@@ -43,9 +42,8 @@ class _Group:
         needed = (*(source for source, _ in self.reads), *self.overwritten)
         return [node for node in dict.fromkeys(needed) if node not in self.members]
 
-    @property
-    def only_checks(self) -> bool:
-        return all(node.op == "require" for node in self.members)
+    def having(self, ops: Container[str]) -> list[Node]:
+        return [node for node in self.members if node.op in ops]
 
 
 def fuse(graph: Graph, donated: Collection[Node], enabled: bool = True) -> list[Kernel | Node]:
@@ -56,7 +54,7 @@ def fuse(graph: Graph, donated: Collection[Node], enabled: bool = True) -> list[
             fuser.add(node)
     groups = sorted(set(fuser.groups.values()), key=lambda group: group.position)
     stored = {*graph.outputs, *graph.effects, *(node for group in groups for node in group.needs)}
-    return [_kernel(group, stored) if group.family else next(iter(group.members)) for group in groups]
+    return [next(iter(group.having({"scan"})), None) or _kernel(group, stored) for group in groups]
 
 
 class _Fuser:
@@ -68,9 +66,10 @@ class _Fuser:
         self.reused = {*donated, *(node.args[0] for node in graph.nodes if node.op == "scatter")}
 
     def add(self, node: Node) -> None:
-        if node.op == "pick":
-            self.groups[node] = self.groups[node.args[0]]
-            self.groups[node].members[node] = ()
+        if node.op in ("pick", "attend_statistic"):  # another result of the same work
+            group = self.groups[node] = self.groups[node.args[-1]]
+            rows = layouts.regroup(group.members[node.args[-1]], node.args[-1].shape) or []
+            group.members[node], group.sources[node] = joined(rows[: node.ndim]), {node.args[-1]}
             return
         group = self.groups[node] = self._single(node)
         sources = group.needs
@@ -87,32 +86,43 @@ class _Fuser:
     def _single(self, node: Node) -> _Group:
         position = len(self.groups)
         if node.op == "scan":
-            return _Group(None, (), (), {node: ()}, [(arg, None) for arg in node.args], 0, position)
+            return _Group((), {node: ()}, [(x, None) for x in node.args if x in self.anchors], 0, position)
         spanned = {"reduce": 0, "scatter": 1}.get(node.op)
         axes = layouts.fresh(node.shape if spanned is None else node.args[spanned].shape)
         domain = layout = joined(axes)
-        family: Family = "map"
-        inner: Layout = ()
+        reduced = {}
         starts = layouts.operands(node, domain)
         if node.op == "reduce":
-            family, starts = "reduce", [(node.args[0], domain)]
-            inner = joined(axes[axis] for axis in node["axes"])
-            layout = tuple(axis for axis in domain if axis not in inner)
+            starts = [(node.args[0], domain)]
+            reduced[node] = joined(axes[axis] for axis in node["axes"])
+            layout = tuple(axis for axis in domain if axis not in reduced[node])
         elif node.op == "cumulate":
-            family, inner = "cumulate", axes[node["axis"]]
-        elif node.op == "contract":
-            family = "contract"
+            reduced[node] = axes[node["axis"]]
         elif node.op == "scatter":
             starts = [(arg, joined(axes[: arg.ndim])) for arg in node.args[1:]]
         reads, operations = layouts.reads(starts, self.anchors.__contains__)
-        reduced = {node: inner} if node.op == "reduce" else {}
-        return _Group(family, domain, inner, {node: layout}, reads, operations, position, reduced)
+        sources = {node: {source for source, _ in reads}}
+        return _Group(domain, {node: layout}, reads, operations, position, reduced, sources)
+
+    def _share_scores(self, host: _Group, guest: _Group) -> list[tuple[Layout, Layout, Node]]:
+        """Two contractions of the same shape over the same transient one can run side by side."""
+
+        def scores(node: Node) -> set[Node]:
+            return set(filter(is_transient, ancestors(node.args, stop=self.anchors.__contains__)))
+
+        return [
+            (host.members[a], guest.members[b], a)
+            for a in host.having({"contract"})[:1]
+            for b in guest.having({"contract"})[:1]
+            if (a.type, a.args[0].type, a.params) == (b.type, b.args[0].type, b.params)
+            and scores(a) & scores(b)
+        ]
 
     def _merge(self, host: _Group, guest: _Group) -> str | None:
         """Moves `guest` into `host`, or says why not."""
         if not self.enabled:
             return "fusion is disabled"
-        if host.family is None or guest.family is None:
+        if host.having({"scan"}) or guest.having({"scan"}):
             return "a loop runs by itself"
         needs = {*host.needs, *guest.needs}
         if host.operations + guest.operations > _MOST_OPERATIONS or len(needs) > _MOST_BUFFERS:
@@ -120,10 +130,15 @@ class _Fuser:
         touched = {*host.members, *guest.members, *(source for source, _ in host.reads + guest.reads)}
         if not touched.isdisjoint(host.overwritten + guest.overwritten):
             return "it would be overwritten while it is read"
-        matching = _match_domains(host, guest)
+        twins = self._share_scores(host, guest)
+        if host.having(CONTRACTIONS) and guest.having(CONTRACTIONS) and not twins:
+            return "each contraction needs a kernel"
+        matching = _match_domains(host, guest, twins)
         if isinstance(matching, str):
             return matching
-        if refusal := _check_families(host, guest, matching):
+        domain = max(leaves(host.domain), leaves(guest.domain, matching), key=len)
+        reduced, sources = host.reduced | guest.reduced, host.sources | guest.sources
+        if refusal := families.refusal(domain, host.members | guest.members, reduced, sources, matching):
             return refusal
         position = self._position(*sorted((host, guest), key=lambda group: group.position))
         if position is None:
@@ -131,11 +146,8 @@ class _Fuser:
 
         for axis, parts in matching.items():
             axis.parts = parts
-        host.domain = max(leaves(host.domain), leaves(guest.domain), key=len)
-        if host.family == "map":
-            host.family, host.inner = guest.family, guest.inner
+        host.domain, host.reduced, host.sources = domain, reduced, sources
         host.members |= guest.members
-        host.reduced |= guest.reduced
         host.reads += guest.reads
         host.refusals |= guest.refusals
         host.operations += guest.operations
@@ -156,10 +168,11 @@ class _Fuser:
         return None
 
 
-def _match_domains(host: _Group, guest: _Group) -> Matching | str:
+def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout, Node]]) -> Matching | str:
     """Which axes of the host each axis of the guest is, or why there is no such matching."""
     links = [(host.members[source], at, source) for source, at in guest.reads if source in host.members]
     links += [(at, guest.members[source], source) for source, at in host.reads if source in guest.members]
+    links += twins
     own = set(host.domain)
     matching: Matching = {}
 
@@ -180,7 +193,7 @@ def _match_domains(host: _Group, guest: _Group) -> Matching | str:
                 matching = found
                 spanned = len(leaves(ours or ()))
                 shares |= spanned == min(len(leaves(g.domain, matching)) for g in (host, guest))
-    if not links and (not shares or "contract" in (host.family, guest.family)):
+    if not links and (not shares or host.having(CONTRACTIONS) or guest.having(CONTRACTIONS)):
         return "they share nothing"
     ours, theirs = leaves(host.domain), leaves(guest.domain, matching)
     ours, theirs = tuple(a for a in ours if a not in theirs), tuple(a for a in theirs if a not in ours)
@@ -188,44 +201,25 @@ def _match_domains(host: _Group, guest: _Group) -> Matching | str:
     return "their shapes differ" if found is None else found
 
 
-def _check_families(host: _Group, guest: _Group, matching: Matching) -> str | None:
-    """Whether one schedule can run both, if not why."""
-    small, large = sorted((host, guest), key=lambda group: len(leaves(group.domain, matching)))
-    extra = set(leaves(large.domain, matching)) - set(leaves(small.domain, matching))
-    if extra:
-        per_row = large.family == "reduce" and extra == set(leaves(large.inner, matching))
-        # A check may be repeated, but must not be skipped for want of elements.
-        repeatable = small.only_checks and all(sizes.at_most(1, axis.extent) for axis in extra)
-        if small.family != "map" or not (per_row or repeatable):
-            return (
-                "all of it must be finished first" if small.family != "map" else "it is used many times over"
-            )
-    elif "map" not in (host.family, guest.family):
-        if not host.family == guest.family == "reduce":
-            return f"one kernel cannot both {host.family} and {guest.family}"
-        if set(leaves(host.inner)) != set(leaves(guest.inner, matching)):
-            return "they reduce over different axes"
-    return None
-
-
 def _kernel(group: _Group, stored: set[Node]) -> Kernel:
-    assert group.family is not None
     domain = leaves(group.domain)
     inputs = tuple(group.needs)
     outputs = tuple(sorted((node for node in group.members if node in stored), key=lambda node: node.serial))
+    graph = Graph(inputs, outputs)
+    family = families.family(group.members, graph.nodes[len(inputs) :])
     places: dict[Node, set[Layout | None]] = defaultdict(set)
     for source, at in group.reads:
         places[source].add(None if at is None else leaves(at))
     in_step = {
         node: tuple(source for source in inputs if places[source] == {leaves(group.members[node])})
         for node in outputs
-        if group.family in ("map", "contract") and node.op not in ("scatter", "require")
+        if family in ("map", "contract") and node.op not in ("scatter", "require")
     }
     return Kernel(
-        group.family,
-        Graph(inputs, outputs),
+        family,
+        graph,
         tuple(axis.extent for axis in domain),
-        tuple(map(domain.index, leaves(group.inner))),
+        tuple(map(domain.index, families.inner_axes(domain, group.reduced, {}))),
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.members.items()},
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.reduced.items()},
         in_step,

@@ -24,6 +24,7 @@ from tdsl.ir.formulas import (
     positions,
     shift,
     spread,
+    transposed,
     unpermute,
     unreduce,
     zeros_like,
@@ -346,16 +347,44 @@ def _contract(node: Node, g: Node) -> Cotangents:
     a, b = node.args
     batch, inner = node["batch"], node["inner"]
     rows, columns = a.ndim - batch - inner, b.ndim - batch - inner
+    by_a = prims.contract(g, transposed(b, batch, inner), batch, columns)
+    if prims.is_transient(node):  # with g on the left, the keys' gradient can share the values' kernel
+        return [by_a, transposed(prims.contract(transposed(g, batch, rows), a, batch, rows), batch, columns)]
+    return [by_a, prims.contract(transposed(a, batch, rows), g, batch, rows)]
 
-    def transposed(x: Node, leading: int) -> Node:
-        return prims.permute(
-            x, [*range(batch), *range(batch + leading, x.ndim), *range(batch, batch + leading)]
-        )
 
+def _attention_weights(attention: Node) -> Node:
+    """The softmax again, from the scores and each row's log-sum-exp; 0 in a row that a mask has emptied."""
+    scores, total = attention.args[0], prims.attend_statistic(attention, "logsumexp")
+    shift = _if(op("ne", total, -math.inf), total)
+    return op("exp", op("sub", scores, unreduce(shift, [scores.ndim - 1], scores.shape)))
+
+
+@rule("attend")
+def _attend(node: Node, g: Node) -> Cotangents:
+    scores, values, *scales = node.args
+    batch, keys = node["batch"], scores.ndim - 1
+    weights = _attention_weights(node)
+    product = prims.contract(g, transposed(values, batch, 1), batch, node.ndim - keys)
+    by_applied = by_weights = prims.convert(prims.transient(product), scores.dtype)
+    applied = weights
+    for scale in scales:
+        applied, by_weights = (op("mul", x, prims.convert(scale, x.dtype)) for x in (weights, by_applied))
+    expected = prims.convert(prims.reduce("sum", scaled(g, node), range(keys, node.ndim)), scores.dtype)
+    turned = transposed(prims.convert(applied, g.dtype), batch, keys - batch)
     return [
-        prims.contract(g, transposed(b, inner), batch, columns),
-        prims.contract(transposed(a, rows), g, batch, rows),
+        op("mul", weights, op("sub", by_weights, unreduce(expected, [keys], scores.shape))),
+        prims.contract(turned, g, batch, keys - batch),
+        *(prims.convert(op("mul", weights, by_applied), scale.dtype) for scale in scales),
     ]
+
+
+@rule("attend_statistic")
+def _attend_statistic(node: Node, g: Node) -> Cotangents:
+    scores, attention = node.args
+    if node["kind"] == "max":
+        return _reduce(prims.reduce("max", scores, [node.ndim]), g)
+    return [op("mul", _attention_weights(attention), unreduce(g, [node.ndim], scores.shape))]
 
 
 @rule("convolve")

@@ -12,6 +12,7 @@ from tdsl.ir import control
 from tdsl.ir.errors import ConfigError
 from tdsl.ir.graph import Graph
 from tdsl.passes import simplify
+from tdsl.passes.attention import recognise_attention
 from tdsl.passes.control import lower_control
 from tdsl.passes.hoist import hoist_loops
 from tdsl.passes.loops import prune_loops
@@ -36,8 +37,10 @@ def _everywhere(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
 
 
 PASSES = [
+    Pass("recognise_attention", recognise_attention),
     Pass("lower_control", lower_control, optional=False),
     Pass("apply_equalities", simplify.apply_equalities),
+    Pass("select_rows", _everywhere(simplify.select_rows)),
     Pass("hoist_loops", hoist_loops),
     Pass("widen", widen, optional=False),
     Pass("prune_loops", prune_loops),

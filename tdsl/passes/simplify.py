@@ -11,6 +11,7 @@ import numpy as np
 from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.formulas import op, positions
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.sizes import Size, Sym
 
@@ -149,6 +150,41 @@ def form_fma(graph: Graph) -> Graph:
         return node
 
     return graph.rewrite(fuse)
+
+
+def _axis_counted(index: Node) -> int | None:
+    """The axis along which `index` counts 0, 1, 2…, if that is all that it does."""
+    source = index.args[0] if index.op == "broadcast" else index
+    long = [axis for axis, size in enumerate(source.shape) if size != 1]
+    while source.op == "reshape":
+        (source,) = source.args
+    return long[0] if source.op == "iota" and len(long) == 1 else None
+
+
+def select_rows(graph: Graph) -> Graph:
+    """Adding one update to each row of a computed value -> where(position == index, x + update, x)
+
+    That is the gradient of picking a label's logit, which can then join the rest of its loss's kernel.
+    """
+
+    def select(old: Node, node: Node) -> Node:
+        if node.op != "scatter" or node["mode"] != "add" or node.args[0].op in ("input", "scatter"):
+            return node
+        x, updates, *indices = node.args
+        counted = {a: _axis_counted(index) for a, index in zip(node["axes"], indices)}
+        chosen = [a for a in counted if counted[a] is None]
+        rows = [(counted[a], x.shape[a]) for a in sorted(counted) if a not in chosen]
+        spanned = [(axis, size) for axis, size in enumerate(updates.shape) if size != 1]
+        if len(counted) != x.ndim or len(chosen) != 1 or rows != spanned:
+            return node
+        shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+        index, update = (
+            prims.broadcast(prims.reshape(y, shape), x.shape)
+            for y in (indices[node["axes"].index(chosen[0])], updates)
+        )
+        return op("where", op("eq", positions(x.shape, chosen[0]), index), op("add", x, update), x)
+
+    return graph.rewrite(select) if any(node.op == "scatter" for node in graph.nodes) else graph
 
 
 def apply_equalities(graph: Graph) -> Graph:

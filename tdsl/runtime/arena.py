@@ -59,6 +59,9 @@ class Layout:
         for step in flow.steps:
             self._touch((*step.inputs, *step.outputs), flow)
             if isinstance(step, Repeat):
+                for start, carry in zip(step.starts, step.outputs):
+                    self.owners[start.outputs[0]] = self.owners[carry]
+                    self.kernels.append(start)
                 outside = (self.owners[node] for node in (*step.outputs, *step.reads))
                 self.owners.update(zip(step.body.inputs[1:], outside))
                 self._visit(step.body)

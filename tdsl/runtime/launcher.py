@@ -10,7 +10,7 @@ import torch
 
 from tdsl.ir import sizes
 from tdsl.ir.errors import CheckError
-from tdsl.ir.kernel import Flow, Repeat, by_value
+from tdsl.ir.kernel import Kernel, Repeat, by_value
 from tdsl.ir.sizes import Sym
 from tdsl.runtime.arena import Layout, aligned, host_arena
 from tdsl.runtime.backend import Backend
@@ -33,7 +33,7 @@ class Launcher:
         self.layout = layout
         self.symbols = symbols
         self.shared = dict(zip(layout.kernels, shared))
-        self.loops = list(_loops(layout.flow))
+        self.loops = layout.flow.loops
         needed = [size for node in layout.results for size in node.shape]
         needed += [*(loop.length for loop in self.loops), *(n for slot in layout.slot_sizes for n in slot)]
         self.evaluate = sizes.evaluator(needed, symbols)
@@ -101,13 +101,16 @@ class Launcher:
             yield "    flags_at = flags.data_ptr()"
             places |= {node: f"flags_at + {4 * n}" for n, node in enumerate(layout.flags)}
 
-        def steps(flow: Flow, indent: str) -> Iterator[str]:
-            for step in flow.steps:
+        def steps(sequence: Sequence[Kernel | Repeat], indent: str) -> Iterator[str]:
+            for step in sequence:
                 if isinstance(step, Repeat):
+                    yield from steps(step.starts, indent)
                     number = self.loops.index(step)
                     places[step.body.inputs[0]] = f"step{number}"
                     yield f"{indent}for step{number} in steps{number}:"
-                    yield from steps(step.body, indent + "  ") if step.body.steps else [f"{indent}  pass"]
+                    yield from (
+                        steps(step.body.steps, indent + "  ") if step.body.steps else [f"{indent}  pass"]
+                    )
                     continue
                 shared = self.shared[step]
                 buffers = [places[layout.owners[node]] for node in (*step.inputs, *step.outputs)]
@@ -116,15 +119,8 @@ class Launcher:
                 for name, wiring in zip(launches[shared], wirings[shared]):
                     yield f"{indent}{name}({', '.join(['context', *(buffers[n] for n in wiring)])})"
 
-        yield from steps(flow, "    ")
+        yield from steps(flow.steps, "    ")
         if layout.flags:
             yield "    if 1 in (failed := flags.tolist()): fail(failed)"
         yield f"    return ({''.join(f'{tensors[layout.owners[node]]}, ' for node in flow.outputs)})"
         yield "  return run"
-
-
-def _loops(flow: Flow) -> Iterator[Repeat]:
-    for step in flow.steps:
-        if isinstance(step, Repeat):
-            yield step
-            yield from _loops(step.body)

@@ -1,0 +1,208 @@
+"""Runs a whole scan as one kernel.
+
+The grid covers the axes along which the steps never mix their data, usually the batch. Each program
+runs every step for its own rows, and the step's kernels become stages with a barrier after each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tdsl.codegen.builder import Builder
+from tdsl.codegen.folds import State
+from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.lower import kernel_buffers
+from tdsl.codegen.schedule import Bounds, Schedule, launch_options
+from tdsl.codegen.stage import Stage
+from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import Config, fitted, power_of_two, tile_runs
+from tdsl.ir import sizes
+from tdsl.ir.graph import Node
+from tdsl.ir.kernel import Kernel
+from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.tile import Axis, Buffer
+
+_CACHED_BYTES = 1 << 20  # weights that each program can read again at every step
+_SMALL_STEP = 1 << 17  # work that one program does in about the time of a launch
+
+
+class LoopGeometry:
+    def __init__(self, kernel: Kernel) -> None:
+        assert kernel.loop is not None
+        self.kernel, self.loop = kernel, kernel.loop
+        body = self.loop.body
+        #: For each value that a stage reads or writes, the kernel's own input or output, or the scratch, that holds it.
+        self.places = dict(zip(body.inputs[1:], (*self.loop.outputs, *self.loop.reads)))
+        self.places |= {start.outputs[0]: carry for start, carry in zip(self.loop.starts, self.loop.outputs)}
+        kernels = (*self.loop.starts, *self.loop.stages)
+        for node in (node for stage in kernels for node in (*stage.inputs, *stage.outputs)):
+            self.places.setdefault(node, self.places.get(body.home(node), body.home(node)))
+        self.written = {self.places[node] for stage in kernels for node in stage.outputs}
+
+        probes = [Geometry(stage) for stage in kernels]
+        leading = self.loop.outputs[0]
+        found = (self._follow(probes, leading, axis) for axis in range(leading.ndim))
+        #: For each independent axis, which axis of each stage's domain it is.
+        self.rows = [rows for rows in found if rows is not None]
+        self.extents = [probes[0].extents[rows[0]] for rows in self.rows]
+        self.stages = [Geometry(stage, [rows[n] for rows in self.rows]) for n, stage in enumerate(kernels)]
+        self.products = [stage for stage in self.stages if contraction(stage.kernel)]
+        self.step_work = sizes.total(stage.work for stage in self.stages[len(self.loop.starts) :])
+        self.work = self.step_work * self.loop.length
+        self.aligning = frozenset().union(*(stage.aligning for stage in self.stages))
+
+    def _follow(self, probes: Sequence[Geometry], leading: Node, axis: int) -> list[int] | None:
+        """Each stage's own axis for `axis` of `leading`, if every write and every read of it keeps to one row."""
+        axis_of = {leading: axis}
+        rows: dict[int, int] = {}
+        for _ in probes:
+            for number, probe in enumerate(probes):
+                places = ((self.places[node], index) for node, index in probe.probe.accesses)
+                accesses = [(place, index) for place, index in places if place in self.written]
+                position = next(
+                    (index[axis_of[place]] for place, index in accesses if place in axis_of), None
+                )
+                if position is None or number in rows:
+                    continue
+                own = [
+                    n for n, a in enumerate(probe.axes) if a.index == position and probe.roles[n] != "inner"
+                ]
+                if not own or probe.extents[own[0]] != leading.shape[axis] or probe.kernel.across:
+                    return None
+                rows[number] = own[0]
+                for place, index in accesses:
+                    if (
+                        position not in index
+                        or index[axis_of.setdefault(place, index.index(position))] != position
+                    ):
+                        return None
+        return [rows[number] for number in range(len(probes))] if len(rows) == len(probes) else None
+
+    def count(self, values: Mapping[Sym, int], *roles: str) -> int:
+        """The most points that one stage has along the axes with these roles."""
+        return max(stage.count(values, *roles) for stage in self.stages)
+
+    def suits(self, values: Mapping[Sym, int], target: Target) -> bool:
+        """Whether one kernel beats a launch for each stage of each step. Depends only on the sizes' buckets."""
+
+        def most(size: Size) -> int:
+            return sizes.evaluate(
+                size, {symbol: power_of_two(values[symbol]) for symbol in sizes.symbols(size)}
+            )
+
+        if any(stage.kernel.across for stage in self.stages):
+            return False
+        fixed = set(self.loop.reads[self.loop.outputs[0].args[0]["xs"] :])
+        weights = {self.places[node] for stage in self.products for node in stage.kernel.inputs} & fixed
+        rows = most(sizes.product(self.extents))
+        shared = rows >= 2 and sum(most(node.size) * node.dtype.itemsize for node in weights) <= _CACHED_BYTES
+        return most(self.step_work) <= _SMALL_STEP or (
+            shared and most(self.step_work) <= 8 * _SMALL_STEP * rows
+        )
+
+
+def _stage_config(stage: Geometry, config: Config, rows: int, build: Builder, target: Target) -> Config:
+    budget = max(config["inner"] // rows, 16)
+    if contraction(stage.kernel) is None:
+        reducing = stage.kernel.family != "map"
+        return {"outer": 1 if reducing and target.is_gpu else budget, "inner": budget}
+    if target.is_gpu:
+        side = config["side"]
+        return {"dot": config["dot"], "m": side, "n": side, "k": side, "d": side}
+    # One tile for each whole side lets the weights be packed once, before the first step.
+    most = (
+        max((build.most(run.extent) for run in stage.of(role)), default=1) for role in ("m", "inner", "n")
+    )
+    m, k, n = (min(power_of_two(min(count, 1024)), 1024) for count in most)
+    return {"dot": config["dot"], "m": m, "k": k, "n": n, "d": 64}
+
+
+def schedule_loop(
+    geometry: LoopGeometry, config: Config, target: Target, bounds: Bounds, tf32: bool
+) -> Schedule:
+    kernel, loop, build = geometry.kernel, geometry.loop, Builder(bounds)
+    own = kernel_buffers(kernel)
+    inside = dict.fromkeys(
+        place for place in geometry.places.values() if place not in (*own, loop.body.inputs[0])
+    )
+    scratch = {node: Buffer("between", node.dtype, node.size) for node in inside}
+    buffers = {
+        node: buffer for node, place in geometry.places.items() if (buffer := (own | scratch).get(place))
+    }
+    grid = [
+        build.axis("batch", extent, fitted(config["rows"], extent, target) if last else 1)
+        for last, extent in (
+            (n == len(geometry.extents), extent) for n, extent in enumerate(geometry.extents, 1)
+        )
+    ]
+    time = build.axis("step", loop.length, 1)
+
+    def stage(number: int) -> Stage:
+        part = geometry.stages[number]
+        given = {
+            run: axis
+            for rows, axis in zip(geometry.rows, grid)
+            for run in part.runs
+            if run.axes == (rows[number],)
+        }
+        settings = _stage_config(part, config, grid[-1].tile if grid else 1, build, target)
+        tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
+        made = Stage(build, part, buffers, tiles, settings, target, given)
+        made.lowering.known[loop.body.inputs[0]] = build.index(
+            loop.length - 1 - time.index if loop.reverse else time.index
+        )
+        return made
+
+    def run(made: Stage) -> None:
+        def work(_: State) -> State:
+            made.run()
+            return ()
+
+        made.visit(made.uncovered([axis for axis in made.outer if axis not in grid]), work)
+        build.barrier()
+
+    def step(_: State) -> State:
+        for number in range(len(loop.starts), len(geometry.stages)):
+            run(stage(number))
+        return ()
+
+    build.changing(
+        {buffers[node] for node, place in geometry.places.items() if place in geometry.written}, [time]
+    )
+    if _stays_in_registers(geometry):
+        _carry_in_registers([stage(number) for number in range(len(geometry.stages))], geometry, grid, time)
+    else:
+        for number in range(len(loop.starts)):
+            run(stage(number))
+        build.loop(time, step)
+    every = [*own.values(), *scratch.values()]
+    launch = build.finish(kernel.name, grid, every, kernel.symbols, launch_options(config), tf32)
+    return Schedule((launch,), tuple(own.values()), tuple(scratch.values()))
+
+
+def _stays_in_registers(geometry: LoopGeometry) -> bool:
+    """Whether the step is elementwise work on carries that span the grid and nothing more."""
+    loop = geometry.loop
+    if len(loop.stages) != 1 or any(len(stage.runs) != len(geometry.rows) for stage in geometry.stages):
+        return False
+    return loop.stages[0].family == "map" and all(
+        node.op != "scatter" for node in loop.body.outputs[: len(loop.starts)]
+    )
+
+
+def _carry_in_registers(
+    stages: Sequence[Stage], geometry: LoopGeometry, grid: Sequence[Axis], time: Axis
+) -> None:
+    *starts, stage = stages
+    body, count = geometry.loop.body, len(starts)
+    olds, news = body.inputs[1 : 1 + count], body.outputs[:count]
+
+    def step(carries: State) -> State:
+        stage.lowering.known.update(zip(olds, carries))
+        stage.store([node for node in stage.kernel.outputs if node not in news])
+        return [old if new in olds else stage.lowering.member(new) for old, new in zip(carries, news)]
+
+    inits = [start.lowering.member(start.kernel.outputs[0]) for start in starts]
+    for start, last in zip(starts, stage.build.loop(time, step, inits, [grid] * count)):
+        start.lowering.known[start.kernel.outputs[0]] = last
+        start.store(start.kernel.outputs)

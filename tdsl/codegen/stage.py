@@ -1,0 +1,177 @@
+"""One kernel's work inside one launch: its axes, its loops, and the passes over them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tdsl.codegen import skipping
+from tdsl.codegen.builder import Builder
+from tdsl.codegen.folds import Fold, State, plan_passes
+from tdsl.codegen.geometry import Geometry, Run, contraction
+from tdsl.codegen.lower import Lowering
+from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
+from tdsl.ir import primitives as prims
+from tdsl.ir import sizes
+from tdsl.ir.graph import Node
+from tdsl.ir.sizes import Size
+from tdsl.ir.tile import Axis, Buffer, Value
+
+Pass = Mapping[Node, type[Fold]]
+Span = tuple[Size, Size]
+
+
+def share(axis: Axis, part: Axis) -> Span:
+    """The tiles of `axis` that fall to one of several programs."""
+    chunk = sizes.ceildiv(axis.tiles, part.extent) * axis.tile
+    return part.index * chunk, sizes.minimum((part.index + 1) * chunk, axis.extent)
+
+
+class Stage:
+    """The inner axes are whole where a tile covers them, and otherwise looped over, once for each pass.
+
+    With a `part` axis, each of its programs takes a share of the first of them.
+    """
+
+    def __init__(
+        self,
+        build: Builder,
+        geometry: Geometry,
+        buffers: Mapping[Node, Buffer],
+        tiles: Tiles,
+        config: Config,
+        target: Target,
+        given: Mapping[Run, Axis] | None = None,
+        part: Axis | None = None,
+    ) -> None:
+        self.build, self.geometry, self.kernel, self.part = build, geometry, geometry.kernel, part
+        self.axes: dict[Run, Axis] = {}
+        positions: list[Size] = [0] * len(geometry.extents)
+        for number, (run, tile) in enumerate(tiles.items(), 1):
+            name = "col" if number == len(tiles) else "row"
+            name = run.role.replace("inner", "k") if contraction(self.kernel) else name
+            axis = self.axes[run] = (given or {}).get(run) or build.axis(name, run.extent, tile)
+            extents = tuple(geometry.extents[n] for n in run.axes)
+            for n, position in zip(run.axes, sizes.unflatten(axis.index, extents)):
+                positions[n] = position
+        self.lowering = Lowering(self.kernel, build, buffers, positions)
+        self.lowering.dots = least_dot(config, target)
+        self.lowering.depth = lambda extent: fitted(config.get("d", 16), extent, target, self.lowering.dots)
+        self.outer = [axis for run, axis in self.axes.items() if run.role != "inner"]
+        self.inner = [axis for run, axis in self.axes.items() if run.role == "inner"]
+        self.looped = self.inner if part else self.uncovered(self.inner)
+
+        members = sorted(self.kernel.layouts, key=lambda node: node.serial)
+        reductions = [node for node in members if node.op == "reduce" or node.op in prims.CONTRACTIONS]
+        #: Reductions over the outer axes, and the outputs that wait for them.
+        self.across = [node for node in reductions if node in self.kernel.across]
+        self.late = [x for x in self.kernel.outputs if self.kernel.across & {*self.kernel.members_behind(x)}]
+        self.passes = plan_passes(
+            geometry, [x for x in reductions if x not in self.across], bool(self.looped)
+        )
+
+    def uncovered(self, axes: Sequence[Axis]) -> list[Axis]:
+        return [axis for axis in axes if axis.tile == 1 or self.build.most(axis.extent) > axis.tile]
+
+    def visit(
+        self,
+        axes: Sequence[Axis],
+        step: Callable[[State], State],
+        state: State = (),
+        carried: Sequence[Sequence[Axis]] = (),
+        spans: Mapping[Axis, Span] | None = None,
+    ) -> State:
+        """Runs `step` inside loops over `axes`."""
+        if not axes:
+            return step(state)
+
+        def inside(now: State) -> State:
+            return self.visit(axes[1:], step, now, carried, spans)
+
+        return self.build.loop(axes[0], inside, state, carried, (spans or {}).get(axes[0]))
+
+    def _spans(self) -> dict[Axis, Span]:
+        shared = self.looped[:1] if self.part else []
+        return {a: share(a, self.part) if self.part and a in shared else (0, a.extent) for a in self.looped}
+
+    def folds(self, forms: Pass) -> list[Fold]:
+        return [form(node, self.lowering, self.inner) for node, form in forms.items()]
+
+    def run_pass(self, forms: Pass) -> dict[Fold, State]:
+        folds = self.folds(forms)
+
+        def advance(fold: Fold, state: State | None) -> State:
+            self.build.location = fold.node.location
+            return fold.advance(state)
+
+        if not self.looped:
+            return {fold: advance(fold, None) for fold in folds}
+
+        def shared_out(flat: State) -> dict[Fold, State]:
+            values = iter(flat)
+            return {fold: [next(values) for _ in fold.empty()] for fold in folds}
+
+        def step(flat: State) -> State:
+            return [value for fold, state in shared_out(flat).items() for value in advance(fold, state)]
+
+        spans, last = self._spans(), self.looped[-1]
+        spans[last] = skipping.span(last, [fold.vanishing() for fold in folds], *spans[last])
+        empty = [value for fold in folds for value in fold.empty()]
+        carried = [axes for fold in folds for axes in fold.carried(self.outer)]
+        return shared_out(self.visit(self.looped, step, empty, carried, spans))
+
+    def store(self, nodes: Sequence[Node], valid: Value | None = None) -> State:
+        # Checks come first, since they read what an update in place would overwrite.
+        for node in sorted(nodes, key=lambda node: node.op != "require"):
+            layout = set(self.kernel.layouts[node])
+            axes = [axis for run, axis in self.axes.items() if layout & set(run.axes)]
+            # Where several programs compute the same value, the first stores it.
+            once = [self.build.test(-axis.start) for axis in self.uncovered(self.outer) if axis not in axes]
+            first = once if node.op == "attend_statistic" else []
+            self.lowering.store(node, axes, self.build.all_of(valid, *first))
+        return ()
+
+    @property
+    def full_outputs(self) -> list[Node]:
+        """Those that span the inner axes."""
+        spanning = (x for x in self.kernel.outputs if set(self.kernel.layouts[x]) & set(self.kernel.inner))
+        return [node for node in spanning if node not in self.late]
+
+    def store_outputs(self, also: Callable[[], None] | None = None) -> None:
+        """Once the reductions are known. `also` runs with the stores of each tile of the inner axes."""
+        full = self.full_outputs
+        first = self.build.test(-self.part.index) if self.part and full else None
+        self.store([node for node in self.kernel.outputs if node not in (*full, *self.late)], first)
+
+        def step(state: State) -> State:
+            self.store(full)
+            if also is not None:
+                also()
+            return ()
+
+        if full or also:
+            self.visit(self.looped, step, spans=self._spans())
+
+    def run(self, also: Callable[[], None] | None = None) -> None:
+        """All the work for the current tile of the outer axes."""
+        for node in self.kernel.reduced:
+            if node.op == "cumulate":
+                return self._cumulate(node)
+        for forms in self.passes:
+            for fold, state in self.run_pass(forms).items():
+                fold.learn(state)
+        return self.store_outputs(also)
+
+    def _cumulate(self, node: Node) -> None:
+        build, lowering, kind = self.build, self.lowering, node["kind"]
+        x = lowering.value(node.args[0], lowering.operand_index(node))
+        build.location = node.location
+
+        def step(before: State) -> State:
+            running = build.prefix(kind, x, self.inner[-1]) if self.inner else x
+            lowering.known[node] = lowering.combine(kind, before[0], running) if before else running
+            self.store(self.kernel.outputs)
+            return [lowering.combine(kind, total, build.reduce(kind, x, self.inner)) for total in before]
+
+        before = [build.const(prims.identity_of(kind, node.dtype), node.dtype)] if self.looped else []
+        self.visit(self.looped, step, before, [self.outer] * len(before))

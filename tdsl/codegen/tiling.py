@@ -1,0 +1,94 @@
+"""Shares a config's tile sizes out among a kernel's runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from tdsl.codegen.geometry import Geometry, Run, contraction
+from tdsl.codegen.target import Target
+from tdsl.ir import sizes
+from tdsl.ir.sizes import Size
+
+Config = Mapping[str, int]
+#: In the order of a program's axes.
+Tiles = dict[Run, int]
+
+_LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
+
+
+def power_of_two(count: float) -> int:
+    """The least that is at least `count`."""
+    return 1 << (max(int(count), 1) - 1).bit_length()
+
+
+def least_dot(config: Config, target: Target) -> int:
+    """The least tile that a dot takes, or 0 if there are to be none."""
+    return config.get("dot", 0) * (16 if target.is_gpu else 2)
+
+
+def fitted(tile: int, extent: Size, target: Target, least: int = 1) -> int:
+    """`tile`, or less if `extent` can never fill it."""
+    most = sizes.interval(extent)[1]
+    if most >= tile:
+        return max(tile, least)
+    return max(power_of_two(most) if target.is_gpu else int(most), least, 2)
+
+
+def spread(runs: Sequence[Run], budget: int, target: Target, first: int | None = None) -> Tiles:
+    """Tiles that hold about `budget` elements, filled from the innermost run, which takes at most `first`."""
+    tiles: Tiles = {}
+    for run in reversed(runs):
+        tiles = {run: fitted(min(budget, first or budget), run.extent, target), **tiles}
+        budget, first = max(budget // power_of_two(tiles[run]), 1), None
+    return tiles
+
+
+def _joined(runs: Sequence[Run], keep_long: bool) -> list[Run]:
+    """The runs of one side of a contraction, the last of which is to be tiled."""
+    count = len(runs)
+    if keep_long:
+        lengths = (sizes.interval(sizes.product(run.extent for run in runs[-n:]))[1] for n in range(1, count))
+        count = next((n for n, length in enumerate(lengths, 1) if length >= _LONG_RUN), count)
+    return [*runs[:-count], reduce(Run.then, runs[-count:])] if runs else []
+
+
+def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping[Run, int]) -> Tiles:
+    """The runs in `given` have those tiles already, and stay as they are."""
+    kernel = geometry.kernel
+
+    def free(role: str) -> list[Run]:
+        return [run for run in geometry.of(role) if run not in given]
+
+    if contraction(kernel) is None:
+        inner, order = free("inner"), geometry.runs
+        if kernel.family == "cumulate" and len(inner) > 1:  # a reshape has cut its axis, whose order matters
+            inner = [reduce(Run.then, sorted(inner, key=lambda run: kernel.inner.index(run.axes[0])))]
+            order = [*geometry.of("outer"), *inner]
+        tiles = spread(free("outer"), config["outer"], target, config.get("lane"))
+        tiles |= spread(inner, config.get("inner", 1), target) | dict(given)
+        return {run: tiles[run] for run in order}
+
+    # Attention keeps its positions apart from its heads, so that masks can be told from them.
+    sides = {
+        role: _joined(free(role), kernel.family == "attend" or not target.is_gpu)
+        for role in ("m", "inner", "n")
+    }
+    for run in (run for run, tile in given.items() if tile > 1 and run.role in sides):
+        sides[run.role].append(run)
+    m, k, n = (runs[-1] if runs else None for runs in sides.values())
+    names = "mkn"
+    if not config["dot"]:
+        placed = sorted(
+            ((run, name) for run, name in zip((m, k, n), names) if run), key=lambda pair: -pair[0].stride
+        )
+    else:
+        placed = [(run, name) for run, name in zip((m, k, n), names) if run]
+        # The last axis is the one in a CPU's lanes. Turned, attention needs no sum across them.
+        if config.get("turn") or (m and n and m.stored and not n.stored and kernel.family != "attend"):
+            placed.reverse()
+    tiled = {run: fitted(config[name], run.extent, target, least_dot(config, target)) for run, name in placed}
+    rest = [*free("batch"), *given, *(run for runs in sides.values() for run in runs)]
+    return {run: given.get(run, 1) for run in rest if run not in tiled} | {
+        r: given.get(r, t) for r, t in tiled.items()
+    }

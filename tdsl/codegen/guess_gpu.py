@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tdsl.codegen.geometry import contraction
-from tdsl.codegen.schedule import power_of_two
+from tdsl.codegen.loops import LoopGeometry
+from tdsl.codegen.tiling import power_of_two
 from tdsl.ir.sizes import Sym, evaluate
 
 if TYPE_CHECKING:
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     geometry = space.geometry
+    if isinstance(geometry, LoopGeometry):
+        dots = any(stage.roles[axis] in "mn" for n, stage in enumerate(geometry.stages) for axis in [rows[n] for rows in geometry.rows[-1:]])
+        return {"dot": 1, "rows": 16 if dots else 1 if geometry.products else 128, "inner": 1024, "side": 64, "warps": 4}
+    if space.kernel.family == "attend":
+        if geometry.count(sizes, "m") < 8:
+            return {"dot": 0, "m": 1, "n": 128, "k": 64, "d": 128, "warps": 4}
+        return {"dot": 1, "m": 64, "n": 128, "k": 32, "d": 128, "warps": 4, "stages": 2}
     if space.kernel.family == "contract":
         return _contraction(space, sizes)
     if space.kernel.family != "map":
@@ -42,6 +50,8 @@ def _reduction(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
         inner = power_of_two(reduced) if reduced <= 8192 else 4096
         outer = max(1024 // inner, 1)
     split = _splits(-(-kept // outer), reduced // inner, space)
+    if space.kernel.across:
+        split = min(2 * space.target.units, kept // 16)
     return {
         "outer": outer,
         "lane": outer,

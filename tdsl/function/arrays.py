@@ -21,7 +21,7 @@ ALIGNMENT = 16
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """Shares the array's memory where torch can, else copies it."""
-    array = np.require(array, array.dtype.newbyteorder("="), "CAWE")
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W", "E"])
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):  # on an axis of size 1
         array = array.copy()
     if array.dtype == dtypes.bfloat16.numpy:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,57 +13,100 @@ from torch.autograd.graph import increment_version
 from tdsl.function import arrays
 from tdsl.function.autograd import Run
 from tdsl.function.tracing import Invocation, Traced
+from tdsl.ir import dtypes
 from tdsl.lang import pytree
 
 if TYPE_CHECKING:
     from tdsl.function.jit import Function
 
 
-def scan(items: Iterable[Any], key: list[Any], values: list[Any]) -> None:
-    """Appends the leaves of `items` to `values`, and to `key` what a `Call` relies on but static values."""
+#: How many sets of sizes are remembered. Forgetting one costs a lookup, not a compilation.
+_REMEMBERED = 4096
+_Tensor = torch.Tensor
+
+#: From the arguments' leaves to the function's result.
+Call = Callable[[list[Any]], Any]
+
+
+def scan(items: Iterable[Any], key: list[Any], values: list[Any], details: list[Any]) -> None:
+    """Appends the leaves of `items` to `values`, their shapes or values to `details`, the rest to `key`."""
     for x in items:
         kind = type(x)
-        if isinstance(x, torch.Tensor):
-            key += (x.shape, x.dtype, x.device, x.requires_grad, x.is_contiguous() and not x.is_neg())
+        if kind is _Tensor or issubclass(kind, _Tensor):
+            key += (
+                kind,
+                x.dtype,
+                x.is_cpu or x.device,
+                x.requires_grad,
+                x.is_contiguous() and not x.is_neg(),
+            )
+            details.append(x.shape)
         elif kind is float or kind is int:
             key.append(kind)
+            details.append(x)
+        elif isinstance(x, (tuple, list)):
+            key += (kind, len(x))
+            scan(x, key, values, details)
+            continue
         elif isinstance(x, np.ndarray):
-            key += (np.ndarray, x.shape, x.dtype)
+            key += (np.ndarray, x.dtype)
+            details.append(x.shape)
         elif (parts := pytree.split(x)) is not None:
             key += (kind, parts[1])
-            scan(parts[2], key, values)
+            scan(parts[2], key, values, details)
             continue
         else:
             key.append(kind)
+            details.append(x)
         values.append(x)
 
 
-class Call:
-    """A compiled program with every decision made that the arguments' key determines."""
+def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Hashable]:
+    return operator.itemgetter(*positions) if positions else len
 
-    #: From the arguments' leaves to the function's result.
-    run: Callable[[list[Any]], Any]
 
-    def __init__(self, function: Function, invocation: Invocation) -> None:
+class Route:
+    """What to do with arguments of one key and one trace, whatever the sizes in their specs."""
+
+    def __init__(self, function: Function, invocation: Invocation, details: list[Any]) -> None:
         traced, inputs, device = invocation.traced, invocation.inputs(), invocation.device()
-        self._traced = traced
-        self.captured = [capture.value for capture in traced.captures if not capture.constant]
-        self._captured_key = self._scan_captured()
+        self._traced, self._device, self._numpy = traced, device, invocation.gives_numpy()
         wanted = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
-        donated: tuple[int, ...] = ()
-        if wanted and torch.is_grad_enabled():
-            run = function.differentiable(traced, wanted).bind(invocation.sizes, device)
-        else:
-            run = function.program(traced).bind(invocation.sizes, device)
-            donated = function.donations(traced)
-        if invocation.gives_numpy():
-            run = _giving_numpy(run)
-        extra = [arrays.dense(c.value, device) if c.constant else c.value for c in traced.captures]
-        inputs[len(traced.positions) :] = extra
-        changes = [
+        differentiated = bool(wanted) and torch.is_grad_enabled()
+        self._program = (
+            function.differentiable(traced, wanted) if differentiated else function.program(traced)
+        )
+        self._donated = () if differentiated else function.donations(traced)
+        self._extra = [arrays.dense(c.value, device) if c.constant else c.value for c in traced.captures]
+        inputs[len(traced.positions) :] = self._extra
+        self._changes = [
             (n, change) for n, x in enumerate(inputs) if (change := _preparation(x, traced, n, device))
         ]
-        pack, positions = traced.packer(invocation.sizes), traced.positions
+        # Among other devices or arrays, a tensor's size decides whether it is a key, which goes anywhere.
+        mixed = len({getattr(x, "device", device) for x in inputs}) > 1
+        self._ranks = {
+            i: len(details[i])
+            for i in traced.pattern.shapes
+            if traced.kinds[i].role == "tensor" and not (mixed and traced.kinds[i].dtype is dtypes.int64)
+        }
+        roles = [kind.role for kind in traced.kinds]
+        self._fixed = _picker(
+            [i for i, role in enumerate(roles) if role in ("tensor", "static") and i not in self._ranks]
+        )
+        self._fixed_details = self._fixed(details)
+
+    def takes(self, details: list[Any]) -> bool:
+        """Whether these differ from the first call's only in sizes that specs name."""
+        same_ranks = all([len(details[i]) == rank for i, rank in self._ranks.items()])  # noqa: C419 (faster)
+        return same_ranks and self._fixed(details) == self._fixed_details
+
+    def call(self, details: list[Any]) -> Call:
+        traced, positions = self._traced, self._traced.positions
+        extra, changes, donated = self._extra, self._changes, self._donated
+        known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
+        run = self._program.bind(known, self._device)
+        run = _giving_numpy(run) if self._numpy else run
+        pack = traced.packer(known)
 
         def prepared(values: list[Any]) -> Any:
             inputs = [values[i] for i in positions] + extra
@@ -72,17 +116,43 @@ class Call:
                 inputs[n] = change(inputs[n])
             return pack(run(*inputs))
 
-        ready = len(positions) == len(invocation.values) and not (extra or changes or donated)
-        self.run = (lambda values: pack(run(*values))) if ready else prepared
+        ready = len(positions) == len(details) and not (extra or changes or donated)
+        return (lambda values: pack(run(*values))) if ready else prepared
+
+
+class Site:
+    """The calls that have been made with one key."""
+
+    def __init__(self, traced: Traced) -> None:
+        #: Picks the details that tell calls apart: all but the run-time numbers.
+        self.pick = _picker([i for i, kind in enumerate(traced.kinds) if kind.role != "number"])
+        self.calls: dict[Hashable, Call] = {}
+        self.routes: list[Route] = []
+        self.captured: list[Any] = []
+        self._rebound: list[Callable[[], bool]] = []
+        self._captured_types = self._scan_captured()
+
+    def add(self, route: Route, traced: Traced) -> None:
+        self.routes.append(route)
+        known = set(map(id, self.captured))
+        self.captured += [c.value for c in traced.captures if not c.constant and id(c.value) not in known]
+        self._rebound += traced.rebound
+        self._captured_types = self._scan_captured()
+
+    def remember(self, route: Route, details: list[Any]) -> Call:
+        if len(self.calls) >= _REMEMBERED:
+            self.calls.clear()
+        call = self.calls[self.pick(details)] = route.call(details)
+        return call
 
     def _scan_captured(self) -> list[Any]:
-        key: list[Any] = []
-        scan(self.captured, key, [])
-        return key
+        types: list[Any] = []
+        scan(self.captured, types, [], types)
+        return types
 
     def is_stale(self) -> bool:
         """Whether a captured tensor has changed in more than its contents, or been replaced."""
-        return self._scan_captured() != self._captured_key or any(moved() for moved in self._traced.rebound)
+        return self._scan_captured() != self._captured_types or any(moved() for moved in self._rebound)
 
 
 def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Callable[[Any], Any] | None:

@@ -77,7 +77,7 @@ def _tuple(items: Sequence[str]) -> str:
 class _Module:
     def __init__(self, invocation: Invocation, signature: inspect.Signature, plan: Plan) -> None:
         self.traced, self.values, self.plan = invocation.traced, invocation.values, plan
-        self.layout = plan.program.layout
+        self.layout = plan.layout
         name = plan.program.name
         usable = name.isidentifier() and not keyword.iskeyword(name)
         self.name = name if usable else identifier(name) + "_" * keyword.iskeyword(name)

@@ -131,15 +131,15 @@ class Function:
         details: list[Any] = []
         try:
             _scan((*args, kwargs) if kwargs else args, key, values, details)
-            site = self._sites[tuple(key)]
-            call = site.calls.get(site.pick(details))
-        except (KeyError, TypeError, RuntimeError):  # new, or bad: the slow way finds which
+            site = self._sites.get(tuple(key))
+            call = site and site.calls.get(site.pick(details))
+        except (TypeError, RuntimeError):  # unhashable, or not dense: `prepare` says which
             site = call = None
         if site is not None and site.captured and site.is_stale():
             self._sites.pop(tuple(key), None)
             site = call = None
-        if call is None:
-            route = site and next((route for route in site.routes if route.takes(details)), None)
+        if not call:
+            route = next((route for route in site.routes if route.takes(details)), None) if site else None
             if site is None or route is None:
                 invocation = self.prepare(args, kwargs)
                 route = calls.Route(self, invocation, details)

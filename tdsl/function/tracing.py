@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Kind(NamedTuple):
     role: str
     dtype: DType | None = None
     #: A static value with its type; or a tensor's shape, or only its rank if it has a spec.
-    detail: Hashable = None
+    detail: Any = None
 
 
 def classify(leaf: Leaf, value: Any, static_floats: bool) -> tuple[Kind, Shape | None]:
@@ -90,9 +90,7 @@ def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
             _in_graph(size.size) if isinstance(size, Dim) else operands.to_length(size)
             for size in value.sizes
         )
-    if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
-        raise DTypeError(f"argument {leaf.name} is not a dense tensor", "Pass x.to_dense().", at=here())
-    return operands.to_dtype(value.dtype), tuple(value.shape)
+    return operands.dense_dtype(value, f"argument {leaf.name}"), tuple(value.shape)
 
 
 def _in_graph(size: Size) -> Size:

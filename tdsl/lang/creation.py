@@ -115,7 +115,8 @@ def arange(
     if any(isinstance(x, float) for x in bounds):
         dtype = dtype or dtypes.float32
         if not fractional:
-            return arange(*(int(x) if isinstance(x, float) else x for x in bounds), dtype=dtype)
+            start, stop, step = (int(x) if isinstance(x, float) else x for x in bounds)
+            return arange(start, stop, step, dtype)
         if not all(map(math.isfinite, bounds)):
             raise ShapeError(f"arange takes finite numbers, not {bounds}", at=here())
         steps = Tensor(prims.iota(max(math.ceil((stop - start) / step), 0)))

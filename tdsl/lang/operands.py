@@ -86,11 +86,21 @@ def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
+def dense_dtype(value: torch.Tensor | np.ndarray, what: str) -> DType:
+    """The dtype of a real tensor, whose elements must be in memory for a kernel to read."""
+    if isinstance(value, torch.Tensor):
+        wrapped = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if value.layout is not torch.strided or value.is_nested or wrapped:
+            raise DTypeError(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.", at=here())
+    return to_dtype(value.dtype)
+
+
 def capture(value: torch.Tensor | np.ndarray, constant: bool = False) -> Tensor:
     """The hidden input that stands for a real tensor."""
     captures = trace.current().captures
     if id(value) not in captures:
-        node = prims.parameter(f"captured{len(captures)}", tuple(value.shape), to_dtype(value.dtype))
+        dtype = dense_dtype(value, "a captured tensor")
+        node = prims.parameter(f"captured{len(captures)}", tuple(value.shape), dtype)
         captures[id(value)] = trace.Capture(value, node, constant)
     return Tensor(captures[id(value)].node)
 

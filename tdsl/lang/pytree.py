@@ -24,11 +24,11 @@ class Branch(NamedTuple):
 Structure = Branch | None
 
 
-def fields(kind: type) -> tuple[str, ...] | None:
+def fields(kind: Any) -> tuple[str, ...] | None:
     """The field names of a NamedTuple or a dataclass."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
-    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (DType, Spec)):
+    if dataclasses.is_dataclass(kind) and not issubclass(kind, (DType, Spec)):  # type: ignore[arg-type]
         return tuple(field.name for field in dataclasses.fields(kind))
     return None
 

@@ -13,6 +13,7 @@ from tdsl.ir.graph import Node
 from tdsl.ir.location import here
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands, trace
+from tdsl.lang.control import scan
 from tdsl.lang.dims import wrap
 from tdsl.lang.indexing import take_along_axis
 from tdsl.lang.manipulation import concat, moveaxis, stack
@@ -273,10 +274,13 @@ def _few_best(keys: Tensor, k: int) -> Tensor:
 def _many_best(keys: Tensor, k: Any) -> Tensor:
     """The same for any k: finds the k-th value bit by bit, gathers those above it, and ranks only them."""
     width = 8 * keys.dtype.itemsize
-    cut = Tensor(prims.const(-(1 << width - 1), (*keys.node.shape[:-1], 1), keys.dtype))
-    for bit in reversed(range(width)):
-        raised = cut ^ (-(1 << bit) if bit == width - 1 else 1 << bit)
-        cut = ew.where(sum(keys >= raised, -1, keepdims=True) >= k, raised, cut)
+
+    def raise_cut(cut: Tensor, bit: Tensor) -> tuple[Tensor, None]:
+        raised = cut ^ (1 << bit).astype(keys.dtype)  # the first step clears the sign
+        return ew.where(sum(keys >= raised, -1, keepdims=True) >= k, raised, cut), None
+
+    lowest = Tensor(prims.const(-(1 << width - 1), (*keys.node.shape[:-1], 1), keys.dtype))
+    cut, _ = scan(raise_cut, lowest, Tensor(prims.iota(width)), reverse=True)
     room = k - sum(keys > cut, -1, keepdims=True)
     kept = (keys > cut) | ((keys == cut) & (cumsum(keys == cut, -1) <= room))
     index = operands.positions(keys.node.shape, keys.ndim - 1)

@@ -109,7 +109,7 @@ class Signature:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """One spelling for all the ways to pass the same arguments."""
         bound = self._bind(args, kwargs)
-        bound.arguments = {**self.defaults, **bound.arguments}  # type: ignore[assignment]
+        bound.arguments = {**self.defaults, **bound.arguments}
         return bound.args, bound.kwargs
 
     def leaves(self, structure: pytree.Structure) -> list[Leaf]:

@@ -62,6 +62,12 @@ class Trace:
                     f"It comes from {node['name']}. Return it, rather than storing it outside.",
                     at=next((user.location for user in graph.users[node]), here()),
                 )
+        if self.formulas and (stray := control.with_unbound_size(graph)):
+            raise ShapeError(
+                "a size that is known only at run time has escaped from the loop or branch that made it",
+                "Slice again outside.",
+                at=stray.location,
+            )
         return graph
 
 
@@ -137,8 +143,9 @@ def operation(function: F) -> F:
             raise TraceError(str(error), f"It takes {names}.", at=here()) from None
 
     # Locations take the operation's name from the outermost frame that is ours.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return cast(F, call)
+    named = cast(F, call)
+    named.__code__ = named.__code__.replace(co_name=function.__name__)
+    return named
 
 
 def need(

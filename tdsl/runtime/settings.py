@@ -98,7 +98,7 @@ def _from_project(path: Path) -> dict[str, Any]:
         project = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read settings from {path}: {error}") from None
-    tools = project.get("tool") if isinstance(project.get("tool"), dict) else {}
+    tools = project["tool"] if isinstance(project.get("tool"), dict) else {}
     table = tools.get("tdsl", {})
     misplaced = [name for name in project if name.lower() == "tdsl"]
     misplaced += [f"tool.{name}" for name in tools if name.lower() == "tdsl" and name != "tdsl"]

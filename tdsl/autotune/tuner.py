@@ -37,7 +37,7 @@ Sizes = Mapping[Sym, int]
 #: The seconds that one search may take.
 BUDGETS = {"quick": 2.0, "full": 15.0}
 #: A kernel that the model thinks faster than this would not repay the search: on a CPU, and on a GPU.
-_TOO_SMALL = {"quick": (50e-6, 6e-6), "full": (3e-6, 2.5e-6)}
+_TOO_SMALL = {"quick": (50e-6, 6e-6), "full": (5e-6, 2.5e-6)}
 #: Without a search, an entry serves sizes up to this many doublings away.
 _NEAR = 2.0
 _SHRINKING = ("stages", "k", "n", "m", "stages", "k", "inner", "outer")
@@ -153,7 +153,7 @@ class Tuner:
         return config
 
     def configs(self, space: Space, sizes: Sizes, entries: Sequence[Entry] = ()) -> Iterator[Config]:
-        """In order of preference: the entries', the guess, and smaller ones for a GPU that cannot hold that."""
+        """By preference: the entries', the guess, and smaller ones for a GPU that cannot hold that."""
         yield from (entry.config for entry in entries)
         config = self.guess(space, sizes)
         yield config

@@ -29,7 +29,7 @@ class Report:
 
 
 def distinct(requests: Iterable[Request]) -> list[Request]:
-    """In an order that every process agrees on, with each kernel's sizes rising so that each helps the next."""
+    """In an order that all processes agree on. A kernel's sizes rise, so that each helps the next."""
     found = {}
     for request in requests:
         space, settings = request.space, request.tuner.settings

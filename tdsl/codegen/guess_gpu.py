@@ -17,8 +17,18 @@ if TYPE_CHECKING:
 def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     geometry = space.geometry
     if isinstance(geometry, LoopGeometry):
-        dots = any(stage.roles[axis] in "mn" for n, stage in enumerate(geometry.stages) for axis in [rows[n] for rows in geometry.rows[-1:]])
-        return {"dot": 1, "rows": 16 if dots else 1 if geometry.products else 128, "inner": 1024, "side": 64, "warps": 4}
+        dots = any(
+            stage.roles[axis] in "mn"
+            for n, stage in enumerate(geometry.stages)
+            for axis in [rows[n] for rows in geometry.rows[-1:]]
+        )
+        return {
+            "dot": 1,
+            "rows": 16 if dots else 1 if geometry.products else 128,
+            "inner": 1024,
+            "side": 64,
+            "warps": 4,
+        }
     if space.kernel.family == "attend":
         if geometry.count(sizes, "m") < 8:
             return {"dot": 0, "m": 1, "n": 128, "k": 64, "d": 128, "warps": 4}

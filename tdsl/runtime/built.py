@@ -9,7 +9,7 @@ from functools import cached_property
 from tdsl.codegen.configs import Space, bucket_bounds
 from tdsl.codegen.schedule import Config, Schedule
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.sizes import Sym, evaluate, evaluator, product
+from tdsl.ir.sizes import Sym, evaluate, evaluator
 from tdsl.runtime.backend import Binary, Variant
 from tdsl.runtime.binaries import Binaries
 
@@ -57,7 +57,7 @@ class Built:
     @cached_property
     def _evaluate(self) -> Callable[..., tuple[int, ...]]:
         geometry = self.space.geometry
-        needed = [geometry.work * product(geometry.extents)]
+        needed = [geometry.work]
         for launch in self.schedule.launches:
             needed += (launch.programs, *(buffer.size for buffer in launch.buffers))
         return evaluator(needed, self.space.kernel.symbols)

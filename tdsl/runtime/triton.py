@@ -53,6 +53,13 @@ def argument_types(launch: Launch) -> list[str]:
     return types + ["i64" if launch.wide else "i32"] * len(launch.symbols)
 
 
+def _aligned(variant: Variant) -> list[int]:
+    """The arguments that are multiples of 16. A single element, such as a check's flag, may lie anywhere."""
+    buffers = variant.launch.buffers
+    pointers = [position for position, buffer in enumerate(buffers) if buffer.size != 1]
+    return pointers + [len(buffers) + position for position in sorted(variant.aligned)]
+
+
 def compiler_options(launch: Launch) -> dict[str, Any]:
     # Fusing a multiply into an add would let one value, computed twice, differ from itself.
     warps, stages = launch.options.get("warps", 4), launch.options.get("stages", 2)
@@ -86,17 +93,15 @@ class TritonBackend:
 
     def fingerprint(self, variant: Variant) -> str:
         launch = variant.launch
-        facts = argument_types(launch), sorted(variant.aligned), compiler_options(launch)
+        facts = argument_types(launch), _aligned(variant), compiler_options(launch)
         return f"triton {triton_version()} {self.target.name} {facts}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
         launch, triton = variant.launch, internals()
-        aligned = [position for position, buffer in enumerate(launch.buffers) if not buffer.by_value]
-        aligned += (len(launch.buffers) + position for position in sorted(variant.aligned))
         text, options = self.source(launch), {**compiler_options(launch), "sanitize_overflow": False}
         try:
             binary, assembly, metadata = triton.compile_kernel(
-                text, argument_types(launch), aligned, self.target, options
+                text, argument_types(launch), _aligned(variant), self.target, options
             )
             registers, spill_bytes = triton.registers_and_spills(binary, assembly, self.target)
         except Exception as error:  # Triton, MLIR and ptxas each have their own kinds

@@ -1,0 +1,266 @@
+"""The search and the policies. Times are scripted wherever a test depends on who wins."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from stand_in import stand_in
+from tuning import entries, forget_binaries, only_candidates
+
+import tdsl
+from tdsl.autotune import timing
+from tdsl.autotune.model import predict
+from tdsl.autotune.sample import Sampler
+from tdsl.autotune.trial import Trial
+from tdsl.codegen.configs import bucket_bounds
+from tdsl.ir.reference import Evaluator
+from tdsl.runtime.cpu import CpuBackend
+
+pytestmark = pytest.mark.usefixtures("folders")
+M, K, N = tdsl.dims("M K N")
+
+
+def softmax(x: tdsl.float32[M, N]):
+    return tdsl.nn.softmax(x, -1)
+
+
+def matmul(a: tdsl.floating[M, K], b: tdsl.floating[N, K]):
+    return a @ b.T
+
+
+def script_cpu(monkeypatch, seconds):
+    """Candidates really run, but take `seconds(config)`."""
+    real = Trial.runner
+
+    def runner(trial, built):
+        run = real(trial, built)
+        return lambda: run() or seconds(built.config)
+
+    monkeypatch.setattr(Trial, "runner", runner)
+    monkeypatch.setattr(timing, "stopwatch", lambda backend: lambda works: [work() for work in works])
+
+
+def test_a_real_quick_search_is_made_once_and_kept_for_the_next_process(folders):
+    x, function = torch.randn(512, 1000), tdsl.jit(softmax)
+    state = torch.get_rng_state()
+    torch.testing.assert_close(function(x), x.softmax(-1))
+    function(x[:300])
+    assert function.cache_info().tunings == 1 and torch.equal(state, torch.get_rng_state())
+    (entry,) = entries(folders.cache / "tuning")
+    assert entry.sizes == (512, 1000) and 0 < entry.microseconds <= entry.untuned_microseconds
+    assert not folders.shared.exists()
+    forget_binaries()
+    again = tdsl.jit(softmax)
+    torch.testing.assert_close(again(x), x.softmax(-1))
+    assert (again.cache_info().tunings, again.cache_info().compiles) == (0, 0)
+    assert again.lower(x).kernels[0].config == entry.config
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"), [({}, 2), ({"tune": "off"}, 512), ({"backend": "interpret"}, 64)]
+)
+def test_small_kernels_and_some_policies_do_not_search(options, rows):
+    function = tdsl.jit(softmax, **options)
+    function(torch.randn(rows, 1000))
+    assert function.cache_info().tunings == 0
+
+
+def test_off_takes_a_nearby_entry_and_full_betters_a_quick_one(monkeypatch):
+    only_candidates(monkeypatch, {"inner": 32})
+    script_cpu(monkeypatch, lambda config: 1 if config["inner"] == 32 else 2)
+    x = torch.randn(64, 100)
+    tdsl.jit(softmax)(x)
+    off = tdsl.jit(softmax, tune="off")
+    assert [off.lower(tdsl.float32[n, 100]).kernels[0].config["inner"] == 32 for n in (200, 9000)] == [
+        True,
+        False,
+    ]
+    searches = []
+    for _ in range(2):
+        (full := tdsl.jit(softmax, tune="full"))(x)
+        searches.append(full.cache_info().tunings)
+    assert searches == [1, 0]
+
+
+def test_frozen_says_how_to_warm_and_writes_nothing(folders):
+    with pytest.raises(tdsl.CacheMiss, match=r"tdsl warm \S+ M=3 N=5"):
+        tdsl.jit(softmax, tune="frozen")(torch.ones(3, 5))
+    assert not folders.cache.exists()
+    tdsl.jit(softmax, tune="off")(torch.ones(3, 5))
+    forget_binaries()
+    assert (tdsl.jit(softmax, tune="frozen")(torch.ones(3, 8)) == 0.125).all()
+
+
+def test_trials_never_touch_the_callers_tensors(monkeypatch):
+    only_candidates(monkeypatch, {"outer": 4}, {"outer": 16})
+    bump = tdsl.jit(lambda x, i: x.at[i].add(1), donate=0)
+    x = torch.zeros(300, 8)
+    assert bump(x, torch.arange(100)).data_ptr() == x.data_ptr()
+    assert bump.cache_info().tunings > 0 and x[:100].eq(1).all() and x[100:].eq(0).all()
+
+
+@pytest.mark.parametrize("fault", ["writes nothing", "skips a tile", "does not compile"])
+def test_a_fast_but_faulty_candidate_is_dropped_and_reported(fault, monkeypatch, caplog, recwarn):
+    only_candidates(monkeypatch, {"outer": 1, "lane": 1}, {"outer": 4, "lane": 4})
+    script_cpu(monkeypatch, lambda config: {1: 1, 4: 2}.get(config["outer"], 3))
+    real = CpuBackend.load
+
+    def load(backend, variant, files):
+        binary = real(backend, variant, files)
+        if variant.launch.grid[0].tile == 1:
+            if fault == "does not compile":
+                raise tdsl.CompileError("too large")
+            bind = binary.bind
+            binary.bind = lambda programs, *rest: bind((programs - 1) * (fault == "skips a tile"), *rest)
+        return binary
+
+    monkeypatch.setattr(CpuBackend, "load", load)
+    x, function = torch.randn(64, 100), tdsl.jit(softmax)
+    with caplog.at_level("INFO", "tdsl.autotune"):
+        torch.testing.assert_close(function(x), x.softmax(-1))
+    assert function.lower(x).kernels[0].config["outer"] == 4
+    assert ("too large" if fault == "does not compile" else "results differ") in caplog.text
+    assert len(recwarn) == (fault != "does not compile")
+
+
+def test_the_workspace_limit_rules_out_candidates_and_entries(monkeypatch, folders):
+    only_candidates(monkeypatch, {"split": 4})
+    script_cpu(monkeypatch, lambda config: 1 / config["split"])
+    x = torch.randn(64, 100)
+    splits = []
+    for limit in ("none", "16"):
+        monkeypatch.setenv("TDSL_WORKSPACE_LIMIT", limit)
+        function = tdsl.jit(softmax)
+        torch.testing.assert_close(function(x), x.softmax(-1))
+        splits.append(function.lower(x).kernels[0].config["split"])
+    assert splits == [4, 1]
+
+
+def test_functions_that_differ_in_a_captured_number_share_nothing(monkeypatch, folders):
+    only_candidates(monkeypatch)
+    results = [tdsl.jit(lambda x: x * factor)(torch.ones(4))[0].item() for factor in (2.0, 3.0)]  # noqa: B023
+    assert results == [2, 3] and len(entries(folders.cache / "tuning")) == 2
+
+
+def test_the_vendor_gemm_is_a_candidate_only_for_a_bare_contraction(monkeypatch):
+    only_candidates(monkeypatch)
+    script_cpu(monkeypatch, lambda config: 1 if "vendor" in config else 2)
+    a, b = torch.randn(33, 20), torch.randn(50, 20)
+    bare, fused = tdsl.jit(matmul), tdsl.jit(lambda a, b: tdsl.tanh(a @ b.T))
+    torch.testing.assert_close(bare(a, b), a @ b.T)
+    fused(a, b)
+    assert bare.lower(a, b).kernels[0].config["vendor"] == 1
+    assert "vendor" not in fused.lower(a, b).kernels[0].config
+    assert bare.lower(a, b).compile()[0].asm == ""
+    calls, real = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *args, **options: calls.append(1) or real(*args, **options))
+    torch.testing.assert_close(bare(a[:, :17], b[:40, :17]), a[:, :17] @ b[:40, :17].T)
+    assert calls == [1]
+    flags = torch.backends.mkldnn.matmul
+    before, flags.fp32_precision = flags.fp32_precision, "bf16"
+    try:
+        bare(a[:, :17], b[:40, :17])
+    finally:
+        flags.fp32_precision = before
+    assert calls == [1]  # torch would now round the operands
+
+
+def test_a_race_spends_its_samples_on_the_fastest():
+    runs = dict.fromkeys(range(1, 9), 0)
+
+    def work(number):
+        runs[number] += 1
+        return number * 1e-5 * (50 if runs[number] == 2 else 1)  # and one sample of each is noise
+
+    works = {number: lambda number=number: work(number) for number in reversed(runs)}
+    times = timing.race(works, lambda some: [one() for one in some], incumbent=7)
+    assert list(times) == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert runs[1] == runs[7] > runs[2] > runs[8]
+
+
+def test_the_model_prefers_large_tiles_for_a_large_matmul_and_a_split_for_a_long_sum():
+    def predicted(plan, **changes):
+        step = plan.steps[0]
+        schedule = step.space.schedule({**step.config, **changes}, bucket_bounds(plan.sizes))
+        return predict(schedule, plan.sizes, step.space.target)
+
+    square = tdsl.jit(matmul).lower(*[tdsl.float16[4096, 4096]] * 2, target="cuda:90")
+    assert predicted(square, m=128, n=128) < predicted(square, m=16, n=16) / 2
+    assert predicted(square, m=128, n=128) < predicted(square, m=512, n=512) / 2
+    total = tdsl.jit(lambda x: tdsl.sum(x)).lower(tdsl.float32[1 << 24], target="cuda:90")
+    assert predicted(total, split=128) < predicted(total, split=1) / 10
+
+
+def test_a_sample_has_the_values_of_the_whole_reference():
+    def function(x, w, i):
+        hidden = tdsl.nn.softmax(tdsl.nn.conv1d(x, w, stride=2, padding=1)[:, ::-1], -1)
+        return tdsl.cumsum(hidden, axis=0)[i].reshape(4, -1).T @ hidden[0] + tdsl.max(hidden)
+
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in ((3, 2, 9), (4, 2, 3))] + [
+        np.array([2, 0])
+    ]
+    jitted = tdsl.jit(function)
+    graph = jitted.program(jitted.prepare(arrays).traced).optimised
+    (whole,) = Evaluator({})(graph, arrays)
+    index = np.array([0, 9, 4]), np.array([4, 0, 2])
+    sampled = Sampler(graph, {}, dict(zip(graph.inputs, arrays))).at(graph.outputs[0], index)
+    np.testing.assert_allclose(sampled, whole[index], rtol=1e-12)
+
+
+def test_on_a_gpu_each_shape_gets_its_own_config_and_a_new_process_launches_it(monkeypatch, folders, cli):
+    pytest.importorskip("triton")
+    only_candidates(monkeypatch, {"warps": 1}, {"warps": 2})
+    with stand_in() as driver:
+        driver.script = lambda seen: 1e-5 if seen.warps == {16: 1, 64: 2}[seen.arguments[-1]] else 3e-5
+        done = cli("warm", "model.py:norm", "T=16,64", "--json")
+    assert [(row["config"]["warps"], round(row["gain"])) for row in done.data["kernels"]] == [(1, 3), (2, 3)]
+    assert driver.flushes > 0 and [path.name for path in folders.shared.iterdir()] == ["cuda-90-stand-in"]
+    script = """
+import torch, model
+from stand_in import stand_in
+with stand_in() as driver:
+    for rows in (16, 64, 37):
+        x = torch.randn(rows, 64)
+        torch.testing.assert_close(model.norm(x, torch.ones(64)), torch.rms_norm(x, [64], eps=1e-6))
+print([seen.warps for seen in driver.launched], model.norm.cache_info().compiles)
+"""
+    tests = Path(__file__).parents[1]
+    paths = os.pathsep.join([str(tests), str(tests.parent), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "TDSL_TUNE": "frozen", "PYTHONPATH": paths}
+    ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert ran.stdout == "[1, 2, 2] 0\n", ran.stderr
+
+
+def test_on_a_gpu_candidates_that_spill_or_do_not_fit_are_never_launched(monkeypatch, caplog):
+    pytest.importorskip("triton")
+    spilling, huge = (
+        {"m": 128, "n": 64, "k": 16, "warps": 1, "stages": 1},
+        {"m": 64, "n": 64, "k": 128, "stages": 5, "warps": 8},
+    )
+    only_candidates(monkeypatch, spilling, huge)
+    a = torch.randn(32, 256).half()
+    with stand_in("cuda:86") as driver, caplog.at_level("INFO", "tdsl.autotune"):
+        torch.testing.assert_close(tdsl.jit(matmul)(a, a), (a.float() @ a.float().T).half())
+    assert "it spills" in caplog.text and "bytes of shared memory" in caplog.text
+    assert not {seen.warps for seen in driver.launched} & {1, 8}
+
+
+@pytest.mark.parametrize("checks", [True, False])
+def test_a_gpu_call_reads_back_from_the_device_only_for_its_checks(checks, monkeypatch):
+    pytest.importorskip("triton")
+    reads = []
+    table, rows = torch.randn(5, 16), torch.tensor([4, 0])
+    for name in ("tolist", "item", "cpu", "__bool__"):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: reads.append(1) or real(x))
+    with stand_in() as driver:
+        function = tdsl.jit(lambda table, rows: table[rows], checks=checks, tune="off")
+        function(table, rows)
+        driver.stream, driver.launched, reads[:] = 9000, [], []
+        found = function(table, rows)
+    assert len(reads) == checks and {seen.stream for seen in driver.launched} == {9000}
+    assert torch.equal(found, table[rows])

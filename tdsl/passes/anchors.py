@@ -31,10 +31,14 @@ class _Expression:
 
     operations: int = 1
     work: int = 0
-    bytes: int = 0  # loaded, not counting what is broadcast
+    loads: frozenset[Node] = frozenset()  # the anchors that it reads, but for those that are broadcast
     follows: bool = False  # whether it could be computed by the kernel of an anchor that it reads
     sources: frozenset[Node] = frozenset()
     transient: bool = False  # whether it holds a contraction
+
+    @property
+    def bytes(self) -> int:
+        return sum(node.dtype.itemsize for node in self.loads)
 
 
 def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
@@ -47,7 +51,7 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
     def read(node: Node) -> _Expression:
         if node not in anchors:
             return expressions[node]
-        return _Expression(1, 0, node.dtype.itemsize, node.op not in ("input", "pick"), frozenset({node}))
+        return _Expression(1, 0, frozenset({node}), node.op not in ("input", "pick"), frozenset({node}))
 
     def stays_inline(node: Node) -> bool:
         """Attention's scores are never stored, nor are the masks and biases that positions give."""
@@ -129,6 +133,9 @@ def _too_dear(node: Node, arg: Node, expression: _Expression) -> bool:
     """Whether `node` would repeat more of the work behind `arg` than storing it costs."""
     if node.op in CONTRACTIONS:
         return expression.work > _IN_OPERAND or (expression.work > 0 and expression.follows)
+    if node.op == "reduce":  # what follows from another reduction is best finished in its kernel
+        after_reduction = any(source.op == "reduce" for source in expression.loads)
+        return after_reduction and expression.follows and expression.bytes > arg.dtype.itemsize
     if node.op == "broadcast":
         return expression.work > _IN_BROADCAST and arg.size != 1 and not expression.follows
     return False
@@ -160,7 +167,7 @@ def _measure(node: Node, args: list[_Expression]) -> _Expression:
     return _Expression(
         operations=(_terms(node) + 3) // 4 * (1 + sum(arg.operations for arg in args)),
         work=_terms(node) * (own + sum(arg.work for arg in args)),
-        bytes=0 if node.op == "broadcast" else sum(arg.bytes for arg in args),
+        loads=frozenset().union(*(arg.loads for arg in args if node.op != "broadcast")),
         follows=node.op not in ("slice", "pad", "gather", "reduce") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
         transient=is_transient(node) or any(arg.transient for arg in args),

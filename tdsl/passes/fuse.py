@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 
-from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.graph import Graph, Node
 from tdsl.ir.kernel import Kernel
 from tdsl.ir.primitives import CONTRACTIONS, is_transient
 from tdsl.passes import families, layouts
@@ -107,8 +107,15 @@ class _Fuser:
     def _share_scores(self, host: _Group, guest: _Group) -> list[tuple[Layout, Layout, Node]]:
         """Two contractions of the same shape over the same transient one can run side by side."""
 
-        def scores(node: Node) -> set[Node]:
-            return set(filter(is_transient, ancestors(node.args, stop=self.anchors.__contains__)))
+        def scores(node: Node) -> set[tuple[Node, tuple[int, ...]]]:
+            """Each with the order in which the operand's axes run through it."""
+            domain = joined(layouts.fresh(node.args[0].shape))
+            found = layouts.reads([(node.args[0], domain)], lambda x: x in self.anchors or is_transient(x))[0]
+            return {
+                (x, tuple(map(leaves(domain).index, leaves(at))))
+                for x, at in found
+                if at and x not in self.anchors
+            }
 
         return [
             (host.members[a], guest.members[b], a)

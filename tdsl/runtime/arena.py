@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +18,8 @@ from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.sizes import Size, Sym
 
 ALIGNMENT = 256
+LARGE_RESULT = 4 << 20
+_HUGE_PAGE = 2 << 20
 _TYPICAL = 256  # stands for every symbolic size when slots are shared out
 
 
@@ -104,6 +109,19 @@ class Layout:
             changes[first] += count
             changes[last + 1 if node in self.slots else -1] -= count
         return max(accumulate(changes))
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Faulting in a large fresh result page by page takes several times as long as computing it."""
+    if size >= LARGE_RESULT and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+        length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class _HostArena(threading.local):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, count
 from typing import Any
@@ -12,7 +13,7 @@ from tdsl.ir import sizes
 from tdsl.ir.errors import CheckError
 from tdsl.ir.kernel import Kernel, Repeat, by_value
 from tdsl.ir.sizes import Sym
-from tdsl.runtime.arena import Layout, aligned, host_arena
+from tdsl.runtime.arena import LARGE_RESULT, Layout, aligned, ask_for_huge_pages, host_arena
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 
@@ -53,9 +54,13 @@ class Launcher:
             rooms.append(aligned(max(counts[position] for counts in partials if position < len(counts))))
         private = max((binary.scratch_bytes for built in builds for binary in built.binaries), default=0)
         offsets = list(accumulate([*rooms, private * backend.target.units], initial=0))
-        key = (tuple(map(_wiring, builds)), backend.target.is_gpu and backend.native, bool(offsets[-1]))
+        on_gpu = backend.target.is_gpu and backend.native
+        counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, layout.results))
+        large = tuple(n for n, count in enumerate(counts) if count >= LARGE_RESULT and not on_gpu)
+        key = (tuple(map(_wiring, builds)), on_gpu, bool(offsets[-1]), large)
         if key not in self.factories:
             scope: dict[str, Any] = {"torch": torch, "reserve": host_arena.reserve, "fail": self._fail}
+            scope["huge"] = ask_for_huge_pages
             exec(compile("\n".join(self._source(*key, len(offsets))), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"]
         launches = [launch for built in builds for launch in built.bind(values)]
@@ -66,7 +71,7 @@ class Launcher:
         raise CheckError(node["message"], at=node.location)
 
     def _source(
-        self, wirings: Sequence[Wiring], on_gpu: bool, has_arena: bool, offsets: int
+        self, wirings: Sequence[Wiring], on_gpu: bool, has_arena: bool, large: Sequence[int], offsets: int
     ) -> Iterator[str]:
         layout, flow = self.layout, self.layout.flow
         launches = [[f"launch{n}_{i}" for i in range(len(wiring))] for n, wiring in enumerate(wirings)]
@@ -90,6 +95,7 @@ class Launcher:
         yield from (
             f"    {name}_at = {name}.data_ptr()" for node, name in tensors.items() if not by_value(node)
         )
+        yield from (f"    huge(y{n}_at, y{n}.nbytes)" for n in large)
         if has_arena and on_gpu:  # torch's allocator knows about streams and graph capture
             yield f"    memory = torch.empty(offset{offsets - 1}, dtype=torch.uint8, device=device)"
         arena = "0" if not has_arena else "memory.data_ptr()" if on_gpu else f"reserve(offset{offsets - 1})"

@@ -52,6 +52,11 @@ def crossing(context: Context, load: Value, lane: Axis | None) -> Axis | None:
     return next((a for a in load.axes if a.tile >= 8 and _step(context, load.args[0], a) == 1), None)
 
 
+def turnable(array: Array, lane: Axis) -> bool:
+    """Whether `array`, which is not contiguous along `lane`, is worth transposing."""
+    return lane in array.axes[:-1] and array.dtype.itemsize == 4 and min(lane.tile, array.axes[-1].tile) >= 8
+
+
 def best_lane(
     context: Context,
     values: Sequence[Value],
@@ -66,7 +71,7 @@ def best_lane(
     def each(value: Value, lane: Axis) -> int:
         if value in arrays:
             axes = arrays[value].axes
-            return _GATHER if lane in axes[:-1] else 1
+            return 1 if lane not in axes[:-1] else _TRANSPOSE if turnable(arrays[value], lane) else _GATHER
         if value.op == "load":
             return _TRANSPOSE if crossing(context, value, lane) else access(value.args[0], lane)
         return work(value)
@@ -83,6 +88,21 @@ def best_lane(
         return total + times(order) + (_FOLD * times(kept) if lane in reduced else 0)
 
     return min(reversed([*kept, *reduced]), key=cost, default=None)
+
+
+def repeated(values: Sequence[Value], known: Container[Value], order: Sequence[Axis]) -> list[Value]:
+    """Dear values that a nest would compute again in each turn of an outer loop that they do not depend on."""
+    costs: dict[Value, int] = {}
+    found: dict[Value, None] = {}
+    for value in values:
+        args = () if value in known else value.args
+        costs[value] = 0 if value in known else work(value) + sum(costs[arg] for arg in args)
+        for arg in args:
+            around = order[: max((order.index(axis) for axis in arg.axes), default=0)]
+            times = math.prod(axis.tile for axis in around if axis not in arg.axes)
+            if arg.axes != value.axes and times >= 4 and costs[arg] >= 3 and arg.op != "index":
+                found[arg] = None
+    return list(found)
 
 
 def shared_values(launch: Launch) -> set[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -66,7 +66,7 @@ class Printer:
             self.lines.append(f"const i64 {axis.name}_count = least({axis.tile}, {rest});")
 
     @contextmanager
-    def _hoisted(self, scope: frozenset[Axis]) -> Iterator[None]:
+    def _hoisted(self, scope: Container[Axis | None]) -> Iterator[None]:
         """Goes out to the innermost loop that `scope` depends on."""
         depth = max(n for n, block in enumerate(self.blocks) if n == 0 or block.axis in scope)
         deeper, self.blocks = self.blocks[depth + 1 :], self.blocks[: depth + 1]
@@ -106,17 +106,27 @@ class Printer:
         return lanes.cone(roots, self.arrays)
 
     @contextmanager
-    def _nest(self, values: Sequence[Value], lane: Axis | None) -> Iterator[Nest]:
-        for value in values:
-            if lane and value not in self.arrays and (across := lanes.crossing(self.context, value, lane)):
-                with self._hoisted(value.scope):
+    def _nest(
+        self, roots: Sequence[Value], order: Sequence[Axis], lane: Axis | None, keeping: bool = True
+    ) -> Iterator[Nest]:
+        """First puts into scratch what the nest would read across the grain, or compute many times."""
+        for value in lanes.repeated(lanes.cone(roots, self.arrays), self.arrays, order):
+            with self._hoisted(value.scope):
+                array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+                self._fill([(array, value)], keeping=False)
+                self.blocks[-1].arrays[value] = array
+        for value in lanes.cone(roots, self.arrays) if lane else ():
+            old = self.arrays.get(value)
+            turned = old.axes[-1] if old and lane and lanes.turnable(old, lane) else None
+            if across := turned if old else lanes.crossing(self.context, value, lane):
+                with self._hoisted(value.scope | ({self.blocks[-1].axis} if old else set())):
                     array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
                     self._transpose(value, array, across)
                     self.blocks[-1].arrays[value] = array
         kept: dict[Value, Array] = {}
 
         def keep(value: Value) -> Array | None:
-            if value in self.shared and value not in kept:
+            if value in self.shared and value not in kept and (keeping or value not in roots):
                 kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
             return kept.get(value)
 
@@ -125,10 +135,11 @@ class Printer:
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
         self.blocks[-1].arrays.update(kept)
 
-    def _fill(self, pairs: Sequence[tuple[Array, Value]]) -> None:
+    def _fill(self, pairs: Sequence[tuple[Array, Value]], keeping: bool = True) -> None:
         """Computes values into arrays that have the same axes."""
         (array, value), axes = pairs[0], pairs[0][0].axes
-        values = self._prepare([value for _, value in pairs])
+        roots = [value for _, value in pairs]
+        values = self._prepare(roots)
         lane = axes[-1] if axes else None
         across = lanes.best_lane(self.context, values, self.arrays, axes)
         if (
@@ -139,7 +150,7 @@ class Printer:
             and across.tile >= 8
         ):
             return self._transpose(value, array, across)
-        with self._nest(values, lane) as nest:
+        with self._nest(roots, axes, lane, keeping) as nest:
 
             def body() -> None:
                 for array, vector in [(array, nest.vector(value)) for array, value in pairs]:
@@ -179,14 +190,24 @@ class Printer:
         array = self._allocate(kept, value.dtype)
         combine, suffix = syntax.combiner(prims.COMBINERS[kind], value.dtype), syntax.suffix(value.dtype)
         identity = syntax.constant(prims.identity_of(kind, value.dtype), value.dtype)
-        long = lane in reduced and lane.tile >= 8 * self.context.width and value.dtype.itemsize < 8
+        terms = math.prod(axis.tile for axis in reduced) // (self.context.width if lane in reduced else 1)
+        long = terms >= (8 if lane in reduced else 32) and value.dtype.itemsize < 8
         sums = [f"sum{n}" for n in range(_ACCUMULATORS if long else 1)]
-        with self._nest(values, lane) as nest:
+        with self._nest([x], order, lane) as nest:
 
             def take_in() -> None:
-                term, live = nest.vector(x), nest.live(reduced)
-                term = f"where_{suffix}({live}, {term}, {identity})" if live else term
-                nest.lines.append(f"const v{suffix} next = {combine}(sum0, {term});")
+                live = nest.live(reduced)
+                if (
+                    kind == "sum"
+                    and x.op == "mul"
+                    and suffix == "f"
+                    and not (live or x in {*self.shared, *nest.arrays})
+                ):
+                    following = f"fma_f({nest.vector(x.args[0])}, {nest.vector(x.args[1])}, sum0)"
+                else:
+                    term = f"where_{suffix}({live}, {nest.vector(x)}, {identity})" if live else nest.vector(x)
+                    following = f"{combine}(sum0, {term})"
+                nest.lines.append(f"const v{suffix} next = {following};")
                 nest.lines.append(" ".join(f"{a} = {b};" for a, b in zip(sums, [*sums[1:], "next"])))
                 if value is self.prefetching and not live:
                     self._prefetch(nest, order)
@@ -223,7 +244,7 @@ class Printer:
         lane = lanes.best_lane(self.context, values, self.arrays, others, [axis])
         array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
         combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
-        with self._nest(values, lane) as nest:
+        with self._nest([x], lanes.loop_order(others, [axis], lane), lane) as nest:
 
             def advance() -> None:
                 nest.lines.append(f"v{suffix} running = {nest.vector(x)};")
@@ -249,22 +270,28 @@ class Printer:
                 if panel and (
                     last.has_tail or last.tile % panel
                 ):  # stale subnormals would be slow to multiply
-                    count, strip = self.context.count(last), panel * first.tile
+                    count, strip = self.context.count(last), panel * array.lengths[0]
                     clear = f"{array.name} + {count} / {panel} * {strip}, 0, {strip * array.dtype.itemsize}"
                     self.lines.append(f"if ({count} % {panel}) __builtin_memset({clear});")
-                self._fill([(array, value)])
+                self._fill([(array, value)], keeping=False)
+                if value in self.shared and set(value.axes) == {first, last}:
+                    self.blocks[-1].arrays.setdefault(value, array)
             return packed[value, first, last]
 
     def _left_operand(self, a: Value, m: Axis, k: Axis) -> str:
         """Its address and its strides along m and k. A plain load is read where it lies."""
         if a.op == "load" and len(a.args) == 1 and not a.args[0].args and a.dtype.itemsize >= 4:
             offset = a.args[0].param[0]
-            if (row := slope(offset, m.index)) is not None and slope(offset, k.index) == 1:
-                corner = self.context.scalar(sizes.substitute(offset, {m.index: m.start, k.index: k.start}))
-                return f"{self.context.names[a.param]} + {corner}, {self.context.scalar(row)}, 1"
+            row, step = slope(offset, m.index), slope(offset, k.index)
+            # Going down columns is as good as along rows only while they stay in the cache.
+            if row is not None and (step == 1 or (row == 1 and isinstance(step, int) and abs(step) <= 128)):
+                corner = sizes.substitute(offset, {m.index: m.start, k.index: k.start})
+                return f"{self.context.names[a.param]} + {', '.join(map(self.context.scalar, (corner, row, step)))}"
         values = self._prepare([a])
         lane = lanes.best_lane(self.context, values, self.arrays, (m, k))
-        array = self.arrays.get(a) or self._packed(a, *((k, m) if lane is m else (m, k)))
+        array = self.arrays.get(a)
+        if array is None or array.panel:
+            array = self._packed(a, *((k, m) if lane is m else (m, k)))
         return f"{array.name}, {array.stride(m)}, {array.stride(k)}"
 
     def _dot(self, value: Value, out: Array | None = None) -> Array:
@@ -279,12 +306,12 @@ class Printer:
         start = self.arrays.get(acc)
         if acc.op == "const" and acc.param == 0:
             start = replace(out, name="0")
-        elif start is None or (start.axes, start.lengths) != (out.axes, out.lengths):
+        elif start is None or replace(start, name=out.name) != out:
             self._fill([(start := out, acc)])
         counts = ", ".join(self.context.count(axis) for axis in (m, k, n))
         if value.location and not self.context.anonymous:
             self.lines.append(syntax.comment(value.location))
-        panels = f"{right.name}, {columns * k.tile}"
+        panels = f"{right.name}, {columns * right.lengths[0]}"
         self.lines.append(f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts});")
         return out
 
@@ -332,12 +359,11 @@ class Printer:
 
     def _stores(self, stores: Sequence[Store]) -> None:
         axes = stores[0].axes
-        values = self._prepare([operand for store in stores for operand in store.operands])
-        lane = lanes.best_lane(self.context, values, self.arrays, axes, stores=stores)
-        with self._nest(values, lane) as nest:
-            nest.loops(
-                lanes.loop_order(axes, (), lane), lambda: nest.lines.extend([*map(nest.store, stores)])
-            )
+        roots = [operand for store in stores for operand in store.operands]
+        lane = lanes.best_lane(self.context, self._prepare(roots), self.arrays, axes, stores=stores)
+        order = lanes.loop_order(axes, (), lane)
+        with self._nest(roots, order, lane) as nest:
+            nest.loops(order, lambda: nest.lines.extend([*map(nest.store, stores)]))
 
     def statements(self, body: Sequence[Statement]) -> None:
         for _, run in groupby(body, key=lambda item: item.axes if isinstance(item, Store) else id(item)):

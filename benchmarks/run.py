@@ -1,0 +1,253 @@
+"""Times tdsl beside torch eager, torch.compile and JAX.
+
+    python -m benchmarks.run --only softmax --json figures.json
+
+Every contender's results are checked before it is timed. Contenders then take turns, and a row's
+figure is the median time of the fastest peer over that of tdsl.
+"""
+
+import argparse
+import functools
+import importlib.util
+import json
+import math
+import platform
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import tdsl
+from benchmarks import report
+from benchmarks.models import MODELS
+from benchmarks.workloads import WORKLOADS
+
+PEERS = ("eager", "compile", "jax", "max-autotune")
+#: The error allowed, as a share of a result's largest element. Peers round 16-bit intermediates, tdsl does not.
+TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
+
+
+def copied(arguments, dtype=None):
+    return tdsl.tree_map(
+        lambda x: x.to(dtype if dtype and x.is_floating_point() else x.dtype, copy=True), arguments
+    )
+
+
+def caller(function, arguments, donate=(), wait=lambda results: None):
+    """A function of no arguments. The results that take over donated arguments are passed in next time."""
+    arguments = list(arguments)
+
+    def call():
+        results = function(*arguments)
+        for position in donate:
+            arguments[position] = results[position if len(donate) > 1 else -1]
+        wait(results)
+        return results
+
+    return call
+
+
+def contenders(workload, arguments, peers, tune):
+    """Each contender's name, with a function that makes its call."""
+
+    def in_torch(function, dtype=None):
+        return lambda: caller(function, copied(arguments, dtype) if dtype or workload.donate else arguments)
+
+    def compiled(mode):
+        torch.compiler.reset()
+        return in_torch(torch.compile(workload.torch, dynamic=False, mode=mode))()
+
+    def in_jax():
+        import jax
+
+        given = tdsl.tree_map(lambda x: jax.numpy.array(x.cpu().numpy()), arguments)
+        function = jax.jit(functools.partial(workload.jax, jax), donate_argnums=workload.donate)
+        return caller(function, given, workload.donate, jax.block_until_ready)
+
+    ours = tdsl.jit(workload.tdsl, donate=workload.donate, tune=tune)
+    first = tdsl.tree_leaves(arguments)[0]
+    makers = {
+        "tdsl": lambda: caller(ours, copied(arguments) if workload.donate else arguments, workload.donate)
+    }
+    if "eager" in peers:
+        makers["eager"] = in_torch(workload.torch)
+        # Most CPUs have no float16 arithmetic, and torch's matmuls are far quicker in float32 there.
+        if first.dtype != torch.float32 and not first.is_cuda and workload.kind != "memory":
+            makers["eager, float32"] = in_torch(workload.torch, torch.float32)
+    # torch.compile would unroll every step of a loop, which takes it minutes.
+    modes = {"compile": None} | ({"max-autotune": "max-autotune-no-cudagraphs"} if first.is_cuda else {})
+    makers |= {
+        n: functools.partial(compiled, m) for n, m in modes.items() if n in peers and workload.kind != "loop"
+    }
+    if "jax" in peers and importlib.util.find_spec("jax") and not first.is_cuda:
+        makers["jax"] = in_jax
+    return ours, makers
+
+
+def worst_error(results, truth):
+    errors = []
+    for found, expected in zip(tdsl.tree_leaves(results), truth, strict=True):
+        found = found if isinstance(found, torch.Tensor) else torch.tensor(found.__array__())
+        errors.append(
+            float((found.to(expected) - expected).abs().max() / expected.abs().max().clamp(min=1e-3))
+        )
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+
+def race(calls, device, seconds):
+    """The median time of each call. One that is far behind gets fewer turns."""
+
+    def timed(call, count):
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    samples = {name: [timed(call, 1)] for name, call in calls.items()}
+    rounds = 5
+    turn = seconds / rounds / len(calls)
+    for number in range(rounds):
+        for name, call in calls.items():
+            known = min(samples[name])
+            if name != "tdsl" and number and known > max(0.3, 4 * min(samples["tdsl"])):
+                continue
+            time.sleep(0.02)  # lets the last contender's threads stop spinning
+            if known < 0.1:
+                timed(call, 2)
+            together = min(max(int(2e-3 / known), 1), 20) if device.type == "cuda" else 1
+            samples[name] += [
+                timed(call, together) for _ in range(min(max(int(turn / known / together), 1), 200))
+            ]
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+@functools.cache
+def arithmetic_limit(device, dtype):
+    """A call that does nothing but multiply and add, and its count of operations."""
+    if device.type == "cuda":
+        square = torch.randn(4096, 4096, device=device).to(dtype)
+        return lambda: square @ square, 2 * 4096**3
+
+    @tdsl.jit(tune="off")
+    def chains(x):  # twelve independent ones, so that no unit waits
+        values = [x + n for n in range(12)]
+        for _ in range(10):
+            values = [v * x + 0.5 for v in values]
+        return tdsl.sum(sum(values[1:], values[0]), axis=1)
+
+    def repeated(x):
+        return chains(
+            tdsl.broadcast_to(x[:, None], (len(x), 1024, x.shape[1])) * tdsl.arange(1024.0)[:, None]
+        )
+
+    x, function = torch.rand(16, 64) / 1024, tdsl.jit(repeated, tune="off")
+    return lambda: function(x), 2 * (12 * 10 + 12 + 1) * 1024 * x.numel()
+
+
+def measure(workload, dtype_name, device, options):
+    dtype = getattr(torch, dtype_name)
+    torch.manual_seed(0)
+    arguments = tdsl.tree_map(lambda x: x.to(device), workload.make(dtype, options.scale))
+    truth = tdsl.tree_leaves(workload.torch(*copied(arguments, torch.float32)))
+    ours, makers = contenders(workload, arguments, options.peers, options.tune)
+    calls, left_out = {}, {}
+    for name, make in makers.items():
+        try:
+            call = make()
+            error = worst_error(call(), truth)
+        except Exception as failure:
+            if name == "tdsl":
+                raise
+            left_out[name] = f"{type(failure).__name__}: {failure}"[:200]
+            continue
+        if error <= TOLERANCE[dtype_name]:
+            calls[name] = call
+        elif name == "tdsl":
+            raise AssertionError(f"{workload.name} in {dtype_name} is wrong by {error:.2g}")
+        else:
+            left_out[name] = f"wrong by {error:.2g}"
+
+    plan = ours.lower(*arguments)
+    moved = sum(x.nbytes for x in (*tdsl.tree_leaves(arguments), *tdsl.tree_leaves(calls["tdsl"]())))
+    flops = workload.flops(*arguments) if workload.flops and moved * 4 < workload.flops(*arguments) else None
+    if flops:
+        calls["limit"], work = arithmetic_limit(device, dtype)
+    else:
+        source, target = torch.ones(2, moved // 8, device=device)
+        calls["limit"], work = (lambda: target.copy_(source)), moved
+    calls["limit"]()
+    seconds = race(calls, device, options.seconds)
+    limit, own = work / seconds.pop("limit"), seconds["tdsl"]
+    fastest = min((name for name in seconds if name != "tdsl"), key=seconds.get)
+    return {
+        "name": workload.name,
+        "kind": workload.kind,
+        "dtype": dtype_name,
+        "kernels": len(plan.kernels),
+        "seconds": seconds,
+        "left_out": left_out,
+        "fastest_peer": fastest,
+        "ratio": seconds[fastest] / own,
+        "target": 1.2 if device.type == "cuda" else workload.target,
+        "limit": "FMA" if flops else "copy",
+        "limit_per_second": limit,
+        "share_of_limit": (flops or moved) / own / limit,
+    }
+
+
+def machine(device):
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cpu = f"{named[1] if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    hardware = (
+        torch.cuda.get_device_name() if device.type == "cuda" else f"{cpu}, {torch.get_num_threads()} threads"
+    )
+    versions = {
+        name: sys.modules[name].__version__ for name in ("torch", "triton", "jax") if name in sys.modules
+    }
+    return {"hardware": hardware, **versions}
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", help="a regular expression that the rows' names must contain")
+    parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCE), choices=list(TOLERANCE))
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--tune", default="quick", choices=["off", "quick", "full"])
+    parser.add_argument("--scale", type=int, help="multiplies the leading sizes; by default 16 on a GPU")
+    parser.add_argument("--seconds", type=float, default=2.0, help="the timing that each row gets")
+    parser.add_argument("--budget", type=float, default=math.inf, help="begin no row after this many seconds")
+    parser.add_argument("--json", type=Path, help="where to save the figures, after each row")
+    parser.add_argument("--plot", type=Path, help="where to save a chart")
+    options = parser.parse_args(argv)
+    device, start, rows = torch.device(options.device), time.monotonic(), []
+    options.scale = options.scale or (16 if device.type == "cuda" else 1)
+    chosen = [workload for workload in (*WORKLOADS, *MODELS) if re.search(options.only, workload.name)]
+    if not chosen:
+        parser.error(f"no row's name contains {options.only!r}")
+    print(report.HEADER)
+    for workload, dtype in ((workload, dtype) for workload in chosen for dtype in options.dtypes):
+        if time.monotonic() - start < options.budget:
+            rows.append(measure(workload, dtype, device, options))
+            print(report.line(rows[-1]), flush=True)
+            if options.json:
+                figures = {
+                    "machine": machine(device),
+                    "tune": options.tune,
+                    "scale": options.scale,
+                    "rows": rows,
+                }
+                options.json.write_text(json.dumps(figures, indent=1) + "\n")
+    print("", *report.summary(rows), machine(device), sep="\n")
+    if options.plot:
+        report.plot(rows, machine(device)["hardware"], options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Union
 
 import ml_dtypes
 import numpy as np
 import torch
 
 
+class _Annotation:
+    def __or__(self, other: Any) -> Any:
+        """So that `spec | None` is an annotation too."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
+
+
 @dataclass(frozen=True)
-class Spec:
+class Spec(_Annotation):
     """`dtype[sizes]` as the user wrote it; a dtype of None admits any float."""
 
     dtype: DType | None
@@ -24,7 +32,7 @@ class Spec:
 
 
 @dataclass(frozen=True, eq=False)
-class DType:
+class DType(_Annotation):
     """There is one instance of each, so `is` compares them."""
 
     name: str

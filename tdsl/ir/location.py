@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_JIT = _PACKAGE + "function" + os.sep  # where an operation is jitted itself, these frames are outermost
 _pinned: ContextVar[Location | None] = ContextVar("location", default=None)
 
 
@@ -41,9 +42,9 @@ def here() -> Location:
     while frame is not None:
         code = frame.f_code
         if code.co_filename.startswith(_PACKAGE):
-            via = code.co_name
+            via = via if code.co_filename.startswith(_JIT) else code.co_name
         # The methods that dataclasses generate for us have no file, but our modules' globals.
-        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "torch.", "contextlib")):
+        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "torch.", "numpy.", "contextlib")):
             return Location(code.co_filename, frame.f_lineno or 0, via.strip("_"))
         frame = frame.f_back
     return Location("<unknown>", 0)

@@ -15,7 +15,9 @@ from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
 from tdsl.ir.sizes import Sym
+from tdsl.passes.attention import recognise_attention
 from tdsl.passes.gradients import expand_gradients
+from tdsl.passes.pipeline import warn_skipped
 
 if TYPE_CHECKING:
     from tdsl.compiler import Program
@@ -27,8 +29,8 @@ Run = Callable[..., Sequence[torch.Tensor]]
 
 def _worth_saving(node: Node) -> bool:
     """Views and elementwise work cost less to do again than to store and load."""
-    costly = node.op in ("contract", "reduce", "cumulate", "scatter", "pick")
-    return costly and not control.is_runtime(*node.shape)
+    costly = node.op in ("contract", "reduce", "cumulate", "scatter", "pick", "attend", "attend_statistic")
+    return costly and not prims.is_transient(node) and not control.is_runtime(*node.shape)
 
 
 def _split(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
@@ -45,7 +47,9 @@ def _split(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
     saved: list[Node] = []
 
     def is_saved(node: Node) -> bool:
-        keep = _worth_saving(node) and (node.args[0] if node.op == "pick" else node) in computed
+        # A loop's history and attention's statistics are by-products that only the gradient asks for.
+        source = node.args[-1] if node.op in ("pick", "attend_statistic") else node
+        keep = _worth_saving(node) and source in computed
         saved.extend([node] * keep)
         return keep
 
@@ -72,6 +76,7 @@ class Differentiable:
     graph: Graph
     wanted: tuple[int, ...]
     compile: Compile
+    disable: frozenset[str]
 
     @cached_property
     def flowing(self) -> list[int]:
@@ -90,7 +95,13 @@ class Differentiable:
     @cached_property
     def graphs(self) -> tuple[Graph, Graph]:
         """inputs -> (outputs, saved), and (inputs, saved, cotangents) -> the gradients wanted."""
-        return _split(expand_gradients(self._joint), len(self.graph.inputs), len(self.graph.outputs))
+        joint = self._joint
+        if "recognise_attention" not in self.disable:  # or the backward would save the scores
+            try:
+                joint = recognise_attention(joint)
+            except Exception as error:
+                warn_skipped("recognise_attention", error)
+        return _split(expand_gradients(joint), len(self.graph.inputs), len(self.graph.outputs))
 
     @cached_property
     def programs(self) -> tuple[Program, Program]:
@@ -101,7 +112,9 @@ class Differentiable:
         """(inputs, cotangents) -> gradients, itself differentiable, for `create_graph=True`."""
         joint, count = self._joint, len(self.graph.inputs)
         graph = replace(joint, outputs=joint.outputs[len(self.graph.outputs) :])
-        return Differentiable(graph, (*self.wanted, *range(count, len(graph.inputs))), self.compile)
+        return Differentiable(
+            graph, (*self.wanted, *range(count, len(graph.inputs))), self.compile, self.disable
+        )
 
     def bind(self, sizes: Mapping[Sym, int], device: torch.device) -> Run:
         """Like `Program.bind`, but the results have a `grad_fn`."""

@@ -77,6 +77,13 @@ class LiveCaptures(TorchFunctionMode):
                 "Use the functions of tdsl and tdsl.nn.",
                 at=here(),
             )
+        draws = name.startswith("rand") or name in ("normal", "uniform", "bernoulli", "multinomial")
+        if draws and kwargs.get("generator") is None:  # with a generator of its own, it makes a constant
+            raise TraceError(
+                f"torch's {name} would draw only once, when the function is traced",
+                "Pass a key from tdsl.random.key, and use tdsl.random.",
+                at=here(),
+            )
         result = function(*args, **kwargs)
         for made in (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)):
             if not outside:

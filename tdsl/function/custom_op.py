@@ -16,10 +16,10 @@ import torch
 
 from tdsl.function import arrays
 from tdsl.function.autograd import Differentiable, Run
-from tdsl.function.jit import Function, by_serial
+from tdsl.function.jit import EAGER, Function, by_serial
 from tdsl.function.tracing import Traced
 from tdsl.ir import sizes
-from tdsl.ir.dtypes import Spec
+from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.graph import Graph
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim, dim
@@ -85,9 +85,13 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         elif spec == "size":
             described.append(("size",))
             ints.append(x)
-        elif spec == "spec" or isinstance(x, float):
+        elif isinstance(x, DType):
+            described.append(("dtype", x.name))
+        elif spec == "spec" or (isinstance(x, float) and not function.options.static_floats):
             described.append(("value", 0.0 if isinstance(x, float) else False))
             tensors.append(torch.ones((), dtype=torch.float64 if isinstance(x, float) else torch.int64) * x)
+        elif isinstance(x, torch.nn.Module):
+            described.append(("object", _keep(x)))
         else:
             described.append(("value", operator.index(x) if type(x) is int else x))
     name = _register(function.serial, structure, tuple(described), any([x.is_cuda for x in tensors]))  # noqa: C419
@@ -131,10 +135,38 @@ def _specs(serial: str, plain: Any) -> str:
     )
 
 
+@torch.compiler.assume_constant_result
+def _keep(value: Any) -> str:
+    """A name for an object, such as a method's `self`."""
+    setattr(_entries, f"object{id(value)}", value)
+    return f"object{id(value)}"
+
+
+def call_operation(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`call`, for one of the language's operations."""
+    return call(getattr(_entries, _jitted(operation)), args, kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _jitted(operation: Any) -> str:
+    name = f"operation{id(operation)}"
+    if not hasattr(_entries, name):
+        setattr(_entries, name, Function(operation, EAGER))
+    return name
+
+
 def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
     """An argument that gives the same trace as the real one, without looking at sizes that may vary."""
+    if role == "size":
+        return leaf.spec
     if role != "tensor":
-        return leaf.spec if role == "size" else details[0]
+        return (
+            to_dtype(*details)
+            if role == "dtype"
+            else getattr(_entries, *details)
+            if role == "object"
+            else details[0]
+        )
     dtype, shape = details
     if isinstance(leaf.spec, Spec):
         row = leaf.spec.sizes
@@ -198,7 +230,10 @@ def _fake(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
     entry = getattr(_entries, name)
-    values = entry.traced.pattern.solve(entry.shapes(tensors, ints))
+    pattern, shapes = entry.traced.pattern, entry.shapes(tensors, ints)
+    values = pattern.solve(shapes)
+    if not pattern.fits(shapes, values):
+        pattern.match([shape and tuple(map(int, shape)) for shape in shapes])
     known = {entry.traced.symbols[name]: value for name, value in values.items()}
 
     def empty(shape: sizes.Shape, **options: Any) -> torch.Tensor:

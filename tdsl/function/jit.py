@@ -8,7 +8,6 @@ import itertools
 import os
 import sys
 import threading
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
+from torch.autograd import forward_ad
 
 from tdsl.function import arrays, calls
 from tdsl.function.autograd import Differentiable
@@ -73,6 +73,10 @@ class Options:
     static_floats: bool = False
 
 
+#: How an operation runs outside any trace.
+EAGER = Options(tune="off", static_floats=True)
+
+
 class Function:
     """A jitted function."""
 
@@ -92,6 +96,8 @@ class Function:
         by_serial[self.serial] = self
         self._traces: dict[Hashable, Traced] = {}
         self._sites: dict[Hashable, calls.Site] = {}
+        # Dynamo takes a method only if a plain function is behind it.
+        self._method: Any = functools.wraps(self, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
 
     def _parameters(self, chosen: Any) -> frozenset[str]:
         names = list(self.signature.python.parameters)
@@ -124,6 +130,8 @@ class Function:
             return custom_op.call(self, args, kwargs)
         if _running_trace() is not None:
             return self.signature.inline(self.function, args, kwargs)
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(pytree.tree_leaves((args, kwargs)))
         if kwargs or self.signature.defaults:
             args, kwargs = self.signature.normalise(args, kwargs)
         key: list[Any] = [len(args), _grad_enabled(), _any_autocast() and _autocast_dtypes()]
@@ -196,7 +204,9 @@ class Function:
 
     def differentiable(self, traced: Traced, wanted: tuple[int, ...]) -> Differentiable:
         """A trace's forward and backward programs, when the inputs at `wanted` require grad."""
-        return traced.gradients.setdefault(wanted, Differentiable(traced.graph, wanted, self._compiled))
+        return traced.gradients.setdefault(
+            wanted, Differentiable(traced.graph, wanted, self._compiled, self.settings.disable)
+        )
 
     def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
         from tdsl.compiler import Program  # most of the package, which `import tdsl` need not wait for
@@ -234,7 +244,7 @@ class Function:
         return replace(self.counts)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else self._method.__get__(instance, owner)
 
     def __repr__(self) -> str:
         return f"<tdsl function {self.__name__}>"
@@ -249,6 +259,11 @@ class Function:
             lambda a, b: getattr(a, b, None), name.split("."), sys.modules.get(self.__module__)
         )
         return name if found is self else (Function, (self.function, self.options))
+
+
+def _refuse_tangents(values: Sequence[Any]) -> None:
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
+        raise TraceError("forward-mode differentiation is not supported", "Use backward().", at=here())
 
 
 def _autocast_dtypes() -> tuple[Any, ...]:
@@ -303,13 +318,18 @@ def jit(  # type: ignore[misc]
 @functools.lru_cache(maxsize=1024)
 def _eager(operation: Callable[..., Any], place: Any, backend: str | None) -> Function:
     """One for each calling line, which its errors name, and for each back end that the environment picks."""
-    return Function(operation, Options(tune="off", static_floats=True))
+    return Function(operation, EAGER)
 
 
 def run_eagerly(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs one of the language's operations on real tensors."""
-    device = kwargs.pop("device", None)
+    if _is_compiling():
+        from tdsl.function import custom_op
+
+        return custom_op.call_operation(operation, args, kwargs)
+    try:
+        device = None if kwargs.get("device") is None else torch.device(kwargs["device"])
+    except (RuntimeError, TypeError):
+        raise ConfigError(f"{kwargs['device']!r} is not a device", at=here()) from None
     result = _eager(operation, here(), os.environ.get("TDSL_BACKEND"))(*args, **kwargs)
-    return (
-        result if device is None else pytree.tree_map(lambda x: arrays.dense(x, torch.device(device)), result)
-    )
+    return result if device is None else pytree.tree_map(lambda x: arrays.dense(x, device), result)

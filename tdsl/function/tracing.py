@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from tdsl.function.autograd import Differentiable
 
 Array = torch.Tensor | np.ndarray
+#: Results that cannot hide a traced tensor.
+_CONSTANTS = (int, float, str, bytes, np.generic, enum.Enum, DType, torch.dtype, np.dtype, type)
 
 
 class Kind(NamedTuple):
@@ -207,6 +210,20 @@ def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         ) from None
 
 
+def _result(leaf: Any, arguments: Sequence[Any]) -> Any:
+    if isinstance(leaf, Tensor | Array):
+        return Tensor
+    if isinstance(leaf, Dim):
+        return wrap(resolve(leaf.size))
+    if isinstance(leaf, _CONSTANTS) or any(leaf is argument for argument in arguments):
+        return leaf
+    raise TraceError(
+        f"a jitted function cannot return a {type(leaf).__name__}",
+        "Return tensors, sizes and numbers, in tuples, lists, dicts, NamedTuples or dataclasses.",
+        at=here(),
+    )
+
+
 def trace_call(
     function: Callable[..., Any],
     structure: pytree.Structure,
@@ -241,10 +258,7 @@ def trace_call(
         args, kwargs = pytree.unflatten(structure, arguments)
         returned, result_structure = pytree.flatten(_run(function, args, kwargs))
         outputs = [operands.as_node(x) for x in returned if isinstance(x, Tensor | Array)]
-        results = [
-            Tensor if isinstance(x, Tensor | Array) else wrap(resolve(x.size)) if isinstance(x, Dim) else x
-            for x in returned
-        ]
+        results = [_result(x, values) for x in returned]
         graph = running.close(list(inputs.values()), outputs)
     for node in outputs:
         if control.is_runtime(*node.shape):

@@ -72,9 +72,7 @@ def template(annotation: Any, scope: Mapping[str, Any], inside: tuple[type, ...]
     if isinstance(annotation, str | typing.ForwardRef):
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         try:
-            return template(
-                eval(re.sub(r"^None\s*\||\|\s*None$", "", text).strip(), dict(scope)), scope, inside
-            )
+            return template(eval(text, dict(scope)), scope, inside)
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
             if _MENTIONS_A_SPEC.search(text):
                 raise TraceError(

@@ -114,6 +114,9 @@ class Dim:
     def __abs__(self) -> int | Dim:
         return wrap(sizes.maximum(self.size, -self.size))
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __truediv__(self, other: Any) -> Any:
         return lang.divide(self, other)
 

@@ -142,12 +142,11 @@ def getitem(x: Tensor, index: Any) -> Tensor:
     return Tensor(prims.reshape(node, selection.shape))
 
 
-@dataclass(frozen=True)
 class Updater:
     """`x.at`, and with an index `x.at[index]`."""
 
-    x: Tensor
-    index: Any = ...
+    def __init__(self, x: Tensor, index: Any = ...) -> None:
+        self.x, self.index = x, index
 
     def __getitem__(self, index: Any) -> Updater:
         return Updater(self.x, index)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -67,7 +69,10 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def to_shape(value: Any) -> Shape:
-    return tuple(to_length(size) for size in listed(value))
+    shape = tuple(to_length(size) for size in listed(value))
+    if math.prod(size for size in shape if isinstance(size, int)) > trace.MAX_ELEMENTS:
+        raise ShapeError(f"a tensor may have 2**56 elements, but the shape {list(shape)} has more", at=here())
+    return shape
 
 
 def to_axis(axis: Any, ndim: int) -> int:
@@ -154,7 +159,9 @@ def can_hold(dtype: DType, kind: str) -> bool:
 
 
 def holds(dtype: DType, number: Number) -> bool:
-    return dtype.kind != "int" or np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
+    if dtype.kind != "int":
+        return isinstance(number, float) or abs(number) <= sys.float_info.max
+    return np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
 
 
 def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:

@@ -24,19 +24,19 @@ class Branch(NamedTuple):
 Structure = Branch | None
 
 
-def fields(kind: Any) -> tuple[str, ...] | None:
-    """The field names of a NamedTuple or a dataclass."""
+def fields(kind: Any, instance: Any = None) -> tuple[str, ...] | None:
+    """The field names of a NamedTuple or a dataclass. Dynamo can read a dataclass's only from an instance."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
-    if dataclasses.is_dataclass(kind) and not issubclass(kind, (DType, Spec)):  # type: ignore[arg-type]
-        return tuple(field.name for field in dataclasses.fields(kind))
+    if hasattr(kind, "__dataclass_fields__") and not issubclass(kind, (DType, Spec)):
+        return tuple(field.name for field in dataclasses.fields(kind if instance is None else instance))
     return None
 
 
 def split(tree: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
     """A container's type, keys and children; None for a leaf."""
     kind: type = type(tree)
-    if (names := fields(kind)) is not None:
+    if (names := fields(kind, tree)) is not None:
         return kind, names, [getattr(tree, name) for name in names]
     if isinstance(tree, tuple | list):
         return tuple if isinstance(tree, tuple) else list, tuple(range(len(tree))), tree
@@ -62,7 +62,10 @@ def join(kind: type, keys: Sequence[Any], children: list[Any]) -> Any:
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves)
+    try:
+        return leaves, _flatten(tree, leaves)
+    except RecursionError:
+        raise TraceError("a pytree contains itself, or is nested too deeply", at=here()) from None
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:

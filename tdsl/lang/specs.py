@@ -256,12 +256,17 @@ class Pattern:
             values.update({name: value for name in self.names if name.name == text})
         return values
 
+    def fits(self, shapes: Sequence[Any], values: Mapping[Sym, Any]) -> bool:
+        """A quick check of the axes, for plain integers."""
+        actual = tuple([shapes[i][axis] for i, axis, _ in self._axes])
+        return self._expected(*(values[name] for name in self.names)) == actual
+
     def match(self, shapes: Sequence[Any]) -> dict[Sym, Size]:
         """`solve`, and checks that the shapes fit."""
         values = self.solve(shapes)
         actual = tuple([shapes[i][axis] for i, axis, _ in self._axes])
         numeric = trace.active.get() is None and all(type(size) is int for size in actual)
-        if not numeric or self._expected(*(values[name] for name in self.names)) != actual:
+        if not (numeric and self.fits(shapes, values)):
             for (i, axis, size), found in zip(self._axes, actual):
                 if found != (wanted := sizes.substitute(size, values)):
                     meant = size if size == wanted else f"{size} = {wanted}"

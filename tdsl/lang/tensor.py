@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _SPELLINGS = {
     "view": "x.reshape(shape)",
+    "squeeze": "tdsl.squeeze(x, axis)",
+    "swapaxes": "tdsl.swapaxes(x, axis1, axis2)",
     "flatten": "x.reshape(-1)",
     "ravel": "x.reshape(-1)",
     "permute": "x.transpose(order)",
@@ -49,6 +51,8 @@ _SPELLINGS = {
 
 class _NoSuchAttribute(TraceError, AttributeError):
     """Lets `hasattr` and `getattr` with a default work."""
+
+    __qualname__ = "TraceError"
 
 
 def _forward(name: str, reflected: bool = False) -> Any:
@@ -170,6 +174,9 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.node.type})"
 
+    def __format__(self, style: str) -> str:
+        return repr(self)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self
 
@@ -191,7 +198,7 @@ class Tensor:
             at=here(),
         )
 
-    __float__ = __index__ = __array__ = _no_value
+    __float__ = __index__ = __round__ = __array__ = _no_value
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

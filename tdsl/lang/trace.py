@@ -19,6 +19,7 @@ from tdsl.ir.location import here
 from tdsl.ir.sizes import Size, Sym
 
 MAX_RANK = 16
+MAX_ELEMENTS = 2**56  # so that offsets in bytes fit in 64 bits
 MAX_VALUES = 200_000
 
 T = TypeVar("T", "Trace", None)

@@ -23,6 +23,8 @@ _REASONS = {
 class _NoSuchDType(DTypeError, AttributeError):
     """Lets `hasattr` and `getattr` with a default work."""
 
+    __qualname__ = "DTypeError"
+
 
 def missing(name: str) -> Callable[..., NoReturn]:
     """What `tdsl.<name>` gives for a name that is not there."""

@@ -53,6 +53,9 @@ def test_a_repeated_call_notices_every_change_in_its_arguments():
         assert function(x, 1, {"a": 1}).tolist()[-2:] == [1, 0]
         assert function(x, 1, a=1).tolist()[-2:] == [0, 1]
         assert function(x, np.float32(0.5)).tolist()[4] == 0.5
+    ranks = jit(lambda x, on: x.sum(-1) * on, specs=(tdsl.float32[..., N], None))
+    for shape, on in [((2,), 1), ((3,), 1), ((2, 3), 1), ((2, 4), 2), ((5,), 2), ((5,), 1)]:
+        assert torch.equal(ranks(torch.ones(shape), on), torch.ones(shape).sum(-1) * on)
     kinds = jit(lambda value: repr(value))
     assert [kinds(value) for value in (1, True, "1", (1,), [1], None)] == [
         "1",

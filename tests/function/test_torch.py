@@ -1,6 +1,7 @@
 """A jitted function inside a PyTorch program."""
 
 import copy
+import dataclasses
 import functools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import assert_close, sample
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tdsl
@@ -47,7 +49,9 @@ class Net(torch.nn.Module):
 
 
 def gradients(result, inputs):
-    return torch.autograd.grad(result, inputs, sample(*result.shape[::-1], seed=7).T.to(result))
+    return torch.autograd.grad(
+        result, inputs, sample(*result.shape[::-1], seed=7).permute(*reversed(range(result.ndim))).to(result)
+    )
 
 
 def assert_same_with_gradients(actual, expected, inputs):
@@ -74,6 +78,23 @@ def test_only_costly_values_are_saved_and_they_are_not_rounded():
         (w.shape, w.dtype),
         (y.shape, torch.float32),
     ]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_saves_nothing_as_large_as_its_scores(masked, backend, device):
+    inputs = [sample(2, 40, 4, seed=seed).to(device).requires_grad_() for seed in range(3)]
+    mask = (torch.arange(40, device=device) % 3 > 0)[None] if masked else None
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = tdsl.jit(nn.scaled_dot_product_attention, backend=backend)(*inputs, mask, is_causal=not masked)
+    assert max(t.numel() for t in saved) == y.numel()
+    assert_same_with_gradients(y, F.scaled_dot_product_attention(*inputs, mask, is_causal=not masked), inputs)
+
+
+def test_forward_mode_is_refused_rather_than_ignored():
+    x = sample(4, 5)
+    with forward_ad.dual_level(), pytest.raises(tdsl.TraceError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x), sample(3, 5), 2.0)
 
 
 def test_results_that_no_gradient_reaches_do_not_require_one():
@@ -226,3 +247,32 @@ def test_torch_compile_passes_pytrees_numbers_and_sizes(compiled):
         assert (total.tolist(), zeros.shape, mode) == ([[rate + 6 + slots] * 3] * 2, (slots,), "add")
         assert x.tolist() == [[1] * 3] * 2
     assert len(compiled.graphs) == 2
+
+
+@dataclasses.dataclass
+class Scaled:
+    x: tdsl.float32[B, 5]
+    times: int
+
+
+class Dense(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.Linear(5, 3)
+
+    @jit
+    def forward(self, given: Scaled, dtype):
+        return Scaled(nn.linear(given.x * given.times, self.inner.weight, self.inner.bias).astype(dtype), 1)
+
+
+def test_torch_compile_takes_jitted_methods_dataclasses_and_plain_operations(compiled):
+    dense, x = Dense(), sample(4, 5)
+    found = compiled(lambda x: nn.leaky_relu(dense(Scaled(x, 2), tdsl.float64).x, 0.5))(x)
+    expected = F.leaky_relu(dense.inner(x * 2), 0.5)
+    assert found.dtype == torch.float64
+    assert_same_with_gradients(found.float(), expected, list(dense.parameters()))
+
+
+def test_torch_compile_reports_a_size_that_does_not_fit(compiled):
+    with pytest.raises(RuntimeError, match=r"argument w of shape \[3, 4\] does not fit"):
+        compiled(lambda x, w: layer(x, w, 2.0))(sample(4, 5), sample(3, 4))

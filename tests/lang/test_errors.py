@@ -72,6 +72,10 @@ MISTAKES = [
     (lambda x, w, s, i: s.sum(dim=0), TraceError, "'dim'.*axis"),
     (lambda x, w, s, i: s[s > 0], TraceError, "not supported yet"),
     (lambda x, w, s, i: s + "a", TraceError, "expected a tensor or a number"),
+    (lambda x, w, s, i: s + torch.randn(4), TraceError, "draw only once"),
+    (lambda x, w, s, i: np.sum(s), TraceError, "'out'"),
+    (lambda x, w, s, i: s * 10**400, DTypeError, "does not fit in float32"),
+    (lambda x, w, s, i: tdsl.zeros((2**40, 2**40)), ShapeError, r"2\*\*56 elements"),
     (lambda x, w, s, i: s + None, TraceError, "expected a tensor or a number"),
 ]  # fmt: skip
 SPECS = (tdsl.float32[B, D], tdsl.float32[H, D], tdsl.float32[3, 4], tdsl.int8[3])
@@ -106,3 +110,16 @@ def test_an_endless_loop_stops_at_the_limit_on_operations(monkeypatch):
 
     with pytest.raises(TraceError, match=r"(?s)more than 1,000 operations.*tdsl\.scan"):
         tdsl.jit(endless).trace(torch.ones(2))
+
+
+@pytest.mark.parametrize("function", [lambda x: {x}, lambda x: x.at[0], lambda x: (y for y in [x])])
+def test_a_result_that_could_hide_a_traced_tensor_is_refused(function):
+    with pytest.raises(TraceError, match="cannot return"):
+        tdsl.jit(function).trace(torch.ones(2))
+
+
+def test_a_list_that_contains_itself_is_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(TraceError, match="contains itself"):
+        tdsl.jit(lambda x: x)(endless)

@@ -425,7 +425,8 @@ def unflatten(offset: Size, shape: Shape) -> Shape:
     index = []
     leading = True
     for size, stride in zip(shape, strides(shape)):
-        index.append(0 if size == 1 else offset // stride if leading else offset // stride % size)
+        quotient = floordiv(offset, stride)  # not //, which for plain numbers refuses an empty shape
+        index.append(0 if size == 1 else quotient if leading else mod(quotient, size))
         leading = leading and size == 1
     return tuple(index)
 

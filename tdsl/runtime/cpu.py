@@ -26,8 +26,8 @@ from tdsl.runtime.backend import Resources, Variant
 
 # No -ffast-math: loading such a library makes the whole process flush subnormals. Products are
 # fused into sums only where the source says so, so that a value computed twice is the same twice.
-FLAGS = ("-O2", "-std=gnu11", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
-FLAGS_FOR_VECTORS = ("-fno-strict-aliasing", "-Wno-psabi")
+FLAGS: tuple[str, ...] = ("-O2", "-std=gnu11", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
+FLAGS += ("-fno-strict-aliasing", "-Wno-psabi")
 
 
 def find_compiler() -> list[str] | None:
@@ -72,30 +72,31 @@ class CpuBackend:
         return f"c {machine} {self.instructions.flags} {FLAGS} {_headers_digest()}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
+        return {"kernel.so": self.run_compiler(self.source(variant.launch), variant.launch.name)}
+
+    def run_compiler(self, source: str, name: str) -> bytes:
         compiler = find_compiler()
         if compiler is None:
             raise CompileError("no C compiler was found", "install gcc or clang, or name one in $CC")
         with tempfile.TemporaryDirectory(prefix="tdsl-") as folder:
             library = Path(folder, "kernel.so")
-            command = [*compiler, *FLAGS, *FLAGS_FOR_VECTORS, *self.instructions.flags, f"-I{HEADERS}"]
+            command = [*compiler, *FLAGS, *self.instructions.flags, f"-I{HEADERS}"]
             command += ["-shared", "-o", str(library), "-x", "c", "-", "-lm"]
-            done = subprocess.run(command, input=self.source(variant.launch).encode(), capture_output=True)
+            done = subprocess.run(command, input=source.encode(), capture_output=True)
             if done.returncode or not library.exists():
                 complaint = done.stderr.decode(errors="replace").splitlines()[:20]
-                raise CompileError(
-                    f"{compiler[0]} could not compile kernel {variant.launch.name}", *complaint
-                )
-            return {"kernel.so": library.read_bytes()}
+                raise CompileError(f"{compiler[0]} could not compile kernel {name}", *complaint)
+            return library.read_bytes()
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> CpuBinary:
-        return CpuBinary(variant.launch, _library(files["kernel.so"]))
+        return CpuBinary(variant.launch, load_library(files["kernel.so"]))
 
     def stream(self) -> Any:
         return None
 
 
 @cache
-def _library(code: bytes) -> ctypes.CDLL:
+def load_library(code: bytes) -> ctypes.CDLL:
     """Loads a private copy, so that nothing done to the cache folder can reach running code."""
     try:
         if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):  # needs no writable disk
@@ -116,11 +117,12 @@ def _library(code: bytes) -> ctypes.CDLL:
 class CpuBinary:
     resources = Resources()
 
-    def __init__(self, launch: Launch, library: ctypes.CDLL) -> None:
-        self.scratch_bytes = ctypes.c_int64.in_dll(library, "tdsl_scratch_bytes").value
+    def __init__(self, launch: Launch, library: ctypes.CDLL, suffix: str = "") -> None:
+        self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value
         numbers = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
         types = [numbers[b.dtype.name] if b.by_value else ctypes.c_void_p for b in launch.buffers]
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)(("tdsl_run", library))
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
+        self._run = prototype((f"tdsl_run{suffix}", library))
 
     def bind(
         self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int

@@ -1,0 +1,375 @@
+"""How far each element of a correct result may lie from the reference.
+
+Worst-case bounds grow useless with depth, so the graph is evaluated several times side by side, with
+noise of the size of each rounding, and the spread of the results is measured. A value here is a stack
+of *runs*: run 0 is exact, run 1 also rounds and overflows as float32 does, and the rest only have
+noise. A value that nothing has disturbed has the exact run alone.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tdsl.ir import control, dtypes, sizes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.location import Location
+from tdsl.ir.primitives import MEANINGS, VIEWS
+from tdsl.ir.sizes import Sym
+
+RUNS = 8
+#: The tolerance, in spreads; and the distance, in spreads, within which a decision could go either way.
+_MARGIN, _DOUBT = 16, 8
+
+_CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
+_EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
+#: The noise of one operation in units of roundoff. A GPU's exp rounds x·log2(e) first, so loses more with |x|.
+_ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
+
+#: For a function with a pole, a jump or an end to its domain: the distance of its arguments from there.
+_EDGES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log"), lambda x: x),
+    **dict.fromkeys(("asin", "acos", "acosh", "atanh"), lambda x: np.abs(x) - 1),
+    **dict.fromkeys(("div", "copysign"), lambda a, b: b),
+    "log1p": lambda x: x + 1,
+    "tan": np.cos,
+    "pow": lambda a, b: np.where((b > 0) & (b == np.floor(b)), 1, a),
+    "atan2": lambda y, x: np.where(x > 0, np.hypot(x, y), y),
+    "fmod": lambda a, b: np.sin(np.pi * a / b),
+}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """For each output of a graph, its exact value and the tolerance, which is inf where anything may happen."""
+
+    exact: list[np.ndarray]
+    tolerance: list[np.ndarray]
+    #: Where a value first grew too large for each dtype.
+    overflows: Mapping[DType, Location]
+
+
+def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: bool = False) -> Bounds:
+    """`graph` has only primitives and scans, and has not been widened. Requirements are not checked."""
+    sampler = _Sampler(known, tf32)
+    with np.errstate(all="ignore"):
+        stacks = sampler.run(graph, [_held(x, node.dtype)[None] for node, x in zip(graph.inputs, inputs)])
+        tolerance = [_tolerance(runs, node.dtype) for runs, node in zip(stacks, graph.outputs)]
+    return Bounds([np.array(runs[0]) for runs in stacks], tolerance, sampler.overflows)
+
+
+def roundoff(dtype: DType) -> float:
+    """Half the distance from 1 to the next number. The reference is no better than float64, so that gets more."""
+    return 2.0**-51 if dtype is dtypes.float64 else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
+
+
+def _half_step(x: np.ndarray, dtype: DType) -> np.ndarray:
+    """The most that rounding to `dtype` moves numbers of this size."""
+    least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)
+    return np.ldexp(roundoff(dtype), np.frexp(np.maximum(np.abs(x), least))[1] - 1)
+
+
+def _held(x: Any, dtype: DType) -> np.ndarray:
+    return np.asarray(x).astype(np.float64 if dtype.is_float else dtype.numpy, copy=False)
+
+
+def _rounded(x: np.ndarray, dtype: DType) -> np.ndarray:
+    return x.astype(dtype.numpy).astype(np.float64)
+
+
+def _all_runs(runs: np.ndarray) -> np.ndarray:
+    """A copy that may be changed."""
+    return np.array(np.broadcast_to(runs, (RUNS, *runs.shape[1:])))
+
+
+def _spread(runs: np.ndarray) -> np.ndarray:
+    """The root mean square distance from the exact run; inf where they disagree on being finite."""
+    if len(runs) == 1:
+        return np.zeros(runs.shape[1:])
+    gaps = np.subtract(runs[1:], runs[0], dtype=np.float64)
+    spread = np.sqrt(np.einsum("i...,i...->...", gaps, gaps) / (RUNS - 1))
+    if not np.all((spread > 1e-150) & (spread < math.inf)):  # squares are out of range, or there is a NaN
+        same = (runs[1:] == runs[0]) | ((runs[1:] != runs[1:]) & (runs[0] != runs[0]))
+        widest = np.where(same, 0, np.nan_to_num(np.abs(gaps), nan=math.inf, posinf=math.inf)).max(0)
+        spread = np.where((spread > 1e-150) & (spread < math.inf), spread, widest)
+    return np.asarray(spread)
+
+
+def _in_doubt(distance: np.ndarray) -> np.ndarray:
+    """Where rounding could take a distance to 0, or away from it."""
+    spread = _spread(distance)
+    return (spread > 0) & ~(np.abs(distance[0]) > _DOUBT * spread)
+
+
+def _tolerance(runs: np.ndarray, dtype: DType) -> np.ndarray:
+    spread = _spread(runs)
+    if not dtype.is_float:
+        return _MARGIN * spread
+    if spread.ndim and spread.size:
+        # So few runs make some spreads small by chance. Those are raised towards their row's.
+        spread = np.clip(np.median(spread, -1, keepdims=True), spread, 2.5 * spread)
+    size = np.nan_to_num(np.abs(runs[0]) + _MARGIN * spread, posinf=0)
+    flushed = np.where(size < (least := 2.0**-126), least, 0) if dtypes.widened(dtype).itemsize == 4 else 0
+    return _MARGIN * spread + _half_step(size, dtype) * (1 + 2.0**-12) + flushed
+
+
+def _noise(exact: np.ndarray, salt: int) -> np.ndarray:
+    """About ±1 for each run but the exact one. Like a rounding error, it is the same for equal values."""
+    bits = np.array(exact, np.float64).reshape(-1).view(np.uint64) ^ np.uint64(salt)
+    for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
+        bits ^= bits >> np.uint64(32)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(32)
+    second = np.uint64(0x4040404040404040)  # each byte is one run's; this bit keeps it away from 0
+    bits = bits & ~second | ~bits >> np.uint64(1) & second
+    noise = np.multiply(bits.view(np.int8).reshape(-1, RUNS).T, 1 / 97, order="C")
+    noise[0] = 0
+    return noise.reshape(RUNS, *np.shape(exact))
+
+
+def _disturbed(runs: np.ndarray, size: Any, noise: np.ndarray) -> np.ndarray:
+    noise *= np.where(np.isfinite(runs[0]), size, 0)
+    noise += runs
+    noise[0] = runs[0]
+    return noise
+
+
+def _meaning(node: Node, args: Sequence[np.ndarray]) -> np.ndarray:
+    count = max(map(len, args), default=1)
+    if node.op in ELEMENTWISE or node.op in ("convert", "astype", "barrier"):
+        return _held(MEANINGS[node.op](node, *args), node.dtype)
+    runs = [MEANINGS[node.op](node, *(x[run % len(x), ...] for x in args)) for run in range(count)]
+    return _held(np.stack(runs) if count > 1 else np.asarray(runs[0])[None], node.dtype)
+
+
+@dataclass
+class _Sampler:
+    known: Mapping[Sym, int]
+    tf32: bool
+    overflows: dict[DType, Location] = field(default_factory=dict)
+    random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    _sized: dict[Node, Node] = field(default_factory=dict)
+
+    def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        outputs = set(graph.outputs)
+        for node in graph.nodes[len(inputs) :]:
+            args = [values[arg] for arg in node.args]
+            if node.op == "scan":
+                values[node] = self._scan(node, args)
+            elif node.op in ("pick", "require"):
+                values[node] = args[0][node["index"]] if node.op == "pick" else args[0]
+            else:
+                if node not in self._sized:
+                    self._sized[node] = node.map_sizes(lambda size: sizes.evaluate(size, self.known))
+                values[node] = self._value(self._sized[node], args, graph.users[node])
+            for arg in set(node.args) - outputs:
+                if graph.users[arg][-1] is node:
+                    del values[arg]
+        return [values[node] for node in graph.outputs]
+
+    def _scan(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
+        carries, xs, consts = control.scan_parts(node, args)
+        length, count = sizes.evaluate(node["length"], self.known), node["carries"]
+        stacks = [
+            _held(np.zeros((RUNS, length, *(sizes.evaluate(n, self.known) for n in y.shape))), y.dtype)
+            for y in node["body"].outputs[count:]
+        ]
+        for step in range(length)[:: -1 if node["reverse"] else 1]:
+            results = self.run(node["body"], [*carries, *(x[:, step] for x in xs), *consts])
+            carries = results[:count]
+            for stack, y in zip(stacks, results[count:]):
+                stack[:, step] = y
+        return [*carries, *stacks]
+
+    def _value(self, node: Node, args: list[np.ndarray], users: Sequence[Node]) -> np.ndarray:
+        op, dtype = node.op, node.dtype
+        if op == "const" and node.shape:
+            scalar = self._value(replace(node, shape=()), args, users)
+            return np.broadcast_to(scalar.reshape(-1, *[1] * node.ndim), (len(scalar), *node.shape))  # type: ignore[arg-type]
+        if op == "contract" and dtype.is_float:
+            args = [self._operand(arg, x, node) for arg, x in zip(node.args, args)]
+        if op in ("floor", "ceil", "round", "astype", "convert") and len(args[0]) > 1:
+            args = [self._nudged(node, args[0])]
+        runs = _meaning(node, args)
+        if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
+            return self._tipped(runs, *args)
+        if op == "reduce" and node["kind"] in ("max", "min"):
+            return self._contested(node, runs, args[0]) if len(runs) > 1 and dtype.kind != "bool" else runs
+        if op == "scatter" and node["mode"] == "set":
+            return runs if node["unique"] else self._raced(node, runs, args)
+        if not dtype.is_float:
+            return runs
+        if op in ("reduce", "cumulate", "contract", "scatter"):
+            noise = _noise(runs[0], self.random.integers(2**63))
+            noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
+            size = _accumulated(node, runs[0], [x[0] for x in args]) / math.sqrt(2)
+            return self._in_float32(node, _disturbed(runs, size, noise))
+        if op in _CORRECTLY_ROUNDED or (op in ELEMENTWISE and op not in _EXACT):
+            runs = self._inexact(node, runs, args)
+        elif op == "pad" and float(np.float32(node["value"])) != node["value"]:
+            runs = self._inexact(node, runs, args)
+        if op == "sub" and any(user.op == "mul" and len(set(user.args)) == 1 for user in users):
+            # A one-pass variance takes each tile about a mean of its own, each with its own error.
+            if len(args[1]) > 1 and node.args[1].op == "broadcast":
+                runs = _disturbed(runs, _spread(args[1]) / 2, _noise(runs[0], 1))
+        if op in _EDGES and any(len(x) > 1 for x in args):
+            runs[-1] = np.where(
+                _in_doubt(_EDGES[op](*args)), np.where(np.isnan(runs[0]), 0, math.nan), runs[-1]
+            )
+        return runs
+
+    def _inexact(self, node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
+        dtype = dtypes.widened(node.dtype)
+        size = roundoff(dtype) * np.abs(runs[0])
+        correct = node.op in _CORRECTLY_ROUNDED or node.op == "pad"
+        if correct and (dtype is dtypes.float32 or node.op in ("const", "convert")):
+            inexact = (_rounded(runs[0], dtype) != runs[0]) | ((runs[0] != 0) & (size < 2.0**-150))
+            if len(runs) == 1 and not inexact.any():
+                return runs
+            size = size * inexact
+        size = size * (_ROUNDING if correct else _LIBRARY)
+        if node.op in ("exp", "sigmoid"):
+            exponent = np.abs(args[0][0]) if node.op == "exp" else np.maximum(-args[0][0], 0)
+            size = size * (1 + _PER_EXPONENT * np.minimum(exponent, 750))
+        noise = _noise(runs[0], zlib.crc32(node.op.encode()))
+        if correct and dtype is dtypes.float32:
+            noise[1] = 0
+        return self._in_float32(node, _disturbed(runs, size, noise))
+
+    def _in_float32(self, node: Node, runs: np.ndarray) -> np.ndarray:
+        """Rounds run 1, which thereby shows the drift that random noise lacks, and flushes it as a GPU may."""
+        dtype = dtypes.widened(node.dtype)
+        plain = self._stored(runs[1], dtype, node)
+        runs[1] = np.where(np.abs(plain) < np.finfo(dtype.numpy).smallest_normal, plain * 0, plain)
+        return runs
+
+    def _stored(self, x: np.ndarray, dtype: DType, node: Node) -> np.ndarray:
+        rounded = _rounded(x, dtype)
+        if dtype not in self.overflows and np.any(np.isinf(rounded) & np.isfinite(x)):
+            self.overflows[dtype] = node.location
+        return rounded
+
+    def _operand(self, arg: Node, runs: np.ndarray, node: Node) -> np.ndarray:
+        """A contraction rounds its operands to 16 bits; TF32 has the digits of float16, and truncates."""
+        dtype = arg.dtype
+        if self.tf32 and dtype is dtypes.float32:
+            return _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
+        while arg.op in VIEWS - {"pad"}:
+            arg = arg.args[0]
+        if not dtype.is_half or arg.op in ("input", "astype"):
+            return runs
+        rounded = self._stored(runs[1 % len(runs)], dtype, node)
+        if len(runs) == 1 and np.array_equal(rounded, runs[0]):
+            return runs
+        size = np.minimum(0.75 * _half_step(runs[0], dtype), np.abs(runs[0]))
+        runs = _disturbed(runs, size, _noise(runs[0], 3))
+        runs[1] = rounded
+        return runs
+
+    def _nudged(self, node: Node, runs: np.ndarray) -> np.ndarray:
+        """Pushes the argument of a step function both ways, so that a step within reach is taken."""
+        dtype = node.dtype
+        if not node.args[0].dtype.is_float or (node.op == "convert" and dtype.is_float):
+            return runs
+        step = 2 * _half_step(runs[0], dtype) if node.op == "astype" and dtype.is_float else 1
+        push = np.fmin(_DOUBT * _spread(runs), step) * np.sign(_noise(runs[0], 4)[1])
+        runs = _all_runs(runs)
+        runs[2] += push
+        runs[3] -= push
+        return runs
+
+    def _tipped(self, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Gives each comparison that is in doubt the other answer: in run 2 all of them, in run 3 some."""
+        doubt = _in_doubt(np.where(a == b, 0, np.subtract(a, b, dtype=np.float64)))
+        runs[2] = np.where(doubt, ~runs[0], runs[2])
+        runs[3] = np.where(doubt & (self.random.random(doubt.shape) < 0.5), ~runs[0], runs[3])
+        return runs
+
+    def _contested(self, node: Node, runs: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """Moves a maximum that has a close second off its element, so that `x == max(x)` is in doubt."""
+        axes, reach = node["axes"], _DOUBT * _spread(x)
+        signed = x[0] * (1.0 if node["kind"] == "max" else -1.0)
+        close = ~(signed + reach < np.max(signed - reach, axes, keepdims=True, initial=-math.inf))
+        push = np.max(np.where(close, reach, 0), axes, initial=0) * (close.sum(axes) > 1) / _DOUBT
+        runs[4] += np.nan_to_num(push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
+        return runs
+
+    def _raced(self, node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
+        """Of several updates of one place, any may be kept."""
+        base, updates, *indices = (x[0, ...] for x in args)
+        kept = MEANINGS["gather"](replace(node, shape=updates.shape), runs[0, ...], *indices)
+        same = (updates == kept) | ((updates != updates) & (kept != kept))
+        if same.all():
+            return runs
+        gaps = np.where(same, 0, np.abs(np.subtract(updates, kept, dtype=np.float64)))
+        reach = _added(node, np.zeros(base.shape), gaps, *indices)
+        runs = _all_runs(runs)
+        runs[2] = runs[2] ^ (reach > 0) if node.dtype.kind == "bool" else runs[2] + reach.astype(runs.dtype)
+        return runs
+
+
+def _added(node: Node, *args: np.ndarray) -> np.ndarray:
+    return MEANINGS["scatter"](replace(node, params={**node.params, "mode": "add"}), *args)
+
+
+def _accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
+    """The noise of a sum or product whose terms may be taken in any order."""
+    dtype, x = dtypes.widened(node.dtype), args[0]
+    unit = roundoff(dtype)
+
+    def total(*terms: np.ndarray) -> Any:
+        return MEANINGS[node.op](replace(node, params={**node.params, "kind": "sum"}), *terms)
+
+    count: Any
+    if node.op == "contract":
+        count = math.prod(x.shape[x.ndim - node["inner"] :])
+        mass = total(*(np.abs(operand, dtype=dtype.numpy) for operand in args)).astype(np.float64)
+    elif node.op == "scatter":
+        count = _added(node, np.zeros(x.shape), np.ones(args[1].shape), *args[2:])
+        mass = _added(node, np.abs(x), np.abs(args[1]), *args[2:]) * (count > 0)
+    else:
+        count, mass = total(np.broadcast_to(1.0, x.shape)), total(np.abs(x))
+    limits = np.finfo(dtype.numpy)
+    if node.params.get("kind") == "prod":
+        logs = np.log(np.where(x == 0, 1, np.abs(x)))
+        may_vanish = total(np.minimum(logs, 0)) < np.log(limits.smallest_normal)
+        size = np.abs(exact) * np.where(may_vanish, 1, unit * (np.sqrt(count) / 2 + count / 32))
+        return np.where(total(np.maximum(logs, 0)) > np.log(limits.max), math.inf, size)
+    root = np.sqrt(count)
+    size = unit * (mass * (0.2 + 0.015 * root) + 0.2 * root * np.abs(exact))
+    size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / _DOUBT  # flushed terms
+    if node.op in ("contract", "scatter"):
+        # Errors add up, rather than cancel, as far as the terms resemble each other.
+        size = size + unit * count / 64 * np.nan_to_num(exact / mass) * exact
+    else:
+        size = size + (_drift(node, x, dtype) + _absorbed(node, x, unit, total)) / _DOUBT
+    return np.where(mass > limits.max, math.inf, size)
+
+
+def _drift(node: Node, x: np.ndarray, dtype: DType) -> Any:
+    """The greatest error on the way, when the terms are added one by one."""
+    axes = node["axes"] if node.op == "reduce" else (node["axis"],)
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    rows = rows.reshape(*rows.shape[: -len(axes)], math.prod(rows.shape[-len(axes) :]))
+    wider = np.float64 if dtype is dtypes.float32 else np.longdouble
+    errors = np.abs(np.cumsum(rows, -1, dtype.numpy) - np.cumsum(rows, -1, wider)).astype(np.float64)
+    if node.op == "reduce":
+        return errors.max(-1, initial=0)
+    return np.moveaxis(np.maximum.accumulate(errors, -1), -1, axes[0])
+
+
+def _absorbed(node: Node, x: np.ndarray, unit: float, total: Callable[..., Any]) -> Any:
+    """The terms that would vanish if the large ones came first."""
+    size = np.abs(x)
+    if node.op == "cumulate":
+        return total(np.where(size < unit * total(size), size, 0))
+    return total(np.where(size < unit * size.sum(node["axes"], keepdims=True), size, 0))

@@ -1,0 +1,122 @@
+"""The part of the language that random programs use, as plain NumPy calls in float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tdsl.ir import dtypes
+from tdsl.ir.elementwise import ELEMENTWISE
+
+
+def _astype(x: Any, dtype: np.dtype[Any]) -> Any:
+    result = np.asarray(x).astype(dtype)
+    return result if result.dtype.kind in "biu" else result.astype(np.float64)
+
+
+def _signed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy alone would accumulate uint8 in uint64."""
+    return lambda x, **options: function(x.astype(np.int64) if x.dtype.kind in "biu" else x, **options)
+
+
+def _softmax(x: Any, axis: Any) -> Any:
+    weights = np.exp(x - np.max(x, axis, keepdims=True, initial=-math.inf))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _logsumexp(x: Any, axis: Any, keepdims: bool = False) -> Any:
+    top = np.nan_to_num(np.max(x, axis, keepdims=True, initial=-math.inf), posinf=0, neginf=0)
+    result = np.log(np.exp(x - top).sum(axis, keepdims=True)) + top
+    return result if keepdims else result.squeeze(axis)
+
+
+def _attention(q: Any, k: Any, v: Any, is_causal: bool) -> Any:
+    scores = q @ k.mT / np.sqrt(q.shape[-1])
+    return (
+        _softmax(np.where(np.tril(np.ones(scores.shape, bool)) | (not is_causal), scores, -math.inf), -1) @ v
+    )
+
+
+def _windows(x: Any, width: int, stride: int, padding: int, dilation: int = 1, fill: float = 0) -> Any:
+    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding)], constant_values=fill)
+    return sliding_window_view(padded, (width - 1) * dilation + 1, -1)[..., ::stride, ::dilation]
+
+
+def _conv1d(x: Any, w: Any, stride: int, padding: int, dilation: int) -> Any:
+    return np.einsum("bcik,ock->boi", _windows(x, w.shape[-1], stride, padding, dilation), w)
+
+
+def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
+    like = np.asarray(step(carry, np.zeros(xs.shape[1:], xs.dtype))[1])
+    ys = np.zeros((len(xs), *like.shape), like.dtype)
+    for i in range(len(xs))[:: -1 if reverse else 1]:
+        carry, ys[i] = step(carry, xs[i])
+    return carry, ys
+
+
+def _top_k(x: Any, k: int) -> tuple[Any, Any]:
+    order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, stable=True)[..., ::-1][..., :k]
+    return np.take_along_axis(x, order, -1), order
+
+
+def _uniform(key: Any, shape: tuple[int, ...]) -> Any:
+    counter = np.arange(math.prod(shape))
+    bits = ELEMENTWISE["philox"].meaning(*np.broadcast_arrays(key[0], counter, key[1], 0))
+    return (bits.view(np.uint64) >> np.uint64(40)).reshape(shape) / 2**24
+
+
+def _require(condition: Any, message: str) -> None:
+    assert np.all(condition), message
+
+
+class Updated:
+    """`x.at`"""
+
+    def __init__(self, x: Any, index: Any = ...) -> None:
+        self.x, self.index = np.array(x), index
+
+    def __getitem__(self, index: Any) -> Updated:
+        return Updated(self.x, index)
+
+    def set(self, value: Any) -> Any:
+        self.x[self.index] = value
+        return self.x
+
+    def add(self, value: Any) -> Any:
+        np.add.at(self.x, self.index, np.broadcast_to(value, self.x[self.index].shape).astype(self.x.dtype))
+        return self.x
+
+
+class _Plain(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
+xp = _Plain(
+    **{dtype.name: dtype.numpy for dtype in dtypes.ALL},
+    **{name: _signed(getattr(np, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
+    astype=_astype,
+    rsqrt=lambda x: 1 / np.sqrt(x),
+    sigmoid=lambda x: 1 / (1 + np.exp(-x)),
+    erf=np.vectorize(math.erf, otypes=[np.float64]),
+    logsumexp=_logsumexp,
+    top_k=_top_k,
+    scan=_scan,
+    cond=lambda holds, yes, no: yes() if holds else no(),
+    checkpoint=lambda function: function,
+    stop_gradient=lambda x: x,
+    require=_require,
+    random=SimpleNamespace(uniform=_uniform),
+    nn=SimpleNamespace(
+        softmax=_softmax,
+        scaled_dot_product_attention=_attention,
+        conv1d=_conv1d,
+        max_pool1d=lambda x, *window: _windows(x, *window, fill=-math.inf).max(-1),
+        avg_pool1d=lambda x, *window: _windows(x, *window).mean(-1),
+    ),
+)

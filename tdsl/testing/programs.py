@@ -1,0 +1,120 @@
+"""A random program with all that decides how it is compiled, and the Hypothesis strategy for one."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from tdsl.ir import dtypes
+from tdsl.passes import pipeline
+from tdsl.testing.statements import write_statements
+from tdsl.testing.writer import Data, Writer
+
+_MOST_STATEMENTS = 9
+
+
+@dataclass(frozen=True)
+class Case:
+    #: Defines `program`, in which `xp` is either tdsl or NumPy, and `at(x)` is `x.at`.
+    source: str
+    arguments: Mapping[str, Data | int | float]
+    #: The dtype that each result should have.
+    results: tuple[str, ...]
+    seed: int = 0
+    #: Whether floats include some NaNs and infinities.
+    special: bool = False
+    #: How many times the program is differentiated.
+    order: int = 0
+    donate: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    #: Seeds the configs, the width of offsets and the instruction set; 0 takes the untuned ones.
+    tuning: int = 0
+
+    def __str__(self) -> str:
+        """Python for this case."""
+        values = [(f.name, getattr(self, f.name), f.default) for f in fields(self)[1:]]
+        rest = "".join(f"    {name}={value!r},\n" for name, value, default in values if value != default)
+        return f'Case(\n    """\\\n{self.source}""",\n{rest})'
+
+    def define(self, scope: dict[str, Any], annotated: bool) -> Callable[..., Any]:
+        name = f"<program {zlib.crc32(self.source.encode()):08x}>"
+        linecache.cache[name] = (len(self.source), None, self.source.splitlines(keepends=True), name)
+        text = self.source if annotated else f"def program({', '.join(self.arguments)}):\n{self.body}"
+        exec(compile(text, name, "exec", dont_inherit=True), scope)
+        return scope["program"]
+
+    @property
+    def body(self) -> str:
+        return self.source.partition("\n")[2]
+
+    def values(self) -> list[Any]:
+        """The arguments, afresh."""
+        return [self._array(name, x) if isinstance(x, Data) else x for name, x in self.arguments.items()]
+
+    def _array(self, name: str, data: Data) -> np.ndarray:
+        random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        dtype, shape = dtypes.lookup(data.dtype), data.shape
+        assert dtype is not None
+        values: Any
+        if data.kind == "distinct":
+            values = random.permutation(data.limit)[: math.prod(shape)].reshape(shape)
+            values = values - data.limit * random.integers(2, size=shape)
+        elif data.kind in ("indices", "bound"):
+            values = random.integers(
+                *((-data.limit, data.limit) if data.kind == "indices" else (0, data.limit + 1)), shape
+            )
+        elif dtype.is_float:
+            values = (
+                random.integers(-3, 4, shape) / 2 if data.kind == "tied" else random.standard_normal(shape)
+            )
+            odd = (random.random(shape) < 0.05) & self.special
+            values = np.where(odd, random.choice([math.nan, math.inf, -math.inf, -math.inf], shape), values)
+        else:
+            values = random.integers(0, 2, shape) if dtype.kind == "bool" else random.integers(-9, 10, shape)
+            values = values * (
+                1 if data.kind == "tied" or dtype.kind == "bool" else random.integers(1, 14, shape)
+            )
+        return np.array(values).astype(dtype.numpy)
+
+
+def _mentions(text: str) -> list[str]:
+    return re.findall(r"\b[A-Za-z]\w*", text)
+
+
+@st.composite
+def cases(draw: Any) -> Case:
+    w = Writer(draw)
+    write_statements(w, _MOST_STATEMENTS)
+    if not w.values:
+        w.let(f"-{w.argument((3,), w.float)}", (3,), w.float)
+    uses = _mentions("\n".join(w.lines))
+    results = [x for x in w.values if uses.count(x.text) == 1]
+    if w.one_in(3):
+        results.append(w.choose([*w.values, *w.inputs][::-1]))
+    w.write(f"return {', '.join(map(str, results))},")
+    uses += _mentions(" ".join(spec for spec, _ in w.parameters.values()))
+    parameters = {s.name: (s.name, n) for s, n in w.sizes.items() if s.name in uses} | w.parameters
+    parameters |= {"s": ("float", 1.3)} if "s" in uses else {}
+    head = ", ".join(f"{name}: {spec}" for name, (spec, _) in parameters.items())
+    order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
+    # Attention need not pass on what is not finite at a masked position.
+    special = not order and not {"attention", "mT"} & {use.rpartition("_")[2] for use in uses} and w.one_in(6)
+    return Case(
+        "\n".join([f"def program({head}):", *w.lines, ""]),
+        {name: argument for name, (_, argument) in parameters.items()},
+        tuple(x.dtype.name for x in results),
+        w.below(8),
+        special,
+        order,
+        tuple(x.text for x in w.inputs if not w.one_in(3)) if w.one_in(4) else (),
+        tuple(name for name in pipeline.optional_names() if w.one_in(3)) if w.one_in(5) else (),
+        w.below(4) and w.below(256) + 1,
+    )

@@ -1,0 +1,154 @@
+"""Compares one call with the reference, element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdsl.fp16.tolerance import Bounds, bounds
+from tdsl.function import arrays
+from tdsl.function.jit import Function, jit
+from tdsl.function.tracing import Array, Invocation
+from tdsl.ir import dtypes
+from tdsl.ir.errors import NumericsError
+from tdsl.ir.graph import Node
+from tdsl.lang import pytree
+from tdsl.lang.tensor import Tensor
+from tdsl.passes.control import lower_control
+
+
+@dataclass(frozen=True)
+class Report:
+    #: The greatest distance of a finite element from the reference.
+    max_error: float = 0.0
+    #: The greatest share of its own tolerance that an element used.
+    tolerance_used: float = 0.0
+    elements: int = 0
+    #: The elements that rounding could turn into anything, as next to a pole, so that any value passed.
+    unchecked: int = 0
+
+    def __add__(self, other: Report) -> Report:
+        return Report(
+            max(self.max_error, other.max_error),
+            max(self.tolerance_used, other.tolerance_used),
+            self.elements + other.elements,
+            self.unchecked + other.unchecked,
+        )
+
+    def __str__(self) -> str:
+        text = f"{self.elements:,} elements, max error {self.max_error:.3g}, "
+        text += f"{self.tolerance_used:.0%} of the tolerance used"
+        return text + f", {self.unchecked:,} too ill-conditioned to check" * bool(self.unchecked)
+
+
+def verify(fn: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
+    """Calls `fn` and compares its results with `fn.reference`, within a tolerance for each element.
+
+    Raises `NumericsError` if one is outside. The arguments are left as they are, even if donated.
+    """
+    function = jitted(fn, backend)
+    return Expectation(function, args, kwargs).compare(call(function, args, kwargs))
+
+
+def jitted(fn: Callable[..., Any], backend: str | None = None) -> Function:
+    if not isinstance(fn, Function):
+        return jit(fn, backend=backend, tune="off")
+    return fn if backend is None else fn.with_options(backend=backend)
+
+
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
+    """The tensors that a call returns. It gets copies of what it would overwrite."""
+    bound = function.signature.python.bind(*args, **kwargs)
+    for name in function.donated & bound.arguments.keys():
+        bound.arguments[name] = pytree.tree_map(_copy, bound.arguments[name])
+    with torch.no_grad():
+        results = pytree.tree_leaves(function(*bound.args, **bound.kwargs))
+    return [arrays.to_numpy(x) for x in results if isinstance(x, Array)]
+
+
+def _copy(x: Any) -> Any:
+    return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
+
+
+class Expectation:
+    """What a call should give. Making one raises what the reference raises."""
+
+    def __init__(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.invocation: Invocation = function.prepare(args, kwargs)
+        traced = self.invocation.traced
+        self.graph = traced.graph
+        self.inputs = [arrays.to_numpy(x) for x in self.invocation.inputs()]
+        self.truth = [x for x in pytree.tree_leaves(self.invocation.reference()) if isinstance(x, np.ndarray)]
+        lowered = lower_control(self.graph)
+        self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
+        paths = pytree.paths(traced.structure, "the result")
+        self.names = [path for path, result in zip(paths, traced.results) if result is Tensor]
+
+    def compare(
+        self, results: Sequence[np.ndarray], truth: Sequence[np.ndarray] | None = None, finite: bool = True
+    ) -> Report:
+        """With `finite`, an overflow on the way does not excuse a result that is not finite."""
+        wanted = replace(self.bounds, exact=list(self.truth if truth is None else truth))
+        return compare(results, wanted, self.graph.outputs, self.names, finite)
+
+    def check_types(self, results: Sequence[np.ndarray]) -> None:
+        for result, node, name in zip(results, self.graph.outputs, self.names, strict=True):
+            if dtypes.lookup(result.dtype) is not node.dtype:
+                raise NumericsError(
+                    f"{name} is {result.dtype}, but was traced as {node.type}", at=node.location
+                )
+
+
+def compare(
+    results: Sequence[np.ndarray], wanted: Bounds, nodes: Sequence[Node], names: Sequence[str], finite: bool
+) -> Report:
+    report = Report()
+    for result, exact, tolerance, node, name in zip(
+        results, wanted.exact, wanted.tolerance, nodes, names, strict=True
+    ):
+        if result.shape != exact.shape:
+            message = f"{name} has the shape {list(result.shape)}, not {list(exact.shape)}"
+            raise NumericsError(message, at=node.location)
+        with np.errstate(all="ignore"):
+            error = _errors(result, exact, tolerance, node.dtype)
+            used = np.where((error == 0) | np.isinf(tolerance), 0, error / tolerance)
+            lost = np.isinf(error) & np.isfinite(exact) & (finite and bool(wanted.overflows))
+        if (wrong := (used > 1) | lost).any():
+            worst = np.unravel_index(np.argmax(np.where(lost, math.inf, used)), used.shape)
+            place = f"{name}{list(map(int, worst)) or ''}"
+            causes = [
+                f"a value overflows {d} at {where}: {where.text}" for d, where in wanted.overflows.items()
+            ]
+            raise NumericsError(
+                f"{place} is {result[worst].item():.9g}, but should be {exact[worst].item():.9g}",
+                f"{wrong.sum():,} of {wrong.size:,} elements of {node.type} are wrong",
+                *(causes if lost.any() else []),
+                "tdsl.fp16.audit says how to avoid that."
+                if lost.any() and causes
+                else f"the tolerance there is {tolerance[worst]:.3g}; tdsl.testing.bisect finds the cause.",
+                at=node.location,
+            )
+        largest = float(error.max(initial=0, where=np.isfinite(error)))
+        report += Report(largest, float(used.max(initial=0)), used.size, int(np.isinf(tolerance).sum()))
+    return report
+
+
+def _errors(result: np.ndarray, exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
+    """0 where both are NaN or a result rightly overflowed; inf where only one is finite."""
+    if not dtype.is_float:
+        return np.where(
+            result == exact, 0, np.maximum(np.abs(np.subtract(result, exact, dtype=np.float64)), 1)
+        )
+    result = result.astype(np.float64)
+    error = np.abs(result - exact)
+    if np.isfinite(error).all():
+        return np.asarray(error)
+    farthest = exact + np.sign(result) * np.where(np.isfinite(tolerance), tolerance, 0)
+    agree = (result == farthest.astype(dtype.numpy).astype(np.float64)) & np.isinf(result)
+    agree |= np.isnan(result) & np.isnan(exact)
+    return np.where(agree, 0, np.nan_to_num(error, nan=math.inf, posinf=math.inf))

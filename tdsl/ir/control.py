@@ -233,3 +233,15 @@ def bind_size(value: Node, symbol: Sym) -> Node:
 def is_runtime(*shape: Size) -> bool:
     """Whether any of the sizes is known only at run time."""
     return any(symbol.role == RUNTIME for symbol in sizes.symbols(*shape))
+
+
+def with_unbound_size(graph: Graph, bound: frozenset[Sym] = frozenset()) -> Node | None:
+    """A node that uses a run-time size outside the graph that binds it, if there is one."""
+    bound |= {effect["symbol"] for effect in graph.effects if effect.op == "bind_size"}
+    for node in graph.nodes:
+        if is_runtime(*sizes.symbols(*node.shape, node.params.get("size", 0)) - bound):
+            return node
+        for inner in subgraphs(node):
+            if found := with_unbound_size(inner, bound):
+                return found
+    return None

@@ -1,4 +1,4 @@
-"""Two markers for sliding windows, which keep their identity only until gradients are expanded.
+"""Markers for sliding windows, which keep their identity only until gradients are expanded.
 
 Differentiating a convolution's views one by one would store a contraction for every window
 position and then sum them. As one marker, each of its gradients is again a single contraction
@@ -7,11 +7,13 @@ over views, at every order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tdsl.ir import primitives as prims
 from tdsl.ir import sizes
+from tdsl.ir.formulas import other_axes
 from tdsl.ir.graph import Node
 from tdsl.ir.sizes import Shape, Size
 
@@ -23,17 +25,74 @@ class Slide(NamedTuple):
     dilation: int
     padding: Size
 
+    def span(self, width: Size) -> Size:
+        """How many elements a window of `width` taps covers, from its first to its last."""
+        return (width - 1) * self.dilation + 1
+
 
 def windows(x: Node, counts: Shape, widths: Shape, slides: Sequence[Slide], fill: float = 0) -> Node:
-    """x[…, *spatial] as [*…, *counts, *widths], with `fill` for the taps outside it."""
-    first = x.ndim - len(counts)
-    for axis, (count, width, slide) in enumerate(zip(counts, widths, slides), first):
-        reach = (count - 1) * slide.stride + (width - 1) * slide.dilation + 1
+    """x[…, *spatial] as […, *counts, *widths], with `fill` for the taps outside it."""
+    shape = (*x.shape[: x.ndim - len(counts)], *counts, *widths)
+    return Node("windows", (x,), shape, x.dtype, {"slides": tuple(map(tuple, slides)), "value": fill})
+
+
+def as_views(node: Node) -> Node:
+    """What a `windows` node stands for."""
+    (x,), n = node.args, len(node["slides"])
+    axes = list(zip(range(x.ndim - n, x.ndim), node.shape[-2 * n : -n], node.shape[-n:], _slides(node)))
+    for axis, count, width, slide in axes:
+        reach = (count - 1) * slide.stride + slide.span(width)
         if slide.padding != 0 or not sizes.at_most(reach, x.shape[axis]):
-            x = prims.pad_axis(x, axis, slide.padding, sizes.maximum(reach, 0), fill=fill)
-    for axis, (count, width, slide) in enumerate(zip(counts, widths, slides), first):
+            x = prims.pad_axis(x, axis, slide.padding, sizes.maximum(reach, 0), fill=node["value"])
+    for axis, count, width, slide in axes:
         x = prims.window(x, axis, count, width, slide.stride, slide.dilation)
     return x
+
+
+def overlap_add(node: Node, values: Node) -> Node:
+    """The transpose of a `windows` node: each element is the sum of `values` over the taps that read it."""
+    (x,), slides = node.args, _slides(node)
+    for axis in reversed(range(x.ndim - len(slides), x.ndim)):
+        slide, last = slides[axis - x.ndim], values.ndim - 1
+        if slide.stride == 1:
+            values = prims.reduce("sum", _landed(values, axis, x.shape[axis], slide), [last])
+            continue
+        split = _split_taps(values, last, slide)  # […, i, …, j, r]
+        phased = prims.permute(split, [*range(axis + 1), last + 1, *range(axis + 1, last + 1)])
+        values = prims.reduce("sum", _landed(phased, axis, x.shape[axis], slide), [last + 1])
+        values = _interleaved(values, axis, x.shape[axis], slide)
+    return values
+
+
+def _slides(node: Node) -> list[Slide]:
+    return [Slide(*slide) for slide in node["slides"]]
+
+
+# With a stride s, only one tap in s can read a given element. So a transpose works by phases: a tap's
+# offset is j*s + r, and tap j of window i lands on element (i + j)*s + r of the padded axis.
+
+
+def _split_taps(x: Node, axis: int, slide: Slide) -> Node:
+    """The taps along `axis` as the two axes j and r."""
+    span = slide.span(x.shape[axis])
+    shifts, phases = sizes.ceildiv(span, slide.stride), sizes.minimum(span, slide.stride)
+    whole = prims.pad_axis(x, axis, 0, shifts * phases, slide.dilation)
+    return prims.reshape(whole, (*x.shape[:axis], shifts, phases, *x.shape[axis + 1 :]))
+
+
+def _landed(x: Node, axis: int, length: Size, slide: Slide) -> Node:
+    """`x` with windows along `axis` and taps (j, if there is a stride) last, moved to where they land."""
+    first = slide.padding // slide.stride
+    count = sizes.ceildiv(slide.padding + length, slide.stride) - first
+    skew = 0 if x.shape[-1] == 1 else slide.dilation if slide.stride == 1 else 1
+    return prims.pad_axis(x, axis, -first, count, 1, skew)
+
+
+def _interleaved(x: Node, axis: int, length: Size, slide: Slide) -> Node:
+    """The `length` elements that lie along `axis` and the phases, which are the axis after it."""
+    x = prims.pad_axis(x, axis + 1, 0, slide.stride)
+    merged = prims.reshape(x, (*x.shape[:axis], x.shape[axis] * slide.stride, *x.shape[axis + 2 :]))
+    return prims.slice_axis(merged, axis, slide.padding % slide.stride, length)
 
 
 def first_max(x: Node, axes: Sequence[int]) -> Node:
@@ -46,7 +105,7 @@ def first_max(x: Node, axes: Sequence[int]) -> Node:
 ROLES = ("image", "weight", "out")
 
 
-def convolve(role: str, a: Node, b: Node, shape: Shape, slides: Sequence[Slide], groups: int) -> Node:
+def convolve(role: str, a: Node, b: Node, shape: Shape, slides: Sequence[Slide], groups: Size) -> Node:
     """The derivative of sum(out * conv(image, weight)) by the tensor in `role`, which has `shape`.
 
     `a` and `b` are the other two, in the order of `ROLES`. So "out" is the convolution itself,
@@ -58,33 +117,55 @@ def convolve(role: str, a: Node, b: Node, shape: Shape, slides: Sequence[Slide],
 
 def as_contraction(node: Node) -> Node:
     """What a `convolve` node stands for."""
-    slides, groups = [Slide(*slide) for slide in node["slides"]], node["groups"]
-    n, g = len(slides), int(groups > 1)
-
-    def grouped(x: Node, axis: int) -> Node:
-        """`x` with the groups of its channel `axis` as a leading axis, if there are several."""
-        if not g:
-            return x
-        split = prims.reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
-        return prims.permute(split, [axis, *(i for i in range(split.ndim) if i != axis)])
-
-    def arranged(x: Node, order: Sequence[int]) -> Node:
-        return prims.permute(x, [*range(g), *(g + axis for axis in order)])
-
+    slides, groups = _slides(node), node["groups"]
+    n, g = len(slides), int(groups != 1)
     places, taps = range(2, 2 + n), range(2 + n, 2 + 2 * n)
+
+    def arranged(x: Node, channels: int, order: Sequence[int]) -> Node:
+        """`x` with its axes in `order`, after one for the groups of its `channels` if there are several."""
+        if not g:
+            return prims.permute(x, order)
+        split = (*x.shape[:channels], groups, x.shape[channels] // groups, *x.shape[channels + 1 :])
+        return prims.permute(prims.reshape(x, split), [channels, *(a + (a >= channels) for a in order)])
+
+    def batch_first(product: Node, order: Sequence[int]) -> Node:
+        """Undoes `arranged`, for a result whose `order` has its batch and its channels first."""
+        x = prims.permute(product, [g + order[0], *range(g), *(g + axis for axis in order[1:])])
+        return prims.reshape(x, (*node.shape[:2], *x.shape[g + 2 :]))
+
     if node["role"] == "weight":
         image, out = node.args
-        view = grouped(windows(image, out.shape[2:], node.shape[2:], slides), 1)
-        left, right = arranged(grouped(out, 1), [1, 0, *places]), arranged(view, [0, *places, 1, *taps])
+        view = as_views(windows(image, out.shape[2:], node.shape[2:], slides))
+        left, right = arranged(out, 1, [1, 0, *places]), arranged(view, 1, [0, *places, 1, *taps])
         return prims.reshape(prims.contract(left, right, g, 1 + n), node.shape)
     if node["role"] == "out":
         image, weight = node.args
-        left, view = grouped(weight, 0), windows(image, node.shape[2:], weight.shape[2:], slides)
-    else:
-        weight, view = node.args
-        left = arranged(grouped(weight, 0), [1, 0, *places])
-        for axis, width, slide in zip(places, weight.shape[2:], slides):
-            view = prims.broadcast(prims.reshape(view, (*view.shape, 1)), (*view.shape, width))
-            view = prims.pad_axis(view, axis, -slide.padding, node.shape[axis], slide.stride, slide.dilation)
-    product = prims.contract(left, arranged(grouped(view, 1), [1, *taps, 0, *places]), g, 1 + n)
-    return prims.reshape(prims.permute(product, [g + 1, *range(g + 1), *range(g + 2, g + 2 + n)]), node.shape)
+        view = as_views(windows(image, node.shape[2:], weight.shape[2:], slides))
+        left, right = arranged(weight, 0, [0, 1, *places]), arranged(view, 1, [1, *taps, 0, *places])
+        return batch_first(prims.contract(left, right, g, 1 + n), [1, 0, *places])
+
+    weight, view = node.args
+    strided = [axis for axis, slide in zip(places, slides) if slide.stride != 1]
+    for axis, slide in zip(places, slides):
+        if axis in strided:  # its phases go last
+            weight = _split_taps(weight, axis, slide)
+            weight = prims.permute(weight, [*other_axes(weight.ndim, [axis + 1]), axis + 1])
+        view = prims.broadcast(prims.reshape(view, (*view.shape, 1)), (*view.shape, weight.shape[axis]))
+        view = _landed(view, axis, node.shape[axis], slide)
+    left = arranged(weight, 0, [1, *range(2 + n, weight.ndim), 0, *places])
+    product = prims.contract(left, arranged(view, 1, [1, *taps, 0, *places]), g, 1 + n)
+    order = [1 + len(strided), 0]  # of [channels, *phases, batch, *places]
+    for axis in places:
+        order += [axis + len(strided), *([1 + strided.index(axis)] if axis in strided else [])]
+    image = batch_first(product, order)
+    for axis in strided:
+        image = _interleaved(image, axis, node.shape[axis], slides[axis - 2])
+    return image
+
+
+#: Each marker, in primitives.
+LOWERINGS: dict[str, Callable[[Node], Node]] = {
+    "windows": as_views,
+    "first_max": lambda node: replace(node, op="reduce"),
+    "convolve": as_contraction,
+}

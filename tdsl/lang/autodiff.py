@@ -20,7 +20,7 @@ from tdsl.ir.graph import Node
 from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import adapted, need_callable, need_pair, need_same_type, results_of
-from tdsl.lang.operands import as_node, listed, operand
+from tdsl.lang.operands import as_node, describe, listed, operand
 from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
@@ -98,7 +98,7 @@ def _loss(result: Any) -> Node:
     loss = as_node(result)
     if loss.ndim:
         raise ShapeError(
-            f"grad needs a function that returns a scalar, not {loss.type}",
+            f"grad needs a function that returns a scalar, not {describe(loss)}",
             "Reduce it with tdsl.sum or tdsl.mean, or use tdsl.vjp.",
             at=here(),
         )
@@ -251,10 +251,10 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
         except TypeError as error:
             raise TraceError(f"the arguments do not fit the function: {error}", at=here()) from None
         bound.apply_defaults()
+        fixed = _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
+        plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
         with _more_orders(-1):
-            return _with_rules(
-                f, *rules, bound.args, _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
-            )
+            return _with_rules(plain, fwd, rules[1], bound.args, fixed)
 
     function = _transformed(f, call)
     function.defvjp = defvjp

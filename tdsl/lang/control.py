@@ -105,6 +105,9 @@ def _length(sequences: Sequence[Node], names: Sequence[str], length: Any) -> Siz
     for node, name in zip(sequences, names):
         if not node.ndim:
             raise ShapeError(f"scan runs along the first axis of {name}, but it is {node.type}", at=here())
+    if isinstance(length, Tensor):
+        advice = "For a count n that is known only at run time, scan over tdsl.arange(limit)[:n]."
+        raise ShapeError("the length of scan must be an integer or a symbolic size", advice, at=here())
     if length is None and not sequences:
         raise TraceError("scan needs xs or a length", at=here())
     count, source = (sequences[0].shape[0], names[0]) if length is None else (to_length(length), "length")

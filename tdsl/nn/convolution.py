@@ -14,19 +14,18 @@ from tdsl.ir.sizes import Size
 from tdsl.ir.windows import Slide, convolve
 from tdsl.lang import trace
 from tdsl.lang.linalg import autocast
-from tdsl.lang.operands import as_node, describe, need_kind, promote, same_size, to_int
+from tdsl.lang.operands import as_node, describe, need_kind, promote, same_size, to_size
 from tdsl.lang.tensor import Tensor
 from tdsl.nn.sliding import count_windows, named, need_image, per_axis
 
 
-def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tuple[Node, Node, int]:
+def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tuple[Node, Node, Size]:
     x, w = map(autocast, promote(input, weight))
     need_image(need_kind(x, ["float", "int"], what), rank, what)
     if w.ndim != rank + 2:
         raise ShapeError(f"the weight of {what} needs {rank + 2} axes, not {describe(w)}", at=here())
-    groups = to_int(groups, "groups")
-    if groups < 1:
-        raise ShapeError(f"groups must be at least 1, not {groups}", at=here())
+    groups = to_size(groups, "groups")
+    trace.need(1, "<=", groups, f"groups must be at least 1, not {groups}")
     problem = f"{groups} groups do not divide the first axis of the weight, {describe(w)}"
     trace.need(w.shape[0] % groups, "==", 0, problem)
     for width in w.shape[2:]:
@@ -35,7 +34,7 @@ def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tup
 
 
 def _apply(
-    role: str, x: Node, w: Node, bias: Any, shape: Sequence[Size], slides: list[Slide], groups: int
+    role: str, x: Node, w: Node, bias: Any, shape: Sequence[Size], slides: list[Slide], groups: Size
 ) -> Tensor:
     """The convolution or its transpose, whose result has `shape` after the batch axis."""
     batch = x.shape[: x.ndim - len(shape)]
@@ -63,7 +62,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         stride: Any = 1,
         padding: Any = 0,
         dilation: Any = 1,
-        groups: int = 1,
+        groups: Any = 1,
     ) -> Tensor:
         """As in `torch.nn.functional`. The weight is [out channels, in channels / groups, *kernel]."""
         x, w, groups = _operands(input, weight, groups, rank, what)
@@ -98,7 +97,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         stride: Any = 1,
         padding: Any = 0,
         output_padding: Any = 0,
-        groups: int = 1,
+        groups: Any = 1,
         dilation: Any = 1,
     ) -> Tensor:
         """As in `torch.nn.functional`. The weight is [in channels, out channels / groups, *kernel]."""
@@ -115,7 +114,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         ):
             problem = f"output_padding must be smaller than the stride or the dilation, not {extra}"
             trace.need(extra + 1, "<=", sizes.maximum(slide.stride, slide.dilation), problem)
-            reach = (x.shape[axis] - 1) * slide.stride + (w.shape[axis] - 1) * slide.dilation + 1
+            reach = (x.shape[axis] - 1) * slide.stride + slide.span(w.shape[axis])
             lengths.append(reach + extra - 2 * slide.padding)
             problem = f"the padding of {what} leaves {lengths[-1]} elements of an axis of {describe(x)}"
             trace.need(1, "<=", lengths[-1], problem, "Use less padding.")

@@ -44,7 +44,7 @@ def count_windows(
     x: Node, axis: int, width: Size, slide: Slide, ceil_mode: bool, what: str, after: Size
 ) -> Size:
     """How many windows fit along `axis`, with `slide.padding` before it and `after` behind."""
-    span = (width - 1) * slide.dilation + 1
+    span = slide.span(width)
     padded = x.shape[axis] + slide.padding + after
     room = padded + (slide.stride - 1 if ceil_mode else 0)
     trace.need(

@@ -387,6 +387,11 @@ def _attend_statistic(node: Node, g: Node) -> Cotangents:
     return [op("mul", _attention_weights(attention), unreduce(g, [node.ndim], scores.shape))]
 
 
+@rule("windows")
+def _windows(node: Node, g: Node) -> Cotangents:
+    return [windows.overlap_add(node, g)]
+
+
 @rule("convolve")
 def _convolve(node: Node, g: Node) -> Cotangents:
     roles = [role for role in windows.ROLES if role != node["role"]]

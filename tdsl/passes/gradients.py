@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tdsl.ir import control, windows
 from tdsl.ir.errors import TraceError
@@ -14,7 +14,7 @@ from tdsl.passes.gradient_rules import RULES, Cotangents, rule
 from tdsl.passes.loops import prune_loops, with_history
 from tdsl.passes.splice import splice
 
-_MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", "convolve", "first_max")
+_MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", *windows.LOWERINGS)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,8 @@ def _without_markers(graph: Graph) -> Graph:
             return node.args[: node["outputs"]], []
         if node.op == "checkpoint":
             return control.inline(_without_markers(node["body"]), node.args)
-        if node.op == "convolve":
-            return [windows.as_contraction(node)], []
-        if node.op == "first_max":
-            return [replace(node, op="reduce")], []
+        if node.op in windows.LOWERINGS:
+            return [windows.LOWERINGS[node.op](node)], []
         return [control.map_subgraphs(node, _without_markers)], []
 
     return splice(graph, lower)

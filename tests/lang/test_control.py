@@ -191,6 +191,7 @@ def test_no_cond_reaches_a_back_end():
         (lambda x: tdsl.scan(lambda c, r: (c, r), x, (x, x.T)), tdsl.ShapeError, r"2 steps .* xs\[1\]"),
         (lambda x: tdsl.scan(lambda c, r: (c, r), x, x[0, 0]), tdsl.ShapeError, "first axis"),
         (lambda x: tdsl.scan(lambda c, r: (c, r), x, length=-1), tdsl.ShapeError, "negative"),
+        (lambda x: tdsl.scan(lambda c, r: (c, r), x, length=x.argmax()), tdsl.ShapeError, r"\[:n\]"),
         (lambda x: tdsl.cond(x > 0, tdsl.sin, tdsl.cos, x), tdsl.ShapeError, "tdsl.where"),
         (lambda x: tdsl.cond(True, tdsl.sin, tdsl.sum, x), tdsl.ShapeError, r"if_false: float64\[\]"),
         (lambda x: tdsl.cond(True, tdsl.sum, tdsl.argmax, x), tdsl.DTypeError, "disagree"),

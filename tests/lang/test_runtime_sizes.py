@@ -112,9 +112,16 @@ def test_a_negative_bound_cannot_make_unequal_sizes_pass_for_equal():
         lowered(lambda x, y, n: tdsl.sum(x[:n] * y[:n]), X, Y, np.array(-1))
 
 
+def smuggled(x, n):
+    box = []
+    tdsl.scan(lambda _, row: (box.append(x[:n]), None), None, x)
+    return box[0].sum()
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
+        (smuggled, "has escaped"),
         (lambda x, n: x[:n], "run time"),
         (lambda x, n: tdsl.scan(lambda c, _: (c[:n], None), x, length=2)[0], "cannot reach the carry"),
         (lambda x, n: tdsl.scan(lambda c, _: (c, None), x[:n], length=2)[0].sum(), "cannot reach the carry"),

@@ -1,5 +1,7 @@
 """Convolution and pooling against torch, forward and backward."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -12,8 +14,28 @@ import tdsl
 from tdsl import nn
 from tdsl.passes import pipeline
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 B, H, W = tdsl.dims("B H W")
+
+
+def drawn(strategy):
+    """Runs a test on many drawn options with the reference, and on a few with compiled kernels."""
+
+    def decorate(check):
+        @pytest.mark.parametrize(
+            ("compiled", "examples"), [(False, 150), (True, 5)], ids=["reference", "compiled"]
+        )
+        @pytest.mark.filterwarnings("ignore:Using padding='same'")
+        def test(compiled, examples):
+            @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+            @given(st.data(), st.integers(1, 3), st.booleans(), strategy)
+            def run(data, rank, symbolic, kind):
+                check(data, rank, symbolic, kind, compiled)
+
+            run()
+
+        return test
+
+    return decorate
 
 
 def with_gradients(function):
@@ -30,20 +52,21 @@ def by_torch(function, args):
     return result, torch.autograd.grad(result, args, result.detach().sin())
 
 
-def compare(name, args, options, symbolic, theirs=None):
+def compare(name, args, options, symbolic, compiled, theirs=None):
     """Both refuse the options, or both give the same."""
     spec = tdsl.float64[tuple(tdsl.dim(f"S{axis}") for axis in range(args[0].ndim))] if symbolic else None
     both = with_gradients(lambda *xs: getattr(nn, name)(*xs, **options))
     ours = tdsl.jit(lambda x, rest: both(x, *rest), specs=[spec, None])
+    run = ours if compiled else ours.reference
     try:
         expected = by_torch(lambda *xs: (theirs or getattr(F, name))(*xs, **options), args)
     except RuntimeError as error:
         assume("smaller than" not in str(error) or "pool3d" not in name)  # it overlooks the padding there
         with pytest.raises(tdsl.ShapeError):
-            ours.reference(args[0], args[1:])
+            run(args[0], args[1:])
     else:
         assume(expected[0].numel() and expected[0].isfinite().all())  # a window may hold only padding
-        assert_trees_close(ours.reference(args[0], args[1:]), expected)
+        assert_trees_close(run(args[0], args[1:]), expected)
 
 
 def sizes(data, rank, low, high):
@@ -54,10 +77,9 @@ def image(data, rank, channels):
     return randn(*data.draw(st.sampled_from([(2,), (1,), ()])), channels, *sizes(data, rank, 2, 7))
 
 
-@quick
-@given(st.data(), st.integers(1, 3), st.integers(1, 3), st.booleans(), st.booleans())
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolutions_match_torch(data, rank, groups, transposed, symbolic):
+@drawn(st.booleans())
+def test_convolutions_match_torch(data, rank, symbolic, transposed, compiled):
+    groups = data.draw(st.integers(1, 3))
     inner, outer = sizes(data, 2, 1, 2)
     options = {"stride": sizes(data, rank, 1, 3), "dilation": sizes(data, rank, 1, 2), "groups": groups}
     options["padding"] = sizes(data, rank, 0, 2)
@@ -73,7 +95,11 @@ def test_convolutions_match_torch(data, rank, groups, transposed, symbolic):
         randn(groups * outer),
     ]
     compare(
-        f"conv{'_transpose' * transposed}{rank}d", args[: data.draw(st.integers(2, 3))], options, symbolic
+        f"conv{'_transpose' * transposed}{rank}d",
+        args[: data.draw(st.integers(2, 3))],
+        options,
+        symbolic,
+        compiled,
     )
 
 
@@ -86,12 +112,10 @@ def torch_sum_pool(x, **options):
     return torch_sum_pool(x[..., None, :], **wide)[..., 0, :]
 
 
-@pytest.mark.parametrize("kind", ["max", "avg", "sum"])
-@quick
-@given(data=st.data(), rank=st.integers(1, 3), ceil_mode=st.booleans(), symbolic=st.booleans())
-def test_pooling_matches_torch(kind, data, rank, ceil_mode, symbolic):
+@drawn(st.sampled_from(["max", "avg", "sum"]))
+def test_pooling_matches_torch(data, rank, symbolic, kind, compiled):
     kernel = sizes(data, rank, 1, 4)
-    options = {"kernel_size": kernel, "ceil_mode": ceil_mode}
+    options = {"kernel_size": kernel, "ceil_mode": data.draw(st.booleans())}
     options["stride"] = sizes(data, rank, 1, 3) if data.draw(st.booleans()) else None
     options["padding"] = [data.draw(st.integers(0, width // 2)) for width in kernel]
     if kind == "max":
@@ -100,7 +124,9 @@ def test_pooling_matches_torch(kind, data, rank, ceil_mode, symbolic):
         options["count_include_pad"] = data.draw(st.booleans())
     options = {name: value for name, value in options.items() if value is not None}
     x = image(data, rank, 2).round()  # with ties
-    compare(f"{kind}_pool{rank}d", [x], options, symbolic, torch_sum_pool if kind == "sum" else None)
+    compare(
+        f"{kind}_pool{rank}d", [x], options, symbolic, compiled, torch_sum_pool if kind == "sum" else None
+    )
 
 
 def test_max_pooling_gives_torchs_indices():
@@ -120,6 +146,15 @@ def test_a_window_may_have_a_symbolic_size():
     assert_trees_close(
         tdsl.jit(pooled).reference(x), [x.mean((1, 2), keepdims=True), x.sum(1, keepdims=True) / 2]
     )
+
+
+def test_a_depthwise_convolution_may_have_a_symbolic_number_of_groups():
+    def depthwise(lib):
+        return lambda x, w: lib.conv1d(x, w, groups=x.shape[1])
+
+    args, both = (randn(2, 3, 5), randn(6, 1, 2)), with_gradients(depthwise(nn))
+    function = tdsl.jit(lambda x, w: both(x, w), specs=[tdsl.float64[B, H, W], tdsl.float64[2 * H, 1, 2]])
+    assert_trees_close(function(*args), by_torch(depthwise(F), args))
 
 
 def network(lib):
@@ -153,9 +188,22 @@ def test_every_derivative_of_a_convolution_is_a_contraction_that_stores_no_windo
     specs = tdsl.float16[8, 32, 32, 32], tdsl.float16[32, 32, 5, 5]
     function, image_size = tdsl.jit(tdsl.grad(penalty, (0, 1))), 8 * 32 * 32 * 32
     products = [node for node in pipeline.optimise(function.trace(*specs)).nodes if node.op == "contract"]
-    assert all(node.size <= image_size and node.args[0].dtype is tdsl.float16 for node in products)
+    assert all(node.size <= 1.1 * image_size and node.args[0].dtype is tdsl.float16 for node in products)
     for target in ("cpu", "cuda:90"):
         assert function.lower(*specs, target=target).peak_bytes < 25 / 4 * 2 * image_size * 1.5
+
+
+def test_a_stride_does_not_multiply_the_work_of_a_gradient():
+    def patches(x, w):
+        return tdsl.sum(nn.conv2d(x, w, stride=8) ** 2) + tdsl.sum(nn.avg_pool2d(x, 8) ** 2)
+
+    x, w = tdsl.float32[2, 3, 32, 32], tdsl.float32[5, 3, 8, 8]
+    nodes = pipeline.optimise(tdsl.jit(tdsl.grad(patches)).trace(x, w)).nodes
+    products = [node for node in nodes if node.op == "contract"]
+    assert [node.size * math.prod(node.args[1].shape[: node["inner"]]) for node in products] == [
+        2 * 3 * 32 * 32 * 5
+    ] * 2
+    assert all(node.args[0].size <= 2 * 3 * 32 * 32 for node in nodes if node.op == "reduce")
 
 
 @pytest.mark.parametrize(

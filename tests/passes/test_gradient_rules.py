@@ -6,7 +6,7 @@ import torch
 from differences import check_compiled, check_gradients, randn
 
 import tdsl
-from tdsl.ir import control
+from tdsl.ir import control, windows
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.passes.gradients import RULES
@@ -69,20 +69,21 @@ CASES = {
         randn(2, 2, 4, 5, 3),
     ),
     "convolve": (lambda x, w: tdsl.nn.conv1d(x, w, None, 2, 1, 2, 2) / 4, randn(2, 4, 7), randn(6, 2, 3)),
+    "windows": (lambda x: tdsl.nn.sum_pool2d(x, (3, 1), 2, (1, 0)), randn(1, 5, 4)),
     "first max": (lambda x: tdsl.nn.max_pool2d(x[None], 2, 1, 1), X),
 }
-# Their gradients are not those of differences, or they hold subgraphs: see the tests of the language.
-ELSEWHERE = {"stop_gradient", "mark", "saved", *control.SEVERAL_RESULTS, "pick"}
 
 
 def test_every_primitive_has_a_rule():
-    markers = {"convolve", "first_max", "bind_size", *control.SEVERAL_RESULTS} - {"gradient"}
+    markers = {*windows.LOWERINGS, "bind_size", *control.SEVERAL_RESULTS} - {"gradient"}
     assert set(prims.MEANINGS) | markers <= set(RULES)
 
 
 def test_every_rule_that_can_give_a_gradient_has_a_case():
+    """Loops, branches and attention have tests of their own."""
     met = {node.op for function, *args in CASES.values() for node in tdsl.jit(function).trace(*args).nodes}
-    assert {op for op, rule in RULES.items() if rule is not RULES["const"]} - ELSEWHERE <= met
+    plain = {op for op, rule in RULES.items() if rule.__module__ == RULES["add"].__module__}
+    assert {op for op in plain if RULES[op] is not RULES["const"]} - {"mark", "saved"} <= met
 
 
 @pytest.mark.parametrize("name", CASES)

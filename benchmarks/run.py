@@ -7,6 +7,7 @@ figure is the median time of the fastest peer over that of tdsl.
 """
 
 import argparse
+import ctypes
 import functools
 import importlib.util
 import json
@@ -14,8 +15,11 @@ import math
 import platform
 import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,10 +28,23 @@ import tdsl
 from benchmarks import report
 from benchmarks.models import MODELS
 from benchmarks.workloads import WORKLOADS
+from tdsl.codegen.c import HEADERS
+from tdsl.runtime import cpu
 
 PEERS = ("eager", "compile", "jax", "max-autotune")
 #: The error allowed, as a share of a result's largest element. Peers round 16-bit intermediates, tdsl does not.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
+#: Twelve independent chains, so that no unit waits.
+FMA_LOOP = """
+#include "tdsl.h"
+float multiply_and_add(int steps) {
+  vf sums[12], x = splat_f(1.0f / steps);
+  UNROLLED for (int n = 0; n < 12; n++) sums[n] = splat_f(n);
+  while (steps--) UNROLLED for (int n = 0; n < 12; n++) sums[n] = fma_f(x, x, sums[n]);
+  UNROLLED for (int n = 1; n < 12; n++) sums[0] += sums[n];
+  return sums[0][0];
+}
+"""
 
 
 def copied(arguments, dtype=None):
@@ -133,20 +150,21 @@ def arithmetic_limit(device, dtype):
         square = torch.randn(4096, 4096, device=device).to(dtype)
         return lambda: square @ square, 2 * 4096**3
 
-    @tdsl.jit(tune="off")
-    def chains(x):  # twelve independent ones, so that no unit waits
-        values = [x + n for n in range(12)]
-        for _ in range(10):
-            values = [v * x + 0.5 for v in values]
-        return tdsl.sum(sum(values[1:], values[0]), axis=1)
-
-    def repeated(x):
-        return chains(
-            tdsl.broadcast_to(x[:, None], (len(x), 1024, x.shape[1])) * tdsl.arange(1024.0)[:, None]
-        )
-
-    x, function = torch.rand(16, 64) / 1024, tdsl.jit(repeated, tune="off")
-    return lambda: function(x), 2 * (12 * 10 + 12 + 1) * 1024 * x.numel()
+    instructions, threads, steps = cpu.host_instruction_sets()[0], torch.get_num_threads(), 10**6
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            *cpu.find_compiler(),
+            *cpu.FLAGS,
+            *instructions.flags,
+            f"-I{HEADERS}",
+            "-shared",
+            "-xc",
+            "-",
+        ]
+        subprocess.run([*command, "-o", f"{folder}/fma.so"], input=FMA_LOOP.encode(), check=True)
+        loop = ctypes.CDLL(f"{folder}/fma.so").multiply_and_add
+    pool = ThreadPoolExecutor(threads)
+    return lambda: list(pool.map(loop, [steps] * threads)), 2 * 12 * instructions.width * steps * threads
 
 
 def measure(workload, dtype_name, device, options):

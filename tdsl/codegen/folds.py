@@ -133,10 +133,9 @@ class Attention(Fold):
 
     def finish(self, state: State) -> Value:
         build, (peak, total, acc) = self.build, state
-        statistics = {"max": peak, "logsumexp": build.op("add", build.op("log", total), self.shift(peak))}
         for node in self.lowering.kernel.layouts:
             if node.op == "attend_statistic":
-                self.lowering.known[node] = statistics[node["kind"]]
+                self.lowering.known[node] = build.op("add", build.op("log", total), self.shift(peak))
         some = build.test(self.node.args[0].shape[-1] - 1)  # with no keys at all, the result is an empty sum
         return build.op("div", acc, build.op("where", some, total, self.number(1)))
 

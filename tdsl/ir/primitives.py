@@ -335,16 +335,16 @@ def _attend(node: Node, scores: np.ndarray, values: np.ndarray, scale: Any = 1) 
     )
 
 
-def attend_statistic(attention: Node, kind: str) -> Node:
-    """The "max" or "logsumexp" of each row of an `attend`'s scores, which its kernel has at hand."""
+def attend_statistic(attention: Node) -> Node:
+    """The log-sum-exp of each row of an `attend`'s scores, which its kernel has at hand."""
     scores = attention.args[0]
-    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype, {"kind": kind})
+    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype)
 
 
 @meaning("attend_statistic")
 def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> Any:
     weights, shift = _exponentials(scores)
-    return scores.max(-1, initial=-np.inf) if node["kind"] == "max" else np.log(weights.sum(-1)) + shift
+    return np.log(weights.sum(-1)) + shift
 
 
 def require(condition: Node, message: str) -> Node:

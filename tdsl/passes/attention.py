@@ -231,20 +231,14 @@ def recognise_attention(graph: Graph) -> Graph:
         return graph
     scoring = {node for match in matches.values() for node in _score_chain(match.scores)}
     done = {node: node for node in graph.inputs}
-    attended: dict[Node, Node] = {}
 
     def change(old: Node, node: Node) -> Node:
         if old in matches:
             node = _attend(matches[old], done.__getitem__)
-            if node.op == "attend":
-                attended[node.args[0]] = node
         elif old in scoring and node.op == "contract" and node.dtype.is_float:
             node = prims.transient(node)
         elif old in scoring and node.op == "div" and _is_uniform(node.args[1]):
             node = op("mul", node.args[0], op("div", 1, node.args[1]))  # one division, not one for each score
-        elif node.op == "reduce" and node["kind"] == "max" and node.args[0] in attended:
-            along_keys = node["axes"] == (node.ndim,)
-            node = prims.attend_statistic(attended[node.args[0]], "max") if along_keys else node
         done[old] = node
         return node
 

@@ -355,7 +355,7 @@ def _contract(node: Node, g: Node) -> Cotangents:
 
 def _attention_weights(attention: Node) -> Node:
     """The softmax again, from the scores and each row's log-sum-exp; 0 in a row that a mask has emptied."""
-    scores, total = attention.args[0], prims.attend_statistic(attention, "logsumexp")
+    scores, total = attention.args[0], prims.attend_statistic(attention)
     shift = _if(op("ne", total, -math.inf), total)
     return op("exp", op("sub", scores, unreduce(shift, [scores.ndim - 1], scores.shape)))
 
@@ -382,8 +382,6 @@ def _attend(node: Node, g: Node) -> Cotangents:
 @rule("attend_statistic")
 def _attend_statistic(node: Node, g: Node) -> Cotangents:
     scores, attention = node.args
-    if node["kind"] == "max":
-        return _reduce(prims.reduce("max", scores, [node.ndim]), g)
     return [op("mul", _attention_weights(attention), unreduce(g, [node.ndim], scores.shape))]
 
 

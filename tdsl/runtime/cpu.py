@@ -26,7 +26,15 @@ from tdsl.runtime.backend import Resources, Variant
 
 # No -ffast-math: loading such a library makes the whole process flush subnormals. Products are
 # fused into sums only where the source says so, so that a value computed twice is the same twice.
-FLAGS: tuple[str, ...] = ("-O2", "-std=gnu11", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
+FLAGS: tuple[str, ...] = (
+    "-O2",
+    "-std=gnu11",
+    "-fPIC",
+    "-pipe",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fwrapv",
+)
 FLAGS += ("-fno-strict-aliasing", "-Wno-psabi")
 
 

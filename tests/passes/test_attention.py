@@ -1,0 +1,148 @@
+"""Attention is one kernel however it is spelled, and agrees with torch."""
+
+import math
+
+import pytest
+import torch
+from comparing import assert_close, run, sample
+
+import tdsl
+from tdsl import nn
+from tdsl.runtime import interpreter
+
+
+def causal(xp, scores, window=10**6):
+    rows, columns = scores.shape[-2:]
+    distance = xp.arange(rows)[:, None] + (columns - rows) - xp.arange(columns)
+    return xp.where((distance >= 0) & (distance < window), scores, -math.inf)
+
+
+def by_hand(scores):
+    e = tdsl.exp(scores - scores.max(axis=-1, keepdims=True))
+    return e, e.sum(axis=-1, keepdims=True)
+
+
+def divided_afterwards(s, v):
+    e, total = by_hand(s)
+    return (e @ v) / total
+
+
+def times_the_reciprocal(s, v):
+    e, total = by_hand(s)
+    return (1 / total * e) @ v
+
+
+SPELLINGS = {
+    "library": lambda s, v: nn.softmax(s, -1) @ v,
+    "divided afterwards": divided_afterwards,
+    "reciprocal": times_the_reciprocal,
+    "logsumexp": lambda s, v: tdsl.exp(s - tdsl.logsumexp(s, axis=-1, keepdims=True)) @ v,
+    "log_softmax": lambda s, v: tdsl.exp(nn.log_softmax(s, -1)) @ v,
+    "no maximum": lambda s, v: tdsl.exp(s) / tdsl.exp(s).sum(axis=-1, keepdims=True) @ v,
+    "cast": lambda s, v: nn.softmax(s.astype(tdsl.float32), -1).astype(v.dtype) @ v,
+    "keys first": lambda s, v: tdsl.einsum("hkd,hkq->hqd", v, nn.softmax(s.mT, -2)),
+}
+
+
+def families(function, *args):
+    return [kernel.step.space.kernel.family for kernel in function.lower(*args, target="cuda:90").kernels]
+
+
+def qkv(dtype=torch.float32, queries=37, keys=70):
+    return [sample(2, n, 24, dtype=dtype, seed=seed) for seed, n in enumerate((queries, keys, keys))]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_is_one_kernel(spelling):
+    function = tdsl.jit(lambda q, k, v: SPELLINGS[spelling](causal(tdsl, q @ k.mT / 5), v))
+    q, k, v = qkv()
+    assert families(function, q, k, v) == ["attend"]
+    assert_close(function(q, k, v), causal(torch, q.double() @ k.double().mT / 5).softmax(-1) @ v.double())
+
+
+def test_weights_normalised_along_the_other_axis_are_not_attention():
+    q, k, v = qkv(queries=30, keys=30)
+    for weights, expected in (
+        (lambda s: nn.softmax(s, -2), lambda s: s.softmax(-2)),
+        (
+            lambda s: tdsl.exp(s) / tdsl.exp(s).sum(axis=-1)[:, None],
+            lambda s: s.exp() / s.exp().sum(-1)[:, None],
+        ),
+    ):
+        function = tdsl.jit(lambda q, k, v, weights=weights: weights(q @ k.mT / 5) @ v)
+        assert "attend" not in families(function, q, k, v)
+        assert_close(function(q, k, v), expected(q.double() @ k.double().mT / 5) @ v.double(), roundings=4)
+
+
+def capped_with_dropout(xp, softmax, q, k, v, keep):
+    weights = softmax(causal(xp, 3 * xp.tanh(q @ k.mT / 15), window=20), -1)
+    return xp.where(keep, weights * 2, 0) @ v
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_gradient_is_three_more_kernels_and_matches_torch(dtype, backend, device):
+    (q, k, v), g, keep = qkv(dtype), sample(2, 37, 24, dtype=dtype, seed=5), sample(37, 70, dtype=torch.bool)
+
+    def both(q, k, v, g, keep):
+        out, pull = tdsl.vjp(lambda *x: capped_with_dropout(tdsl, nn.softmax, *x, keep), q, k, v)
+        return out, *pull(g)
+
+    assert families(tdsl.jit(both), q, k, v, g, keep) == ["attend", "reduce", "attend", "attend"]
+    wide = [x.double() for x in (q, k, v)]
+    out, pull = torch.func.vjp(lambda *x: capped_with_dropout(torch, torch.softmax, *x, keep), *wide)
+    for found, wanted in zip(
+        run(both, q, k, v, g, keep, backend=backend, device=device), (out, *pull(g.double()))
+    ):
+        assert (found.cpu() - wanted).abs().max() <= 8 * torch.finfo(dtype).eps * wanted.abs().max()
+
+
+def test_second_derivatives_match_torch():
+    q, k, v = qkv(torch.float64, 5, 7)
+
+    def curvature(xp, grad, softmax, q, k, v):
+        def loss(q):
+            return xp.sum(xp.sin(softmax(causal(xp, q @ k.mT), -1) @ v))
+
+        return grad(lambda q: xp.sum(grad(loss)(q) ** 2))(q)
+
+    found = tdsl.jit(lambda *x: curvature(tdsl, tdsl.grad, nn.softmax, *x))(q, k, v)
+    assert_close(found, curvature(torch, torch.func.grad, torch.softmax, q, k, v), roundings=1000)
+
+
+def test_grouped_heads_and_a_mask_that_empties_a_row(backend, device):
+    q, (k, v) = sample(1, 4, 19, 16), (sample(1, 2, 33, 16, seed=n) for n in (1, 2))
+    mask = sample(19, 33, dtype=torch.bool).index_fill(0, torch.tensor([3]), False)
+
+    def attend(q, k, v, mask):
+        return nn.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    assert families(tdsl.jit(attend), q, k, v, mask) == ["reduce", "attend"]  # the first finds empty rows
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    assert_close(run(attend, q, k, v, mask, backend=backend, device=device), expected)
+
+
+def test_memory_is_linear_in_the_length_with_the_gradient_too():
+    def loss(q, k, v):
+        return nn.scaled_dot_product_attention(q, k, v, is_causal=True).sum()
+
+    gradient = tdsl.jit(tdsl.grad(loss, argnums=(0, 1, 2)))
+    short, long = (
+        gradient.lower(*[tdsl.float16[8, n, 64]] * 3, target="cuda:90").peak_bytes for n in (4096, 40960)
+    )
+    assert long == 10 * short
+
+
+def test_tiles_that_a_mask_empties_are_never_loaded():
+    def keys_loaded(mask):
+        interpreter.loads.clear()
+        q, k, v = (sample(512, 16, seed=seed) for seed in range(3))
+        run(lambda q, k, v: nn.softmax(mask(q @ k.T), -1) @ v, q, k, v, backend="interpret")
+        return interpreter.loads["k"]
+
+    everything = keys_loaded(lambda s: s)
+    assert keys_loaded(lambda s: causal(tdsl, s)) <= 0.65 * everything
+    assert (
+        keys_loaded(lambda s: s + tdsl.where(tdsl.tril(tdsl.ones((512, 512))) == 0, -math.inf, 0))
+        <= 0.65 * everything
+    )
+    assert keys_loaded(lambda s: causal(tdsl, s, window=32)) <= 0.4 * everything

@@ -86,7 +86,10 @@ class _Scheduler:
     def gather_partials(self, fold: Fold, parts: Axis, axes: Sequence[Axis]) -> None:
         build = fold.build
         build.location = fold.node.location
-        states = [build.load(buffer, _offset(parts, *axes)) for buffer in self.partials[fold.node]]
+        states = []
+        for buffer, carried in zip(self.partials[fold.node], fold.carried(axes)):
+            same_along = {axis.index: 0 for axis in axes if axis not in carried}
+            states.append(build.load(buffer, sizes.substitute(_offset(parts, *axes), same_along)))
         fold.learn(fold.merge(lambda kind, term: build.reduce(kind, term(states), [parts])))
 
     def launches(self) -> list[Launch]:

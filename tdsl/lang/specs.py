@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,15 @@ def innermost(function: Any) -> Any:
         function = inner
 
 
+def enclosed(function: Any) -> dict[str, Any]:
+    """The names that `function` takes from enclosing functions, where they are bound."""
+    found = {}
+    for i, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with contextlib.suppress(ValueError):
+            found[function.__code__.co_freevars[i]] = cell.cell_contents
+    return found
+
+
 class Signature:
     """A function's parameters, and the template (see `annotations`) of each."""
 
@@ -74,8 +84,7 @@ class Signature:
             wrapper = getattr(wrapper, "__wrapped__", None)
         inner = innermost(self._function)
         scope = {**getattr(inner, "__globals__", {}), **self._locals}
-        if getattr(inner, "__closure__", None):
-            scope.update(inspect.getclosurevars(inner).nonlocals)
+        scope.update(enclosed(inner))
         given = {name: parameter.annotation for name, parameter in self.python.parameters.items()}
         if self._specs is not None:
             given.update(zip(self.positional, self._specs))

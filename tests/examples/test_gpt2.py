@@ -53,6 +53,16 @@ def test_float16_picks_the_same_tokens_and_updates_its_cache_in_place(truth, ste
         step(params, prompt.to(device), heads, updated, 15)
 
 
+def test_tuned_kernels_give_transformers_scores(truth, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TDSL_CACHE_DIR", str(tmp_path))  # other tests must not find these results
+    prompt, logits, _ = truth
+    params, heads = gpt2.load(device=device)
+    tuned = gpt2.step.with_options(tune="quick")
+    scores, _ = tuned(params, prompt.to(device), heads, gpt2.empty_caches(params, heads, 1, 16), 0)
+    assert (scores.cpu() - logits[:, -1]).abs().max() < 1e-3
+    assert tuned.cache_info().tunings > 0
+
+
 def test_every_kernel_of_a_step_compiles_for_an_h100():
     params, heads = gpt2.load(dtype=torch.float16, device="meta")
     caches = gpt2.empty_caches(params, heads, 1, 64)

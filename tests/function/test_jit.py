@@ -193,6 +193,23 @@ def test_new_sizes_neither_trace_nor_compile_again():
     assert before.traces == 1
 
 
+def test_a_new_size_does_not_go_through_the_weights_again(monkeypatch):
+    function = jit(lambda weights, x, n: x * n + weights[0], specs=(None, tdsl.float32[N], tdsl.dim("M")))
+    weights = [torch.ones(()) for _ in range(100)]
+    function(weights, torch.ones(2), 1)
+    monkeypatch.setattr(function, "prepare", None)
+    assert function(weights, torch.ones(3), 5).tolist() == [6] * 3
+    with pytest.raises(tdsl.ShapeError, match="M would be -1"):
+        function(weights, torch.ones(3), -1)
+
+
+def test_a_closure_over_a_name_that_is_not_bound_yet_works():
+    function = jit(lambda x, early: x if early else later)
+    assert function(torch.ones(1), True) == 1
+    later = torch.zeros(1)
+    assert function(torch.ones(1), False) == 0
+
+
 def test_names_and_source_lines_cannot_alter_generated_code(tmp_path, backend, device):
     source = 'def größe(int, float, tl, x):\n    return int * float + tl - x["*/ \\"\\n"]  # */ """ \\\n'
     path = tmp_path / 'odd "*name.py'

@@ -26,6 +26,7 @@ from tdsl.lang import unsupported as _unsupported
 from tdsl.lang.dims import dim, dims
 
 _trace.hooks.run_eagerly = _run_eagerly
+_trace.hooks.jit = jit
 
 # fmt: off
 __all__ = [

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from tdsl.cli import cache, doctor, explain, run, warm
+from tdsl.cli import cache, check, doctor, explain, run, warm
 from tdsl.cli.output import command
 
 app = typer.Typer(
@@ -15,7 +15,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _function in (run.run, explain.explain, warm.warm, run.bench, explain.export, doctor.doctor):
+for _function in (
+    run.run,
+    explain.explain,
+    warm.warm,
+    check.check,
+    check.bisect,
+    run.bench,
+    explain.export,
+    doctor.doctor,
+):
     app.command()(command(_function))
 app.add_typer(cache.app, name="cache")
 

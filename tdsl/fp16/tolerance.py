@@ -21,7 +21,6 @@ from tdsl.ir import control, dtypes, sizes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import Graph, Node
-from tdsl.ir.location import Location
 from tdsl.ir.primitives import MEANINGS, VIEWS
 from tdsl.ir.sizes import Sym
 
@@ -31,7 +30,8 @@ _MARGIN, _DOUBT = 16, 8
 
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
-#: The noise of one operation in units of roundoff. A GPU's exp rounds x·log2(e) first, so loses more with |x|.
+_SATURATING = {"exp", "expm1", "sigmoid", "tanh", "erf"}
+#: One operation's noise, in roundoffs. A GPU's exp rounds x·log2(e) first, so loses more as |x| grows.
 _ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
 
 #: For a function with a pole, a jump or an end to its domain: the distance of its arguments from there.
@@ -49,17 +49,17 @@ _EDGES: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Bounds:
-    """For each output of a graph, its exact value and the tolerance, which is inf where anything may happen."""
+    """Each output's exact value, and its tolerance, which is inf where anything may happen."""
 
     exact: list[np.ndarray]
     tolerance: list[np.ndarray]
     #: Where a value first grew too large for each dtype.
-    overflows: Mapping[DType, Location]
+    overflows: Mapping[DType, Node]
 
 
 def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: bool = False) -> Bounds:
     """`graph` has only primitives and scans, and has not been widened. Requirements are not checked."""
-    sampler = _Sampler(known, tf32)
+    sampler = _Sampler(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
         stacks = sampler.run(graph, [_held(x, node.dtype)[None] for node, x in zip(graph.inputs, inputs)])
         tolerance = [_tolerance(runs, node.dtype) for runs, node in zip(stacks, graph.outputs)]
@@ -67,7 +67,7 @@ def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: 
 
 
 def roundoff(dtype: DType) -> float:
-    """Half the distance from 1 to the next number. The reference is no better than float64, so that gets more."""
+    """Half the gap above 1; more for float64, in which the reference errs as much as a kernel."""
     return 2.0**-51 if dtype is dtypes.float64 else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
 
 
@@ -142,6 +142,29 @@ def _disturbed(runs: np.ndarray, size: Any, noise: np.ndarray) -> np.ndarray:
     return noise
 
 
+def _stretched(runs: np.ndarray) -> np.ndarray:
+    """Where noise is too large for a curve to look straight, visits both ends of what it could reach."""
+    spread = _spread(runs)
+    if not np.any(spread > 0.25):
+        return runs
+    runs, reach = runs.copy(), np.where(spread > 0.25, _DOUBT * spread, 0)
+    runs[2] += reach
+    runs[3] -= reach
+    return runs
+
+
+def _switched(node: Node, args: Sequence[np.ndarray]) -> np.ndarray | None:
+    """For an operation that chooses between values, where it might choose otherwise."""
+    if node.op in ("maximum", "minimum"):
+        return _in_doubt(np.where(args[0] == args[1], 0, args[0] - args[1]))
+    for arg, x in zip(node.args, args) if node.op in ("where", "mul", "mul_zero") else ():
+        while arg.op in (*VIEWS, "convert", "astype"):
+            arg = arg.args[0]
+        if arg.dtype.kind == "bool" and len(x) > 1:
+            return (x[1:] != x[0]).any(0)
+    return None
+
+
 def _meaning(node: Node, args: Sequence[np.ndarray]) -> np.ndarray:
     count = max(map(len, args), default=1)
     if node.op in ELEMENTWISE or node.op in ("convert", "astype", "barrier"):
@@ -154,7 +177,8 @@ def _meaning(node: Node, args: Sequence[np.ndarray]) -> np.ndarray:
 class _Sampler:
     known: Mapping[Sym, int]
     tf32: bool
-    overflows: dict[DType, Location] = field(default_factory=dict)
+    stored: set[Node]  # the outermost graph's inputs; those of a loop's body need not be rounded
+    overflows: dict[DType, Node] = field(default_factory=dict)
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     _sized: dict[Node, Node] = field(default_factory=dict)
 
@@ -199,6 +223,8 @@ class _Sampler:
             args = [self._operand(arg, x, node) for arg, x in zip(node.args, args)]
         if op in ("floor", "ceil", "round", "astype", "convert") and len(args[0]) > 1:
             args = [self._nudged(node, args[0])]
+        if op in _SATURATING and len(args[0]) > 1:
+            args = [_stretched(args[0])]
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)
@@ -213,14 +239,21 @@ class _Sampler:
             noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
             size = _accumulated(node, runs[0], [x[0] for x in args]) / math.sqrt(2)
             return self._in_float32(node, _disturbed(runs, size, noise))
-        if op in _CORRECTLY_ROUNDED or (op in ELEMENTWISE and op not in _EXACT):
+        fills = (
+            op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
+        )
+        if fills or op in _CORRECTLY_ROUNDED or (op in ELEMENTWISE and op not in _EXACT):
             runs = self._inexact(node, runs, args)
-        elif op == "pad" and float(np.float32(node["value"])) != node["value"]:
-            runs = self._inexact(node, runs, args)
-        if op == "sub" and any(user.op == "mul" and len(set(user.args)) == 1 for user in users):
+        if len(runs) == 1:
+            return runs
+        squared = any(user.op == "mul" and len(set(user.args)) == 1 for user in users)
+        if op == "sub" and squared and node.args[1].op == "broadcast":
             # A one-pass variance takes each tile about a mean of its own, each with its own error.
-            if len(args[1]) > 1 and node.args[1].op == "broadcast":
-                runs = _disturbed(runs, _spread(args[1]) / 2, _noise(runs[0], 1))
+            runs = _disturbed(runs, _spread(args[1]) / 2, _noise(runs[0], 1))
+        if (switched := _switched(node, args)) is not None and switched.any():
+            # The value that was not chosen may matter, and all of its uncertainty with it.
+            doubt = sum(_spread(x) for x in args if x.dtype.kind == "f") * np.sign(_noise(runs[0], 5)[1])
+            runs[5] += np.where(switched, doubt, 0)
         if op in _EDGES and any(len(x) > 1 for x in args):
             runs[-1] = np.where(
                 _in_doubt(_EDGES[op](*args)), np.where(np.isnan(runs[0]), 0, math.nan), runs[-1]
@@ -246,7 +279,7 @@ class _Sampler:
         return self._in_float32(node, _disturbed(runs, size, noise))
 
     def _in_float32(self, node: Node, runs: np.ndarray) -> np.ndarray:
-        """Rounds run 1, which thereby shows the drift that random noise lacks, and flushes it as a GPU may."""
+        """Rounds run 1, which so shows the drift that noise lacks, and flushes it as a GPU may."""
         dtype = dtypes.widened(node.dtype)
         plain = self._stored(runs[1], dtype, node)
         runs[1] = np.where(np.abs(plain) < np.finfo(dtype.numpy).smallest_normal, plain * 0, plain)
@@ -255,7 +288,7 @@ class _Sampler:
     def _stored(self, x: np.ndarray, dtype: DType, node: Node) -> np.ndarray:
         rounded = _rounded(x, dtype)
         if dtype not in self.overflows and np.any(np.isinf(rounded) & np.isfinite(x)):
-            self.overflows[dtype] = node.location
+            self.overflows[dtype] = node
         return rounded
 
     def _operand(self, arg: Node, runs: np.ndarray, node: Node) -> np.ndarray:
@@ -265,7 +298,7 @@ class _Sampler:
             return _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
         while arg.op in VIEWS - {"pad"}:
             arg = arg.args[0]
-        if not dtype.is_half or arg.op in ("input", "astype"):
+        if not dtype.is_half or arg.op == "astype" or arg in self.stored:
             return runs
         rounded = self._stored(runs[1 % len(runs)], dtype, node)
         if len(runs) == 1 and np.array_equal(rounded, runs[0]):

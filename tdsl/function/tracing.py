@@ -20,7 +20,7 @@ from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.location import Location, at, here
-from tdsl.ir.reference import Evaluator
+from tdsl.ir.reference import Evaluator, Observer
 from tdsl.ir.sizes import Shape, Size, Sym
 from tdsl.lang import operands, pytree, specs, trace
 from tdsl.lang.dims import Dim, resolve, wrap
@@ -185,14 +185,15 @@ class Invocation:
             if isinstance(x, torch.Tensor)
         )
 
-    def reference(self) -> Any:
+    def reference(self, observe: Observer | None = None) -> Any:
         """What the function returns, by NumPy in float64."""
         graph = self.traced.graph
         for condition in graph.conditions:
             left, right = (sizes.evaluate(side, self.sizes) for side in (condition.left, condition.right))
             if left > right or (left < right and condition.relation == "=="):
                 raise condition.failure(self.sizes)
-        outputs = Evaluator(self.sizes)(expand_gradients(graph), [arrays.to_numpy(x) for x in self.inputs()])
+        evaluate = Evaluator(self.sizes, observe=observe)
+        outputs = evaluate(expand_gradients(graph), [arrays.to_numpy(x) for x in self.inputs()])
         return self.traced.packer(self.sizes)([np.array(x) for x in outputs])
 
 

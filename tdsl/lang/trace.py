@@ -80,6 +80,7 @@ class Hooks:
 
     #: Runs `function(*args, **kwargs)` on real tensors.
     run_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+    jit: Callable[..., Any]
 
 
 hooks = Hooks()

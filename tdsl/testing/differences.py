@@ -83,10 +83,14 @@ def check_gradients(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int
         reached = control.between([variable], suspects)
         while suspects:  # follows wrong derivatives back to the operation whose arguments all have right ones
             suspect = suspects.pop()
-            if suspect in reached and suspect.dtype.is_float and not control.is_runtime(*suspect.shape):
-                if wrong := probe.mismatch([suspect], [_weights(suspect)], [variable]):
-                    found, culprit = wrong, suspect
-                    suspects = list((suspect.args[0] if suspect.op == "pick" else suspect).args)
+            testable = suspect.dtype.is_float and not control.is_runtime(*suspect.shape)
+            if (
+                testable
+                and suspect in reached
+                and (wrong := probe.mismatch([suspect], [_weights(suspect)], [variable]))
+            ):
+                found, culprit = wrong, suspect
+                suspects = list((suspect.args[0] if suspect.op == "pick" else suspect).args)
         name = variable.args[0].params.get("name", "its variable")
         raise NumericsError(
             f"the gradient of {culprit.args[0].op if culprit.op == 'pick' else culprit.op} is wrong",
@@ -168,7 +172,7 @@ class _Probe:
                 slopes: list[float] = []
                 for step in _STEPS:
                     slopes += [slope(n, direction, step), slope(n, direction, -step)]
-                    # Slopes that differ among themselves mean a kink, or too much rounding, and prove nothing.
+                    # Slopes that differ among themselves mean a kink, or rounding, and prove nothing.
                     doubt = 4 * np.ptp(slopes) + 2.0**-44 * max(mass, 1) / step
                     if not abs(claimed - np.mean(slopes)) > slack + doubt:
                         break

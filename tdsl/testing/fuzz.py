@@ -106,8 +106,8 @@ class _RandomProgram(Program):
         if backend.name == "cpu":
             chance, known = random.Random(self.seed), cpu.host_instruction_sets()
             chosen = chance.choice([*known[:1] * 5, *known])
-            # What is under test is our source more than the compiler's optimiser, which takes most of the time.
-            chosen = replace(chosen, flags=(*chosen.flags, chance.choice(("-O2", "-O1", "-O1", "-O1"))))
+            # Our source is under test more than the compiler's optimiser, which takes most of the time.
+            chosen = replace(chosen, flags=(*chosen.flags, chance.choice(["-O2", *["-Og"] * 7])))
             tuner.binaries = Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
         return tuner
 
@@ -122,7 +122,7 @@ class _RandomFunction(Function):
 
 
 def prepared(case: Case, backend: str, compiling: bool = True) -> tuple[Function, list[Any]]:
-    """The case's jitted function and its arguments. With `compiling`, interpreted kernels are compiled too."""
+    """The jitted function and its arguments. With `compiling`, interpreted kernels are compiled too."""
     scope = {"xp": tdsl, "at": operator.attrgetter("at"), **dict(zip("ABC", tdsl.dims("A B C")))}
     tune = "quick" if compiling else "off"
     options = Options(backend=backend, tune=tune, donate=case.donate, disable=case.disable)
@@ -150,7 +150,7 @@ def _strictly() -> Iterator[None]:
 
 
 def run_case(case: Case, backend: str, compiling: bool = True) -> Report:
-    """Raises unless the compiled program gives NumPy's values, in the shapes and dtypes that were inferred."""
+    """Raises unless the compiled program gives NumPy's values, in the inferred shapes and dtypes."""
     with _strictly():
         function, args = prepared(case, backend, compiling)
         expected = Expectation(function, args, {})

@@ -1,4 +1,4 @@
-"""The statements that random programs are made of. Each is valid, and keeps values in its functions' domains."""
+"""The statements of random programs. Each is valid, and keeps values in its functions' domains."""
 
 from __future__ import annotations
 

@@ -117,12 +117,14 @@ def compare(
         with np.errstate(all="ignore"):
             error = _errors(result, exact, tolerance, node.dtype)
             used = np.where((error == 0) | np.isinf(tolerance), 0, error / tolerance)
-            lost = np.isinf(error) & np.isfinite(exact) & (finite and bool(wanted.overflows))
+            lost = np.isinf(error) & (finite and bool(wanted.overflows))
+            lost &= np.isfinite(exact.astype(node.dtype.numpy))
         if (wrong := (used > 1) | lost).any():
             worst = np.unravel_index(np.argmax(np.where(lost, math.inf, used)), used.shape)
             place = f"{name}{list(map(int, worst)) or ''}"
             causes = [
-                f"a value overflows {d} at {where}: {where.text}" for d, where in wanted.overflows.items()
+                f"a value overflows {d} at {x.location}: {x.location.text}"
+                for d, x in wanted.overflows.items()
             ]
             raise NumericsError(
                 f"{place} is {result[worst].item():.9g}, but should be {exact[worst].item():.9g}",

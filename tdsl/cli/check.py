@@ -1,0 +1,173 @@
+"""`tdsl check` and `tdsl bisect`: is a function, or the compiler, right, and if not, why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+
+from tdsl.cli import output
+from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, Json, Result
+from tdsl.cli.subject import Subject
+from tdsl.fp16.auditing import Finding, audit
+from tdsl.ir.errors import CheckError, ConfigError, NumericsError
+from tdsl.lang import pytree
+from tdsl.lang.dims import Dim
+from tdsl.runtime import settings
+
+if TYPE_CHECKING:  # Hypothesis is slow to load, and other commands do without it
+    from tdsl.testing.arguments import Examples
+
+Script = Annotated[Path | None, typer.Option(help="Where to write the script that repeats a failure.")]
+
+
+@contextmanager
+def _counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    with output.progress() as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+def _keep(script: str, path: Path | None) -> str:
+    if path is None:
+        return f"this script repeats it:\n\n{script}"
+    path.write_text(script)
+    return f"{path} repeats it"
+
+
+def check(
+    function: Annotated[
+        str | None, typer.Argument(metavar="[FILE.py:FUNCTION]", help="Without one, the compiler itself.")
+    ] = None,
+    assignments: Assignments = None,
+    examples: Annotated[int, typer.Option(min=1, help="How many arguments, or random programs.")] = 100,
+    seed: Annotated[int | None, typer.Option(min=0, help="By default a random one.")] = None,
+    grad: Annotated[bool, typer.Option("--grad", help="Check gradients too.")] = False,
+    script: Script = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Json = False,
+) -> Result:
+    """Compare a function with its reference on awkward arguments, and list where 16 bits hurt."""
+    from tdsl.testing.check import Summary, check_examples, pick_seed
+
+    summary = Summary(pick_seed(seed))
+    if function is None:
+        if dtype is not None:
+            raise ConfigError("--dtype needs a function", "Random programs use every dtype.")
+        return _fuzz(examples, summary.seed, backend, script)
+    subject = Subject(function, assignments, dtype, backend)
+    drawn = _examples(subject)
+    data: dict[str, Any] = {"function": drawn.name, "seed": summary.seed, "failures": 0}
+    try:
+        with _counting(f"checking {drawn.name}", examples) as progress:
+            shown = [str(check_examples(drawn, examples, summary, grad, progress=progress))]
+    except NumericsError as error:
+        failure = str(error).partition("\n  seed=")[0]
+        data |= {"failures": 1, "failure": failure, "script": error.script}
+        shown = [
+            f"after {summary.examples} examples with --seed {summary.seed}:",
+            f"NumericsError: {failure}",
+        ]
+        shown.append(_keep(error.script, script))
+    findings = _audited(drawn, subject)
+    data |= {"examples": summary.examples + data["failures"], "discarded": summary.discarded.total()}
+    data |= {"max_error": summary.report.max_error, "tolerance_used": summary.report.tolerance_used}
+    data["findings"] = [{**vars(finding), "location": str(finding.location)} for finding in findings]
+    return Result(
+        data,
+        [*shown, *(map(str, findings) if findings else ["the audit finds nothing"])],
+        bool(data["failures"]),
+    )
+
+
+def _examples(subject: Subject) -> Examples:
+    """Sizes that were given bound those that are drawn. Arguments without specs are as for `tdsl run`."""
+    from tdsl.testing.arguments import Examples
+
+    given, templates = subject.assignments, subject.signature.templates
+    given = {str(templates[k]) if isinstance(templates.get(k), Dim) else k: v for k, v in given.items()}
+    limits = {
+        name: (min(v), max(v))
+        for name, v in given.items()
+        if name in subject.size_names or name.startswith("batch")
+    }
+    fixed = {
+        name: values[0] for name, values in given.items() if name in templates and templates[name] is None
+    }
+    if several := [name for name in fixed if len(given[name]) > 1]:
+        raise ConfigError(f"this command takes one value for {several[0]}, which is not a size")
+    function = subject.function.with_options(tune="off")
+    if subject.example:  # its floats may be real weights, for which no others can stand
+        made = subject.with_data(subject.arguments(subject.combinations()[0])).arguments
+        fixed = {
+            name: x for name, x in made.items() if pytree.split(x) or templates.get(name) is None
+        } | fixed
+        limits = {
+            name: limit for name, limit in limits.items() if name in Examples(function, {}, {}, fixed).spans
+        }
+    return Examples(function, {}, limits, fixed, subject.dtype)
+
+
+def _audited(drawn: Examples, subject: Subject) -> list[Finding]:
+    """On the function's own example if it has one, else on ordinary values."""
+    if subject.example:
+        bound = subject.with_data(subject.arguments(subject.combinations()[0]))
+        args, kwargs = bound.args, bound.kwargs
+    else:
+        args, kwargs = drawn.typical().make()
+    try:
+        return audit(drawn.function, *args, **kwargs)
+    except CheckError:
+        return []
+
+
+def _fuzz(count: int, seed: int, backend: str | None, path: Path | None) -> Result:
+    from tdsl.testing import fuzz
+
+    backend = settings.resolve(backend=backend).backend
+    if backend == "auto":
+        backend = "triton" if torch.cuda.is_available() else "cpu"
+    if backend == "triton" and not torch.cuda.is_available():
+        raise ConfigError(
+            "the triton back end needs a GPU", "--backend interpret runs its kernels on the CPU."
+        )
+    with _counting(f"random programs on {backend}", count) as progress:
+        outcome = fuzz.fuzz(count, seed, backend, progress)
+    failures = int(outcome.case is not None)
+    data = {"backend": backend, "seed": seed, "examples": outcome.passed + failures, "failures": failures}
+    data |= {"elements": outcome.report.elements, "unchecked": outcome.report.unchecked}
+    shown = [f"{outcome.passed} random programs passed on {backend} with --seed {seed}: {outcome.report}"]
+    if outcome.case is not None:
+        data |= {"failure": outcome.failure, "script": (text := fuzz.script(outcome.case, backend))}
+        shown += ["the next one failed:", outcome.failure, _keep(text, path)]
+    return Result(data, shown, bool(failures))
+
+
+def bisect(
+    function: Function,
+    assignments: Assignments = None,
+    script: Script = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Json = False,
+) -> Result:
+    """Name the first pass, or else the kernel, that makes a call fail or differ from the reference."""
+    from tdsl import testing
+
+    subject = Subject(function, assignments, dtype, backend)
+    bound = subject.with_data(subject.arguments(subject.only()))
+    with output.progress() as bar:
+        bar.add_task(f"bisecting {subject.function.__name__}", total=None)
+        found = testing.bisect(subject.function, *bound.args, **bound.kwargs)
+    data: dict[str, Any] = {"function": subject.function.__name__, "culprit": found and found.culprit}
+    if found is None:
+        return Result(data, ["nothing is at fault: the call agrees with the reference"])
+    data |= {"kind": found.kind, "locations": list(map(str, found.locations)), "symptom": found.symptom}
+    short = script is not None or len(found.script) < 10_000
+    last = _keep(found.script, script) if short else "--script FILE writes a script that repeats it"
+    return Result(data | {"script": found.script}, [str(found), last], True)

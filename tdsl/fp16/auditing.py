@@ -1,0 +1,145 @@
+"""Finds where 16 bits hurt on given data, by watching the reference as it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tdsl.ir import dtypes
+from tdsl.ir.dtypes import DType
+from tdsl.ir.graph import Node
+from tdsl.ir.location import Location
+from tdsl.ir.primitives import VIEWS
+from tdsl.lang import pytree, trace
+
+#: A value underflows when it loses this many bits; a tensor, when this share of its values do.
+_LOST_BITS, _SHARE = 4, 0.05
+#: A difference cancels when it is this many bits smaller than its terms: those of 16 bits, and those of 32.
+_CANCELLED_HALF, _CANCELLED_WIDE = 6, 12
+
+_RESULT, _CAST, _OPERAND = "this result", "this astype", "an operand of this contraction"
+_TOO_LARGE = {
+    _RESULT: "Return it as float32 (.astype(tdsl.float32)) or bfloat16, or scale it down.",
+    _CAST: "Scale it down first, or use bfloat16 or float32.",
+    _OPERAND: "Scale it down before the contraction and back afterwards, or use bfloat16 or float32.",
+}
+_TOO_SMALL = "Scale it up (for gradients, with tdsl.fp16.LossScale), or use bfloat16 or float32."
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: "overflow", "underflow" or "cancellation".
+    kind: str
+    location: Location
+    detail: str
+    advice: str
+
+    def __str__(self) -> str:
+        quoted = [f"    {self.location.text}"] * bool(self.location.text)
+        return "\n".join([f"{self.location}: {self.kind}: {self.detail}", *quoted, f"  {self.advice}"])
+
+
+def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
+    """Where values overflow, underflow or cancel on these arguments: at most one of each kind for a line."""
+    function: Any = fn if hasattr(fn, "prepare") else trace.hooks.jit(fn)
+    invocation, auditor = function.prepare(args, kwargs), _Auditor()
+    results = [x for x in pytree.tree_leaves(invocation.reference(auditor)) if isinstance(x, np.ndarray)]
+    with np.errstate(all="ignore"):
+        for node, value in zip(invocation.traced.graph.outputs, results):
+            auditor.rounding(value, node.dtype, node, _RESULT)
+    return list(auditor.findings.values())
+
+
+def _has_16_bits(node: Node) -> bool:
+    """Whether the value was stored in 16 bits, or summed from products of such."""
+    while node.op in (*VIEWS, "gather") or (node.op == "convert" and node.args[0].dtype.is_half):
+        node = node.args[0]
+    stored = node.op in ("astype", "contract") or (node.op == "input" and node["name"] != "carry")
+    return stored and node.dtype.is_half
+
+
+@dataclass
+class _Auditor:
+    findings: dict[tuple[str, Location], Finding] = field(default_factory=dict)
+
+    def report(self, kind: str, node: Node, detail: str, advice: str) -> None:
+        self.findings.setdefault((kind, node.location), Finding(kind, node.location, detail, advice))
+
+    def __call__(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
+        if not node.dtype.is_float or node.dtype is dtypes.float64:
+            return value
+        if node.op == "astype":
+            self.rounding(args[0].astype(np.float64), node.dtype, node, _CAST)
+        elif node.op == "contract":
+            for x in args:
+                self.rounding(x, node.dtype, node, _OPERAND)
+        if node.op not in VIEWS and args and all(_largest(x) <= _FLOAT32_MAX for x in args):
+            overflows = node.op == "exp" and np.any(np.isinf(value) & np.isfinite(args[0]))
+            if overflows or _largest(value) > _FLOAT32_MAX:
+                advice = (
+                    "Subtract the maximum first, as tdsl.logsumexp does."
+                    if node.op == "exp"
+                    else "Scale it down."
+                )
+                self.report("overflow", node, f"{node.op} gives more than even float32 can hold", advice)
+        if node.op in ("add", "sub") or (node.op == "reduce" and node["kind"] == "sum"):
+            self.cancelling(node, args, value)
+        return value
+
+    def rounding(self, x: np.ndarray, dtype: DType, node: Node, what: str) -> None:
+        if not dtype.is_half:
+            return
+        limits, x = ml_dtypes.finfo(dtype.numpy), x[np.isfinite(x) & (x != 0)]
+        rounded = x.astype(dtype.numpy).astype(np.float64)
+        if count := np.count_nonzero(np.isinf(rounded)):
+            detail = (
+                f"{what} reaches {_largest(x):.3g} in {count:,} places, and {dtype} ends at {limits.max:.5g}"
+            )
+            self.report("overflow", node, detail, _TOO_LARGE[what])
+            return
+        error, step = np.abs(rounded - x), float(limits.eps) / 2
+        lost = np.count_nonzero(error > 2**_LOST_BITS * step * np.abs(x))
+        # Small terms of a sum, such as most of attention's weights, may vanish beside large ones.
+        matters = what != _OPERAND or np.linalg.norm(error) > 2 * step * np.linalg.norm(x)
+        if lost > _SHARE * x.size and matters:
+            detail = f"{lost / x.size:.0%} of {what} is too small for {dtype}, whose precision fades below "
+            self.report("underflow", node, f"{detail}{float(limits.smallest_normal):.2g}", _TOO_SMALL)
+
+    def cancelling(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> None:
+        finite, half = np.isfinite(value), any(map(_has_16_bits, node.args))
+        squares = (
+            np.square(args[0]).sum(node["axes"]) if node.op == "reduce" else np.maximum(*map(np.square, args))
+        )
+        left, terms = np.square(value).sum(where=finite), np.sum(squares, where=finite)
+        # Nothing at all is left of x - max(x) in a row of one, or of a sum of centred values, by design.
+        by_design = left <= 2.0**-80 * terms and not (
+            half and node.op != "reduce" and _are_unrelated(*node.args)
+        )
+        if left < 4.0 ** -(_CANCELLED_HALF if half else _CANCELLED_WIDE) * terms and not by_design:
+            size = f"{np.sqrt(terms / left):,.0f} times smaller than" if left else "all that is left of"
+            advice = (
+                "Keep the terms in float32 up to here, or take out what they share before they are rounded."
+            )
+            self.report(
+                "cancellation",
+                node,
+                f"this {'sum' if left else '0'} is {size} its terms, which have {16 if half else 32} bits",
+                advice
+                if half
+                else "Centre the values before they are multiplied or summed, as tdsl.var does.",
+            )
+
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def _are_unrelated(a: Node, b: Node) -> bool:
+    return a is not b and _has_16_bits(a) and _has_16_bits(b)
+
+
+def _largest(x: np.ndarray) -> float:
+    return float(np.max(np.abs(x), initial=0, where=np.isfinite(x))) if x.dtype.kind == "f" else 0

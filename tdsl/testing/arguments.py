@@ -1,0 +1,366 @@
+"""The Hypothesis strategy for a function's arguments, read from its specs and its trace."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+from tdsl.function.jit import Function
+from tdsl.function.tracing import Traced
+from tdsl.ir import control, dtypes, sizes
+from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.sizes import Size
+from tdsl.lang import pytree
+from tdsl.lang.annotations import Each, Fields
+from tdsl.lang.dims import Dim
+from tdsl.runtime.settings import suggestion
+from tdsl.testing.tensors import LAYOUTS, PATTERNS, Recipe, representable
+from tdsl.testing.verify import jitted
+
+_FLOATS = (dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.float64)
+_SMALL = (1, 2, 3, 0, 4, 5, 7)
+_EDGES = tuple(tile + by for tile in (8, 16, 32, 64, 128, 256, 1024) for by in (-1, 0, 1))
+#: The elements that an example's values may hold in all; each step of a loop counts as a value of this size.
+_BUDGET, _STEP = 1 << 20, 1000
+_TYPICAL = 64
+_REACH = 4096  # how far a size is moved to meet a condition
+
+Ranges = Mapping[str, tuple[Any, Any]]
+Sizes = dict[str, int]
+
+
+def arguments(
+    fn: Callable[..., Any], ranges: Ranges | None = None, sizes: Mapping[str, Any] | None = None
+) -> st.SearchStrategy[tuple[Any, ...]]:
+    """A strategy for tuples of arguments that fit `fn`'s specs. `ranges` and `sizes` are inclusive.
+
+    Sizes gather at 0, 1 and the edges of tiles. Tensors have every admitted dtype, odd layouts, and
+    huge, tiny and tied values. An infinite end of a range is among the values; with two, so is NaN.
+    """
+    examples = Examples(jitted(fn), ranges or {}, sizes or {})
+    return examples.strategy().filter(lambda example: not example.problem).map(lambda x: x.make()[0])
+
+
+@dataclass(frozen=True)
+class Example:
+    #: The arguments by parameter, with a recipe in place of each tensor.
+    recipes: dict[str, Any]
+    positional: int = 0
+    device: torch.device | None = None
+    cost: int = 0
+    #: Why there are no such arguments, if there are none.
+    problem: str = ""
+
+    def make(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.map(lambda recipe: recipe.make(self.device))
+
+    def map(self, change: Callable[[Recipe], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        made = pytree.tree_map(lambda x: change(x.recipe) if isinstance(x, _Made) else x, self.recipes)
+        return tuple(made.values())[: self.positional], dict(list(made.items())[self.positional :])
+
+
+class _Made:
+    """Keeps a recipe, which is a tuple, a leaf."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def __repr__(self) -> str:
+        return repr(self.recipe)
+
+
+def _covers(key: str, path: str) -> bool:
+    return path == key or path.startswith((f"{key}.", f"{key}["))
+
+
+def _at(size: Size, values: Sizes) -> int:
+    return sizes.evaluate(size, {s: values.get(s.name, s.range[0]) for s in sizes.symbols(size)})  # type: ignore[misc]
+
+
+@dataclass
+class Examples:
+    function: Function
+    ranges: Ranges
+    limits: Mapping[str, Any]
+    #: Arguments that are given rather than drawn.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    #: The one dtype for floating arguments.
+    dtype: DType | None = None
+
+    def __post_init__(self) -> None:
+        stand_ins = self._stand_ins(lambda options: options[-1])
+        leaves = dict(zip(self._paths(stand_ins), pytree.tree_leaves(stand_ins)))
+        written = [n for x in leaves.values() for n in (x.sizes if isinstance(x, Spec) else [x])]
+        symbols = [s for n in written if isinstance(n, Dim) for s in n.size.symbols]
+        self.spans = {s.name: sizes.interval(s) for s in sorted(symbols, key=str)}
+        for name, limit in self.limits.items():
+            self._narrow(name, limit)
+        for key, ends in self.ranges.items():
+            found = [x for path, x in leaves.items() if _covers(key, path) and self._is_drawn(path, x)]
+            if not found:
+                advice = suggestion(key, [path for path, x in leaves.items() if self._is_drawn(path, x)])
+                raise ConfigError(
+                    f"ranges names {key!r}, which is no tensor or number of {self.name}", advice
+                )
+            self._check_range(key, ends, found)
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def _narrow(self, name: str, limit: Any) -> None:
+        if name not in self.spans:
+            raise ConfigError(
+                f"sizes names {name!r}, which is no size of {self.name}", suggestion(name, self.spans)
+            )
+        ends = (limit, limit) if isinstance(limit, Integral) else limit
+        if not (
+            isinstance(ends, tuple | list) and len(ends) == 2 and all(isinstance(n, Integral) for n in ends)
+        ):
+            raise ConfigError(f"sizes[{name!r}] must be a number or (least, greatest), not {limit!r}")
+        least, most = self.spans[name]
+        self.spans[name] = max(least, ends[0]), min(most, ends[1])
+        if self.spans[name][0] > self.spans[name][1]:
+            raise ConfigError(
+                f"sizes[{name!r}] = {limit!r} is impossible", f"{name} is from {least} to {most}."
+            )
+
+    def _check_range(self, key: str, ends: Any, leaves: list[Any]) -> None:
+        pair = isinstance(ends, tuple | list) and len(ends) == 2
+        if not (pair and all(isinstance(end, Dim) or (isinstance(end, Real) and end == end) for end in ends)):
+            raise ConfigError(f"ranges[{key!r}] must be (least, greatest), in numbers or sizes, not {ends!r}")
+        for symbol in sizes.symbols(*(end.size for end in ends if isinstance(end, Dim))):
+            if symbol.name not in self.spans:
+                raise ConfigError(f"ranges[{key!r}] uses {symbol}, which is no size of {self.name}")
+        known = {s: self.spans[s.name] for end in ends if isinstance(end, Dim) for s in end.size.symbols}
+        low, high = (
+            sizes.interval(x.size, known)[n] if isinstance(x, Dim) else x for n, x in enumerate(ends)
+        )
+        for leaf in leaves:
+            dtype = leaf.dtype if isinstance(leaf, Spec) else dtypes.lookup(type(leaf))
+            if dtype and representable(low, high, dtype) is None:
+                raise ConfigError(f"ranges[{key!r}] = {ends!r} is impossible: it holds no {dtype}")
+
+    @staticmethod
+    def _paths(stand_ins: dict[str, Any]) -> list[str]:
+        return [p for name, tree in stand_ins.items() for p in pytree.paths(pytree.flatten(tree)[1], name)]
+
+    def _is_drawn(self, path: str, leaf: Any) -> bool:
+        """A Python number is drawn if it has a range."""
+        return isinstance(leaf, Spec) or (isinstance(leaf, Real) and path not in self.fixed)
+
+    def _stand_ins(self, choose: Callable[[Any], Any]) -> dict[str, Any]:
+        """Arguments for `trace`, with every dtype, rank and length chosen."""
+        floats = (self.dtype,) if self.dtype else _FLOATS
+        usual, mixed = choose(floats), choose((False, False, False, True))
+        batch = [Dim(sizes.symbol(f"batch{n}", role="name")) for n in range(choose((1, 0, 2)))]
+
+        def made(part: Any, path: str) -> Any:
+            if isinstance(part, Spec):
+                shape = [n for axis in part.sizes for n in (batch if axis is ... else [axis])]
+                return Spec(part.dtype or (choose(floats) if mixed else usual), tuple(shape))
+            if isinstance(part, Each) and part.kind is not dict:
+                items = (made(part.item, f"{path}[{n}]") for n in range(choose((1, 2))))
+                return tuple(items) if part.kind is tuple else list(items)
+            if part is None or isinstance(part, Each):
+                raise ConfigError(
+                    f"{self.name}'s argument {path} has no spec, so no values can be drawn for it",
+                    "Annotate a tensor (tdsl.float32[B, D]) or pass specs= to tdsl.jit.",
+                    "Give anything else a default.",
+                )
+            parts = (
+                (part.kind, part.fields, part.fields.values())
+                if isinstance(part, Fields)
+                else pytree.split(part)
+            )
+            if parts is None:
+                return part
+            kind, keys, children = parts
+            return pytree.join(
+                kind, list(keys), [made(x, pytree.step(path, kind, k)) for k, x in zip(keys, children)]
+            )
+
+        found = {}
+        for name, parameter in self.function.signature.python.parameters.items():
+            template, number = self.function.signature.templates.get(name), parameter.annotation
+            if name in self.fixed:
+                found[name] = self.fixed[name]
+            elif template is None and parameter.default is not parameter.empty:
+                found[name] = parameter.default
+            elif template is None and number in (float, "float"):
+                found[name] = 0.5
+            elif template is None and number in (int, "int") and name in self.ranges:
+                found[name] = int(choose(range(self.ranges[name][0], self.ranges[name][1] + 1) or [0]))
+            elif parameter.kind is parameter.VAR_POSITIONAL and isinstance(template, tuple):
+                found |= {f"{name}[{n}]": made(item, f"{name}[{n}]") for n, item in enumerate(template)}
+            elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                found[name] = made(template, name)
+        if not any(isinstance(x, Spec | Dim | torch.Tensor) for x in pytree.tree_leaves(found)):
+            made(None, ", ".join(self.function.signature.python.parameters) or "list")
+        return found
+
+    @cached_property
+    def _keywords(self) -> int:
+        parameters = self.function.signature.python.parameters.values()
+        return sum(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters)
+
+    def strategy(self) -> st.SearchStrategy[Example]:
+        @st.composite
+        def example(draw: Any) -> Example:
+            try:
+                return self._example(lambda options: options[draw(st.integers(0, len(options) - 1))])
+            except (DTypeError, ShapeError, _Impossible) as error:
+                return Example({}, problem=str(error))
+
+        return example()
+
+    def typical(self) -> Example:
+        """Ordinary values in float16, where that is admitted, at sizes near 64."""
+
+        def choose(options: Any) -> Any:
+            if dtypes.float16 in options:
+                return dtypes.float16
+            sized = isinstance(options, list)
+            return min(options, key=lambda n: abs(n - _TYPICAL)) if sized else options[0]
+
+        return self._example(choose)
+
+    def _example(self, choose: Callable[[Any], Any]) -> Example:
+        stand_ins = self._stand_ins(choose)
+        positional, given = len(stand_ins) - self._keywords, list(stand_ins.items())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* has been traced")
+            invocation = self.function.prepare([x for _, x in given[:positional]], dict(given[positional:]))
+        traced, (leaves, structure) = invocation.traced, pytree.flatten(stand_ins)
+        paths = self._paths(stand_ins)
+        ranges = [
+            next((self.ranges[k] for k in sorted(self.ranges)[::-1] if _covers(k, p)), None) for p in paths
+        ]
+        needs = [(c.right - c.left, c.relation) for c in traced.graph.conditions]
+        needs += [
+            (n.size, "<=") for x in leaves if isinstance(x, Spec) for n in x.sizes if isinstance(n, Dim)
+        ]
+        for gap in (
+            ends[1] - ends[0] for ends in ranges if ends and all(isinstance(x, Dim | int) for x in ends)
+        ):
+            needs += [(gap.size, "<=")] if isinstance(gap, Dim) else []
+        known = {symbol.name: n for symbol, n in invocation.sizes.items()}
+        values = self._sizes(choose, traced.graph, needs, known)
+        indexed, awkward = _index_limits(traced, values), choose(range(len(leaves)))
+
+        def made(n: int, leaf: Any) -> Any:
+            ends = ranges[n] and [_at(x.size, values) if isinstance(x, Dim) else x for x in ranges[n]]
+            if isinstance(leaf, Dim):
+                return _at(leaf.size, values)
+            if isinstance(leaf, float) and ends and paths[n] not in self.fixed:
+                return (
+                    Recipe(
+                        "float64", (), choose(PATTERNS[:3]), range=(ends[0], ends[1]), seed=choose(range(64))
+                    )
+                    .make()
+                    .item()
+                )
+            if not isinstance(leaf, Spec) or leaf.dtype is None:
+                return leaf
+            shape = tuple(_at(size.size, values) if isinstance(size, Dim) else size for size in leaf.sizes)
+            if not ends and leaf.dtype.kind == "int" and paths[n] in indexed:
+                ends = [0, max(indexed[paths[n]] - 1, 0)]
+            if ends and (ends := representable(ends[0], ends[1], leaf.dtype)) is None:
+                raise _Impossible(f"the range of {paths[n]} holds no {leaf.dtype}")
+            pattern = choose((*PATTERNS[:1] * 3, *PATTERNS[: None if n == awkward else 3]))
+            layout = choose((*LAYOUTS[:1] * 3, *LAYOUTS))
+            return _Made(
+                Recipe(leaf.dtype.name, shape, pattern, layout, ends, choose(range(64)) * len(leaves) + n)
+            )
+
+        recipes = pytree.unflatten(structure, itertools.starmap(made, enumerate(leaves)))
+        return Example(recipes, positional, self._device(invocation), _cost(traced.graph, values))
+
+    def _device(self, invocation: Any) -> torch.device:
+        """That of any tensors which the function already has."""
+        own = [*invocation.values, *(capture.value for capture in invocation.traced.captures)]
+        if any(isinstance(x, torch.Tensor) and x.ndim for x in own):
+            return invocation.device()
+        on_gpu = self.function.settings.backend in ("auto", "triton") and torch.cuda.is_available()
+        return torch.device("cuda" if on_gpu else "cpu")
+
+    def _sizes(
+        self, choose: Callable[[Any], Any], graph: Graph, needs: list[tuple[Size, str]], known: Sizes
+    ) -> Sizes:
+        spans = {name: (known[name],) * 2 if name in known else span for name, span in self.spans.items()}
+        values, least = dict(known), {name: int(low) for name, (low, _) in spans.items()}
+        for name, (low, high) in spans.items():
+            ends = [int(n) for n in (low, low + 1, high - 1, high) if math.isfinite(n)]
+            options = [
+                n for n in (*_SMALL * 2, *ends * (low > 0 or high < math.inf), *_EDGES) if low <= n <= high
+            ]
+            values[name] = choose(options)
+        budget = max(_BUDGET, 4 * _cost(graph, known | least))
+        while _cost(graph, values) > budget:
+            name = max(spans, key=lambda name: values[name] - least[name])
+            values[name] = least[name] + (values[name] - least[name]) // 2
+        return _meeting(needs, values, spans)
+
+
+class _Impossible(Error):
+    """This example cannot be made; another may."""
+
+
+def _meeting(needs: list[tuple[Size, str]], values: Sizes, spans: Mapping[str, sizes.Interval]) -> Sizes:
+    """Sizes near `values` that make each of `needs` 0, or not negative, as its relation says."""
+
+    def broken(values: Sizes) -> list[Size]:
+        margins = ((gap, _at(gap, values), relation) for gap, relation in needs)
+        return [gap for gap, margin, relation in margins if margin < 0 or (margin and relation == "==")]
+
+    def neighbours(gap: Size) -> Iterator[Sizes]:
+        names = sorted(s.name for s in sizes.symbols(gap) if s.name in spans)
+        for distance, name, sign in itertools.product(range(1, _REACH), names, (1, -1)):
+            if spans[name][0] <= values[name] + sign * distance <= spans[name][1]:
+                yield values | {name: values[name] + sign * distance}
+
+    while wrong := broken(values):
+        mended = (x for x in neighbours(wrong[0]) if _at(wrong[0], x) >= 0 and {*broken(x)} <= {*wrong[1:]})
+        if (better := next(mended, None)) is None:
+            relation = next(relation for gap, relation in needs if gap == wrong[0])
+            raise _Impossible(f"no sizes in range were found with 0 {relation} {wrong[0]}")
+        values = better
+    return values
+
+
+def _cost(graph: Graph, values: Sizes) -> int:
+    total = 0
+    for node in graph.nodes:
+        inner = sum(_cost(body, values) + _STEP * len(body.nodes) for body in control.subgraphs(node))
+        total += abs(_at(node.size, values)) + inner * max(_at(node.params.get("length", 1), values), 1)
+    return total
+
+
+def _index_limits(traced: Traced, values: Sizes) -> dict[str, int]:
+    """For each integer argument that may be used as an index, the shortest axis that it may index."""
+    graph, limits = traced.graph, dict[Node, int]()
+    lengths = [_at(n, values) for x in graph.inputs if x.dtype.is_float for n in x.shape]
+    for node in reversed(graph.nodes):
+        limit, args = limits.get(node), node.args
+        if node.op in ("gather", "scatter"):
+            for axis, index in zip(node["axes"], args[-len(node["axes"]) :]):
+                limits[index] = min(limits.get(index, 2**62), _at(args[0].shape[axis], values))
+            args = args[:1]
+        elif control.effects_of(node):
+            limit = min(lengths, default=1)
+        for arg in args if limit is not None else ():
+            if arg.dtype.kind == "int":
+                limits[arg] = min(limits.get(arg, 2**62), limit or 0)
+    fallback = {x: min(lengths, default=1) for x in graph.inputs if graph.effects}
+    return {node["name"]: limit for node, limit in (fallback | limits).items() if node.op == "input"}

@@ -1,0 +1,264 @@
+"""Finds the first pass, or else the kernel, that makes a call fail or differ from the reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from tdsl.autotune.trial import Trial
+from tdsl.codegen.configs import Space
+from tdsl.fp16.tolerance import bounds
+from tdsl.function import arrays
+from tdsl.function.jit import Function
+from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import primitives as prims
+from tdsl.ir.errors import CacheMiss, ConfigError, NumericsError
+from tdsl.ir.formulas import op, unreduce
+from tdsl.ir.graph import Graph, Node
+from tdsl.ir.kernel import Flow, Kernel, Repeat
+from tdsl.ir.location import Location
+from tdsl.ir.reference import Evaluator
+from tdsl.passes import pipeline
+from tdsl.passes.flow import plan_flow
+from tdsl.passes.gradients import expand_gradients
+from tdsl.runtime import choose
+from tdsl.runtime.built import Built
+from tdsl.testing import scripts
+from tdsl.testing.differences import check_gradients
+from tdsl.testing.verify import Expectation, call, compare, jitted
+
+
+@dataclass(frozen=True)
+class Blame:
+    #: The name of a pass or of a kernel; "memory" if every kernel is right by itself.
+    culprit: str
+    kind: str
+    #: The user's lines that it gets wrong.
+    locations: tuple[Location, ...]
+    symptom: str
+    _write: Callable[[], str] = field(default=str, repr=False, compare=False)
+
+    @cached_property
+    def script(self) -> str:
+        """A script that fails for as long as the fault is there."""
+        return self._write()
+
+    def __str__(self) -> str:
+        what = {"pass": f"the pass {self.culprit!r}", "kernel": f"the kernel {self.culprit}"}
+        lines = [f"{what.get(self.kind, 'the sharing of memory between kernels')} is at fault, on:"]
+        lines += [f"  {place}  {place.text}".rstrip() for place in self.locations]
+        lines += ["what goes wrong:", *(f"  {line}" for line in self.symptom.splitlines())]
+        if self.kind != "pass":
+            return "\n".join([*lines, 'disable=["fuse"] or tune="off" may avoid it; backend="numpy" will.'])
+        skippable = self.culprit in pipeline.optional_names()
+        return "\n".join([*lines, *[f"disable=[{self.culprit!r}] skips it."] * skippable])
+
+
+class _Found(Exception):
+    def __init__(self, blame: Blame) -> None:
+        self.blame = blame
+
+
+@contextmanager
+def _blaming(culprit: str, kind: str, locate: Callable[[Exception], Sequence[Location]]) -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, CacheMiss):
+        raise
+    except Exception as error:
+        symptom = f"{type(error).__name__}: {error}"
+        raise _Found(Blame(culprit, kind, tuple(dict.fromkeys(locate(error))), symptom)) from None
+
+
+def _raised_at(error: Exception) -> list[Location]:
+    """The line that an error names, else that of the innermost node which its traceback holds."""
+    found, frame = getattr(error, "location", None), error.__traceback__
+    while frame is not None and getattr(error, "location", None) is None:
+        node = frame.tb_frame.f_locals.get("node")
+        found, frame = node.location if isinstance(node, Node) else found, frame.tb_next
+    return [found] if found else []
+
+
+def bisect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Blame | None:
+    """Names what makes `fn(*args)` fail or differ from its reference; None if nothing does."""
+    function = jitted(fn)
+    expected = Expectation(function, args, kwargs)
+    pipeline.check_names(function.settings.disable)
+    try:
+        _bisect(function, expected, args, kwargs)
+    except _Found as found:
+        places = found.blame.locations or tuple(dict.fromkeys(x.location for x in expected.graph.outputs))
+        return replace(found.blame, locations=places, _write=lambda: scripts.for_call(function, args, kwargs))
+    return None
+
+
+def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    stages = [("", expected.graph)]
+    crash: _Found | None = None
+    try:
+        for step in pipeline.PASSES:
+            if step.name not in function.settings.disable:
+                with _blaming(step.name, "pass", _raised_at):
+                    stages.append((step.name, step.run(stages[-1][1])))
+        with _blaming("fuse", "pass", _raised_at):
+            donated = function.donations(expected.invocation.traced)
+            plan_flow(stages[-1][1], donated, "fuse" not in function.settings.disable)
+        with _blaming("memory", "memory", _raised_at):
+            expected.compare(call(function, args, kwargs), finite=False)
+    except _Found as found:
+        crash = found
+    if not control.contains(expected.graph, "custom_vjp"):  # whose gradient is whatever its author says
+        with _blaming("lower_control", "pass", _raised_at):
+            check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
+    if crash is None:
+        return
+    _try_passes(stages, expected)
+    if crash.blame.kind == "memory" and function.settings.backend != "numpy":
+        _Kernels(function, expected).try_all()
+    raise crash
+
+
+def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation) -> None:
+    """Evaluates the graph with NumPy after each pass."""
+    before: dict[Location, list[np.ndarray]] = {}
+    for number, (name, graph) in enumerate(stages):
+        marks = _Marks(expand_gradients(graph))
+        widened = any(name == "widen" for name, _ in stages[: number + 1])
+        evaluate = Evaluator(expected.invocation.sizes, not widened, observe=marks)
+        with _blaming(name, "pass", lambda error: marks.first_changed(before) or _raised_at(error)):  # noqa: B023
+            expected.compare(evaluate(marks.graph, expected.inputs), finite=False)
+        before = marks.seen
+
+
+class _Marks:
+    """Keeps a fingerprint of each value that one line hands to another, to tell which line a pass changed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.seen: dict[Location, list[np.ndarray]] = {}
+        self.handed = {x for node in graph.nodes for x in node.args if x.location != node.location}
+        self.handed.update(graph.outputs)
+
+    def __call__(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
+        if node in self.handed and value.size:
+            sample = value.flat[np.linspace(0, value.size - 1, 64).astype(np.int64)].astype(np.float64)
+            self.seen.setdefault(node.location, []).append(np.clip(np.nan_to_num(sample), -1e30, 1e30))
+        return value
+
+    def first_changed(self, before: Mapping[Location, list[np.ndarray]]) -> list[Location]:
+        """Rounding changes every line a little, so the change must be comparable to the greatest."""
+
+        def distance(old: np.ndarray, new: np.ndarray) -> float:
+            return float(np.abs(old - new).max() / (np.abs(old).max() + np.abs(new).max() + 1e-300))
+
+        changes = {
+            place: max(min(distance(old, new) for new in self.seen[place]) for old in olds[-8:])
+            for place, olds in before.items()
+            if place in self.seen
+        }
+        greatest = max(changes.values(), default=0)
+        return [place for place, change in changes.items() if change > greatest / 16][:1]
+
+
+class _OnData(Trial):
+    """A kernel's buffers, with given inputs."""
+
+    def __init__(self, data: Mapping[Node, np.ndarray], *trial: Any) -> None:
+        self.data = data
+        super().__init__(*trial)
+        self.flag.zero_()
+
+    def _made_up(self, node: Node) -> torch.Tensor:
+        return arrays.to_torch(np.array(self.data[node], node.dtype.numpy).reshape(-1)).to(
+            self.backend.device
+        )
+
+
+class _Kernels:
+    """Runs each kernel by itself, in memory of its own, on what the kernels before it gave."""
+
+    def __init__(self, function: Function, expected: Expectation) -> None:
+        self.expected, self.sizes = expected, expected.invocation.sizes
+        self.program = function.program(expected.invocation.traced)
+        backend = choose.backend_for_device(function.settings.backend, expected.invocation.device())
+        self.tuner = self.program.tuner(backend)
+        self.built: dict[Kernel, tuple[Space, Built]] = {}
+
+    def try_all(self) -> None:
+        with _blaming("fuse", "pass", _raised_at):
+            flow = self.program.plan(self.sizes, self.tuner.backend.target.name).layout.flow
+        self._flow(flow, self.expected.inputs)
+
+    def _flow(self, flow: Flow, inputs: Sequence[Any]) -> list[np.ndarray]:
+        values = dict(zip(flow.inputs, inputs, strict=True))
+        for step in flow.steps:
+            results = self._repeat(step, values) if isinstance(step, Repeat) else self._kernel(step, values)
+            values.update(zip(step.outputs, results))
+        return [values[node] for node in flow.outputs]
+
+    def _shape(self, node: Node) -> list[int]:
+        return [sizes.evaluate(size, self.sizes) for size in node.shape]
+
+    def _repeat(self, loop: Repeat, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+        state = [self._kernel(start, values)[0] for start in loop.starts]
+        state += [np.zeros(self._shape(node), node.dtype.numpy) for node in loop.outputs[len(state) :]]
+        for step in range(sizes.evaluate(loop.length, self.sizes))[:: -1 if loop.reverse else 1]:
+            state = self._flow(loop.body, [np.asarray(step), *state, *(values[node] for node in loop.reads)])
+        return state
+
+    def _kernel(self, kernel: Kernel, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+        wanted = bounds(
+            _plain(kernel.graph), [values[x] for x in kernel.inputs], self.sizes, self.program.tf32
+        )
+        with _blaming(kernel.name, "kernel", lambda error: kernel.locations):
+            if kernel not in self.built:
+                space = Space(kernel, self.tuner.backend.target, self.program.tf32)
+                self.built[kernel] = space, self.tuner.prepare([space], self.sizes)[0]
+            space, built = self.built[kernel]
+            trial = _OnData(values, space, self.sizes, self.tuner.backend)
+            trial.runner(built)()
+            results = [
+                exact
+                if node.op == "require"
+                else arrays.to_numpy(trial.outputs[node]).reshape(self._shape(node))
+                for node, exact in zip(kernel.outputs, wanted.exact)
+            ]
+            config = " ".join(f"{key}={value}" for key, value in built.config.items())
+            names = [f"with {config}, its output {n}" for n in range(len(results))]
+            compare(results, wanted, kernel.outputs, names, finite=False)
+            if trial.flag.item() and all(
+                x.all() for n, x in zip(kernel.outputs, results) if n.op == "require"
+            ):
+                raise NumericsError(f"with {config}, it fails a check that holds")
+        return results
+
+
+def _plain(graph: Graph) -> Graph:
+    """A widened graph in the terms that tolerances are derived in."""
+
+    def plain(old: Node, node: Node) -> Node:
+        if node.op == "convert" and node.dtype.is_half:
+            return prims.astype(node.args[0], node.dtype)
+        if node.op not in ("attend", "attend_statistic"):
+            return control.map_subgraphs(node, _plain)
+        scores, last = node.args[0], [node.args[0].ndim - 1]
+        peak = prims.reduce("max", scores, last)
+        peak = op("where", op("lt", op("abs", peak), math.inf), peak, 0)
+        weights = op("exp", op("sub", scores, unreduce(peak, last, scores.shape)))
+        total = prims.reduce("sum", weights, last)
+        if node.op == "attend_statistic":
+            return op("add", op("log", total), peak)
+        weights = op("div", weights, unreduce(total, last, scores.shape))
+        for scale in node.args[2:]:
+            weights = op("mul", weights, prims.convert(scale, weights.dtype))
+        product = prims.contract(prims.convert(weights, node.args[1].dtype), node.args[1], node["batch"], 1)
+        return replace(product, dtype=dtypes.widened(product.dtype))
+
+    return graph.rewrite(plain)

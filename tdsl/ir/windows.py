@@ -22,7 +22,7 @@ class Slide(NamedTuple):
     """Along one axis, tap k of window i is at `i*stride + k*dilation - padding`."""
 
     stride: Size
-    dilation: int
+    dilation: Size
     padding: Size
 
     def span(self, width: Size) -> Size:

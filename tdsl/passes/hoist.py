@@ -7,14 +7,16 @@ gradients. Elementwise work stays, since it costs less than storing its result.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tdsl.ir import control
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.formulas import constant_of, other_axes, positions
+from tdsl.ir.formulas import constant_of, op, other_axes, positions, zeros_like
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
 from tdsl.passes.loops import prune_loops, worth_stacking
@@ -40,7 +42,17 @@ def _move_first(x: Node, place: int) -> Node:
     return prims.permute(x, [*range(1, place + 1), 0, *range(place + 1, x.ndim)])
 
 
+class _Sum(NamedTuple):
+    """The nodes of a running sum, the values that it needs of every step, and those that it just adds."""
+
+    nodes: list[Node]
+    stacked: list[Node]
+    tallied: list[Node]
+
+
 class _Loop:
+    """One scan, whose body's nodes are sorted by where they can be computed."""
+
     def __init__(self, node: Node) -> None:
         self.node, self.length, self.count = node, node["length"], node["carries"]
         self.body: Graph = node["body"]
@@ -48,6 +60,9 @@ class _Loop:
         self.carries, slices, consts = control.scan_parts(node, self.body.inputs)
         self.small = worth_stacking((*slices, *self.body.outputs[self.count :]))
         self.uses = Counter((*self.body.outputs, *(arg for value in self.body.nodes for arg in value.args)))
+        self.storable: set[Node] = set()  # can be had after the loop
+        self.late: set[Node] = set()  # can be computed after the loop, and is worth it
+        self.linear: set[Node] = set()  # its sum over the steps is better had from its arguments
         #: Outside the loop: the values that are the same at each step, and others for all steps at once.
         self.fixed, self.stacks = dict(zip(consts, self.consts)), dict(zip(slices, self.xs))
         for value in self.body.nodes[len(self.body.inputs) :]:
@@ -104,74 +119,83 @@ class _Loop:
         value, chain = self.carries[index], []
         while self.uses[value] == 1 and self.body.users[value]:
             (user,) = self.body.users[value]
-            if user.op != "add" and not (_is_sum(user) and value in _terms(user)[0]):
+            if user.op != "add" and not (user.op == "scatter" and value in _terms(user)[0]):
                 return []
             chain.append(value := user)
         alone = value is self.body.outputs[index] and self.uses[value] == 1
         return chain if alone and value.dtype.is_float else []
 
-    def split(self) -> control.Traced:
-        """The scan's results and effects, from a smaller scan with work before and after it."""
-        body = self.body
-        sums = {index: chain for index in range(self.count) if (chain := self.additions(index))}
-        moved_effects = [self.stacks[effect] for effect in body.effects if effect in self.stacks]
-        effects = [effect for effect in body.effects if effect not in self.stacks]
-        roots = [*(body.outputs[index] for index in range(self.count) if index not in sums), *effects]
-        recurrent = set(ancestors(roots, stop=self.outside))
-
-        late: set[Node] = set()  # can be computed after the loop, and is worth it
-        storable: set[Node] = set()  # can be had after the loop
-        linear: set[Node] = set()  # its sum over the steps is better had from its arguments
-        for value in body.nodes:
-            ready = all(arg in storable for arg in value.args)
+    def classify(self, chains: Sequence[Sequence[Node]], recurrent: Collection[Node]) -> None:
+        """Fills `storable`, `late` and `linear`. Each of `chains` holds the additions of a running sum."""
+        for value in self.body.nodes:
+            ready = self.storable.issuperset(value.args)
             if self.outside(value) or self.small(value) or (ready and value.op in prims.VIEWS):
-                storable.add(value)
+                self.storable.add(value)
             if value in recurrent or value in self.fixed:
                 continue
-            worth = value.op in _HEAVY or not late.isdisjoint(value.args)
+            worth = value.op in _HEAVY or not self.late.isdisjoint(value.args)
             if ready and worth and self.movable(value) and value.op != "require":
-                late.add(value)
+                self.late.add(value)
             terms, operands = _terms(value)
-            if (_is_sum(value) and storable.issuperset(operands)) or not linear.isdisjoint(terms):
-                linear.add(value)
+            affordable = _is_sum(value) and self.storable.issuperset(operands or terms)
+            if affordable or not self.linear.isdisjoint(terms):
+                self.linear.add(value)
+        for chain in chains:
+            if not self.linear.isdisjoint(chain):
+                self.linear.update(chain)
 
-        def parts(index: int) -> tuple[list[Node], list[Node]]:
-            """The linear nodes of a running sum, and the values that they read at every step."""
-            inner = _reach([body.outputs[index]], lambda value: _terms(value)[0] if value in linear else [])
-            read = [x for value in inner for x in (_terms(value)[1] if value in linear else [value])]
-            return inner, [x for x in read if x is not self.carries[index]]
+    def parts(self, index: int) -> _Sum:
+        """A running sum, taken apart as far as it is linear."""
+        nodes = _reach([self.body.outputs[index]], lambda value: _terms(value)[0] * (value in self.linear))
+        nodes.remove(self.carries[index])
+        ends = [value for value in nodes if value not in self.linear]
+        operands = [x for value in nodes if value in self.linear for x in _terms(value)[1]]
+        early = [value for value in ends if self.outside(value) or value in self.late]
+        return _Sum(nodes, [*operands, *early], [value for value in ends if value not in early])
 
-        for chain in sums.values():
-            if not linear.isdisjoint(chain):
-                linear.update(chain)
-        summed = {index: parts(index) for index in sums if body.outputs[index] in linear}
-        summed = {index: found for index, found in summed.items() if storable.issuperset(found[1])}
-        kept = [index for index in range(self.count) if index not in summed]
+    def computed_after(self, value: Node) -> bool:
+        view = value.op in prims.VIEWS and value.args[0] in self.storable
+        return not self.outside(value) and (value in self.late or view)
 
-        def computed(value: Node) -> bool:
-            view = value.op in prims.VIEWS and value.args[0] in storable
-            return not self.outside(value) and (value in late or view)
+    def split(self) -> control.Traced:
+        """The scan's results and effects, from a smaller scan with work before and after it."""
+        body, ys = self.body, self.body.outputs[self.count :]
+        chains = {index: chain for index in range(self.count) if (chain := self.additions(index))}
+        moved_effects = [self.stacks[effect] for effect in body.effects if effect in self.stacks]
+        effects = [effect for effect in body.effects if effect not in self.stacks]
+        roots = [*(body.outputs[index] for index in range(self.count) if index not in chains), *effects]
+        self.classify([*chains.values()], set(ancestors(roots, stop=self.outside)))
 
-        ys = body.outputs[self.count :]
-        wanted = [*(y for y in ys if y in late), *(x for _, read in summed.values() for x in read)]
-        after = _reach(wanted, lambda value: value.args if computed(value) else [])
-        stored = [value for value in after if not computed(value) and not self.outside(value)]
-        stored += [y for y in ys if y not in late]
-        loop = self.remainder(kept, stored, effects)
+        sums = {index: self.parts(index) for index in chains if body.outputs[index] in self.linear}
+        sums = {index: parts for index, parts in sums.items() if self.storable.issuperset(parts.stacked)}
+        kept = [index for index in range(self.count) if index not in sums]
+        tallied = list(dict.fromkeys(value for parts in sums.values() for value in parts.tallied))
+        wanted = [*self.late.intersection(ys), *(x for parts in sums.values() for x in parts.stacked)]
+        after = _reach(wanted, lambda value: value.args * self.computed_after(value))
+        stored = [value for value in after if not self.computed_after(value) and not self.outside(value)]
+        stored += [y for y in ys if y not in self.late]
 
-        results = {index: control.pick(loop, place) for place, index in enumerate(kept)}
-        for place, value in enumerate(stored, len(kept)):
+        loop = self.remainder(kept, tallied, stored, effects)
+        picks = (control.pick(loop, place) for place in itertools.count())
+        finals, tallies = dict(zip(kept, picks)), dict(zip(tallied, picks))
+        for value, stack in zip(stored, picks):
             self.fixed.pop(value, None)
-            self.stacks[value] = control.pick(loop, place)
-        for value in filter(computed, after):
+            self.stacks[value] = stack
+        for value in filter(self.computed_after, after):
             self.stacks[value] = self.batched(value)
-        for index, (inner, _) in summed.items():
-            results[index] = self.total(index, inner, linear)
-        finals = [results[index] for index in range(self.count)]
-        return [*finals, *map(self.stack, ys)], [*moved_effects, *control.effects_of(loop)]
+        for index, parts in sums.items():
+            totals = {**tallies, self.carries[index]: self.init[index]}
+            for value in parts.nodes:
+                with at(value.location):
+                    totals[value] = totals.get(value) or self.summed(value, totals)
+            finals[index] = totals[body.outputs[index]]
+        results = [*(finals[index] for index in range(self.count)), *map(self.stack, ys)]
+        return results, [*moved_effects, *control.effects_of(loop)]
 
-    def remainder(self, kept: Sequence[int], stored: Sequence[Node], effects: Sequence[Node]) -> Node:
-        """The scan with the carries `kept` and the ys `stored`, reading what was computed before it."""
+    def remainder(
+        self, kept: Sequence[int], tallied: Sequence[Node], stored: Sequence[Node], effects: Sequence[Node]
+    ) -> Node:
+        """The scan that carries `kept` and the sums of `tallied`, and stacks `stored`."""
         body = self.body
         early = [value for value in self.stacks if value.op in _HEAVY]
         from_consts = control.between(body.inputs[self.count + len(self.xs) :], self.fixed)
@@ -186,31 +210,22 @@ class _Loop:
 
             current = {**dict(enumerate(self.init)), **dict(zip(kept, carries))}
             done = body.apply([*current.values(), *slices[: len(self.xs)], *self.consts], use)
-            outputs = [*(body.outputs[index] for index in kept), *stored]
-            return [done[value] for value in outputs], [done[effect] for effect in effects]
+            outputs = [done[body.outputs[index]] for index in kept]
+            outputs += [op("add", total, done[value]) for total, value in zip(carries[len(kept) :], tallied)]
+            return [*outputs, *(done[value] for value in stored)], [done[effect] for effect in effects]
 
+        init = [*(self.init[index] for index in kept), *map(zeros_like, tallied)]
         xs = [*self.xs, *(self.stacks[value] for value in early)]
-        return control.scan(step, [self.init[index] for index in kept], xs, self.length, self.node["reverse"])
-
-    def total(self, index: int, inner: Sequence[Node], linear: Collection[Node]) -> Node:
-        """The last value of a running sum."""
-        totals = {self.carries[index]: self.init[index]}
-        for value in inner:
-            if value not in totals:
-                with at(value.location):
-                    totals[value] = self.summed(value, totals) if value in linear else self.plain_sum(value)
-        return totals[self.body.outputs[index]]
-
-    def plain_sum(self, value: Node) -> Node:
-        if constant_of(value) == 0:
-            return prims.const(0, value.shape, value.dtype)
-        return prims.reduce("sum", self.stack(value), [0])
+        return control.scan(step, init, xs, self.length, self.node["reverse"])
 
     def summed(self, value: Node, totals: dict[Node, Node]) -> Node:
+        """The sum of `value` over the steps, given those of its terms."""
+        if value not in self.linear:
+            return (
+                zeros_like(value) if constant_of(value) == 0 else prims.reduce("sum", self.stack(value), [0])
+            )
         terms, operands = _terms(value)
         stacks = [self.stack(operand) for operand in operands]
-        if value.op == "reduce":
-            return prims.reduce("sum", stacks[0], [0, *(axis + 1 for axis in value["axes"])])
         if value.op == "scatter":
             return prims.scatter(totals[terms[0]], stacks[0], value["axes"], stacks[1:], "add", unique=False)
         if value.op == "contract":
@@ -221,15 +236,16 @@ class _Loop:
 
 
 def _is_sum(value: Node) -> bool:
-    """Whether `value` sums over something, so that it can sum over the steps as well."""
+    """Whether `value` sums over something, which then need not happen at every step."""
     kind = value.params.get("kind") or value.params.get("mode")
     return value.op == "contract" or (value.op, kind) in (("reduce", "sum"), ("scatter", "add"))
 
 
-def _terms(value: Node) -> tuple[Sequence[Node], Sequence[Node]]:
+def _terms(value: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """The arguments that `value` is a linear function of, and the operands of the sum that it takes."""
     if _is_sum(value):
-        return (value.args[:1], value.args[1:]) if value.op == "scatter" else ((), value.args)
+        count = int(value.op != "contract")
+        return value.args[:count], value.args[count:]
     exact = value.op == "convert" and value.args[0].dtype.is_float and not value.dtype.is_half
     view = value.op in prims.VIEWS and value.params.get("value", 0) == 0
     return (value.args if exact or view or value.op in ("add", "sub", "neg") else ()), ()

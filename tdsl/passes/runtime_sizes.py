@@ -197,7 +197,7 @@ class _Padder:
         offset = prims.const(0, shape, dtypes.int64)
         for axis, size in enumerate(old.shape):
             offset = op("add", op("mul", offset, self.value(size)), positions(shape, axis))
-        indices = []
+        indices: list[Node] = []
         for size in reversed(source):
             indices.insert(0, op("mod", offset, self.value(size)))
             offset = op("floordiv", offset, self.value(size))

@@ -82,8 +82,8 @@ def test_every_primitive_has_a_rule():
 def test_every_rule_that_can_give_a_gradient_has_a_case():
     """Loops, branches and attention have tests of their own."""
     met = {node.op for function, *args in CASES.values() for node in tdsl.jit(function).trace(*args).nodes}
-    plain = {op for op, rule in RULES.items() if rule.__module__ == RULES["add"].__module__}
-    assert {op for op in plain if RULES[op] is not RULES["const"]} - {"mark", "saved"} <= met
+    elsewhere = {"mark", "saved", "attend", "attend_statistic", *control.SEVERAL_RESULTS}
+    assert {op for op, rule in RULES.items() if rule is not RULES["const"]} - elsewhere <= met
 
 
 @pytest.mark.parametrize("name", CASES)

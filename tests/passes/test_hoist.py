@@ -39,7 +39,7 @@ def test_only_the_recurrence_stays_in_a_loop_and_in_its_gradient():
     function = tdsl.value_and_grad(language_model)
     forward, backward = loops(function, *MODEL)
     for loop in forward, backward:
-        assert (loop["carries"], count(loop, "contract"), loop["body"].effects) == (1, 1, ())
+        assert (count(loop, "contract"), loop["body"].effects) == (1, ())
         assert not any(count(loop, op) for op in ("gather", "scatter", "reduce"))
     assert_trees_close(lowered(function, *MODEL), tdsl.jit(function).reference(*MODEL))
 
@@ -77,6 +77,14 @@ def test_a_loop_that_saves_memory_goes_on_saving_it(step):
 
     graph = hoist_loops(lower_control(tdsl.jit(function).trace(randn(2, 500), randn(100, 2))))
     assert max(node.size for node in graph.nodes) <= 1000
+
+
+def test_a_sum_over_something_large_stays_in_the_step():
+    def function(points, xs):
+        return tdsl.scan(lambda total, x: (total + tdsl.exp(x[:, None] - points).sum(), None), 0.0, xs)[0]
+
+    (loop,) = loops(function, randn(500), randn(100, 2))
+    assert [carry.shape for carry in loop.args[: loop["carries"]]] == [()]
 
 
 OPERATIONS = [

@@ -21,6 +21,14 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.run --json benchmarks/figures.json --plot benchmarks/figures.png
 	$(BIN)/python -m benchmarks.costs
 
+# Runs with different seeds have different programs, so their counts add up.
+SEED ?= 0
+CPU_PROGRAMS ?= 10000
+TRITON_PROGRAMS ?= 2000
+fuzz: $(VENV)/with-base
+	$(BIN)/tdsl check --backend cpu --examples $(CPU_PROGRAMS) --seed $(SEED)
+	$(BIN)/tdsl check --backend interpret --examples $(TRITON_PROGRAMS) --seed $(SEED)
+
 # Uses the Python on the path as it is: it installs and downloads nothing.
 gpu:
 	$(PYTHON) -m benchmarks.gpu

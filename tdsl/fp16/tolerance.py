@@ -62,7 +62,7 @@ def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: 
     sampler = _Sampler(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
         stacks = sampler.run(graph, [_held(x, node.dtype)[None] for node, x in zip(graph.inputs, inputs)])
-        tolerance = [_tolerance(runs, node.dtype) for runs, node in zip(stacks, graph.outputs)]
+        tolerance = [np.asarray(_tolerance(runs, node.dtype)) for runs, node in zip(stacks, graph.outputs)]
     return Bounds([np.array(runs[0]) for runs in stacks], tolerance, sampler.overflows)
 
 

@@ -46,7 +46,7 @@ __all__ = ["Case", "Data", "fuzz", "run_case"]
 #: What the interpreter's kernels must also compile for, since it accepts code that the compiler rejects.
 GPU_TARGET = "cuda:90"
 #: A process keeps every kernel that it has loaded, so each runs only this many programs.
-_BATCH = 250
+_BATCH = 1000
 #: Small tiles make small tensors have tails, loops and splits.
 _LARGEST_TILE, _LARGEST_SPLIT = 64, 4
 #: The interpreter takes about a millisecond for each tile.

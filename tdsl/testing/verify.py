@@ -14,11 +14,12 @@ from tdsl.fp16.tolerance import Bounds, bounds
 from tdsl.function import arrays
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
-from tdsl.ir import dtypes
+from tdsl.ir import control, dtypes
 from tdsl.ir.errors import NumericsError
 from tdsl.ir.graph import Node
 from tdsl.lang import pytree
 from tdsl.lang.tensor import Tensor
+from tdsl.passes.attention import recognise_attention
 from tdsl.passes.control import lower_control
 
 
@@ -86,6 +87,11 @@ class Expectation:
         self.truth = [x for x in pytree.tree_leaves(self.invocation.reference()) if isinstance(x, np.ndarray)]
         lowered = lower_control(self.graph)
         self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
+        if any(np.isnan(x).any() for x in self.truth) and control.contains(
+            recognise_attention(self.graph), "attend"
+        ):
+            for exact, tolerance in zip(self.truth, self.bounds.tolerance):
+                tolerance[np.isnan(exact)] = math.inf  # attention need not pass on a NaN that is masked
         paths = pytree.paths(traced.structure, "the result")
         self.names = [path for path, result in zip(paths, traced.results) if result is Tensor]
 

@@ -86,10 +86,16 @@ class Geometry:
         accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
         singles = [_run(n, axis, roles[n], accesses) for n, axis in enumerate(axes) if axis.extent != 1]
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
+        if (
+            kernel.family == "contract"
+        ):  # full tiles are worth dividing positions for, as a padding's mask must
+            expressions = [offset.param[0] for offset, _, _ in accesses]
         #: Outermost first.
         self.runs = sorted(
             _merge(singles, axes, expressions, kernel, apart), key=lambda run: (-run.stride, run.contiguous)
         )
+        #: Whether some access spans the domain; if none does, the arithmetic outweighs the traffic.
+        self.dense = any(len(offset.axes) == len(singles) for offset, _, _ in accesses)
         offsets = [offset.param[0] for offset, _, _ in accesses]
         slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)
         strides = [stride for stride in slopes if stride is not None]

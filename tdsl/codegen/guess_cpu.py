@@ -22,23 +22,30 @@ def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     if isinstance(geometry, LoopGeometry):
         rows = evaluate(geometry.extents[-1], sizes) if geometry.extents else 1
         each = math.prod(evaluate(extent, sizes) for extent in geometry.extents) // space.target.units
-        return {"dot": 1, "rows": min(max(each, 2), rows, 32 if geometry.products else 512), "inner": 16384}
+        return {
+            "dot": 1,
+            "rows": min(max(each, 2), rows, 32 if geometry.products else 512),
+            "inner": 16384,
+            "prefetch": 1,
+        }
     if space.kernel.family == "attend":
         if geometry.count(sizes, "m") < 8:
             return {"dot": 0, "m": 1, "n": 128, "k": 256, "d": 256}
-        return {"dot": 1, "m": 64, "n": 256, "k": 64, "d": 256, "turn": 1}
+        return {"dot": 1, "m": 64, "n": 256, "k": 64, "d": 256, "turn": 1, "prefetch": 1}
     if space.kernel.family == "contract":
         return _contraction(space, geometry, sizes)
     if space.kernel.family == "map":
         crossed = sum(run.stride == 1 for run in geometry.runs) > 1
-        return {"outer": 4096, "lane": 64} if crossed else {"outer": 16384, "lane": 4096}
+        return {"outer": 16384, "lane": 16, "prefetch": 1} if crossed else {"outer": 16384, "lane": 4096}
     return _reduction(geometry, sizes, space.target.units)
 
 
 def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Mapping[str, int]:
     kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
     columns = geometry.runs[-1].role == "outer"
-    if columns:
+    if not geometry.dense:
+        config = {"outer": 256, "inner": 256}
+    elif columns:
         config = {"outer": 1024, "inner": 16}
     elif reduced <= 1024:
         static = all(isinstance(run.extent, int) for run in geometry.of("inner"))
@@ -49,19 +56,19 @@ def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Ma
     if few and (columns or reduced > 65536):
         config |= {"split": power_of_two(4 * threads), "inner": min(config["inner"], 4096)}
     if geometry.kernel.across:
-        config |= {"outer": 8, "split": power_of_two(4 * threads)}
-    return config | {"lane": config["outer"], "prefetch": int(not columns)}
+        config |= {"outer": 4, "split": power_of_two(4 * threads)}
+    return config | {"lane": config["outer"], "prefetch": int(geometry.dense)}
 
 
 def _contraction(space: Space, geometry: Geometry, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
     if min(m, n) > 2 and 1 in space.choices["dot"]:
-        rows, columns = 256, 256
-        while batch * -(-m // rows) * -(-n // columns) < 4 * space.target.units and min(m, n) > 64 < columns:
-            rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
-        return {"dot": 1, "m": rows, "n": columns, "k": 256}
+        rows, columns = 512, 128
+        while batch * -(-m // rows) * -(-n // columns) < 4 * space.target.units and rows > 64:
+            rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
+        return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1}
     long, short = ("n", "m") if n >= m else ("m", "n")
     along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
     if along_k == ["inner"]:
         return {"dot": 0, short: 2, long: 32, "k": 4096}
-    return {"dot": 0, short: 2, long: 512, "k": 8}
+    return {"dot": 0, short: 2, long: 1024 if max(m, n) > 1024 else 512, "k": 16}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.ir import dtypes, sizes
@@ -194,15 +195,18 @@ class Lowering:
         choices = [
             range(sizes.evaluate(n, {})) if a in node["axes"] else [next(kept)] for a, n in enumerate(x.shape)
         ]
-        total, *terms = (self.value(x, place, valid) for place in itertools.product(*choices))
-        for term in terms:
+        terms = [self.value(x, place, valid) for place in itertools.product(*choices)]
+        chains = 1 + len(terms) // 8  # so that few additions wait for one another
+        totals = terms[:chains]
+        for number, term in enumerate(terms[chains:]):
+            total = totals[number % chains]
             fuses = node["kind"] == "sum" and term.op == "mul" and term.dtype.is_float
-            total = (
+            totals[number % chains] = (
                 self.builder.op("fma", *term.args, total)
                 if fuses
                 else self.combine(node["kind"], total, term)
             )
-        return total
+        return reduce(partial(self.combine, node["kind"]), totals)
 
     def combine(self, kind: str, total: Value, term: Value) -> Value:
         return self.builder.op(prims.COMBINERS[kind], total, term)

@@ -237,6 +237,9 @@ def floordiv(a: Size, b: Size) -> Size:
         return quotient
     if rest == -1 or within(rest + b, b):
         return quotient - 1
+    lo, hi = interval(rest)
+    if isinstance(b, int) and math.isfinite(hi - lo) and lo // b == hi // b:
+        return quotient + int(lo // b)
     if isinstance(rest, Sym) and rest.kind == "floordiv":
         return quotient + floordiv(rest.operands[0], rest.operands[1] * b)
     if digits := _digits(rest, b):

@@ -38,7 +38,8 @@ def test_simplification_and_proofs_hold_for_all_small_values(tree):
         sizes.nonnegative(size),
         sizes.interval(size),
     )
-    for n, m, i in ((n, m, i) for n in (0, 1, 2, 5) for m in (1, 2, 3) for i in range(4 * m)):
+    points = [(n, m, i) for n in (0, 1, 2, 5) for m in (1, 2, 3) for i in range(4 * m)]
+    for n, m, i in points:
         expected = value(tree, {"N": n, "M": m, "i": i}, {})
         assert compiled(n, m, i) == (expected,)
         assert lo <= expected <= hi

@@ -64,9 +64,11 @@ def best_lane(
     kept: Sequence[Axis],
     reduced: Sequence[Axis] = (),
     stores: Sequence[Store] = (),
+    into: Array | None = None,
 ) -> Axis | None:
     def access(offset: Value, lane: Axis) -> int:
-        return {0: 1, 1: 1, 2: 3}.get(_step(context, offset, lane), _GATHER)  # type: ignore[call-overload,no-any-return]
+        step = _step(context, offset, lane)
+        return 1 if step in (0, 1) else 3 if step == 2 else _GATHER
 
     def each(value: Value, lane: Axis) -> int:
         if value in arrays:
@@ -77,15 +79,17 @@ def best_lane(
         return work(value)
 
     def cost(lane: Axis) -> float:
-        order = loop_order(kept, reduced, lane)
-        trips = [math.ceil(axis.tile / context.width) if axis is lane else axis.tile for axis in order]
+        axes = [*kept, *reduced]
 
         def times(axes: Sequence[Axis]) -> int:
-            return math.prod(trips[: max((order.index(axis) + 1 for axis in axes), default=0)])
+            return math.prod(
+                math.ceil(axis.tile / context.width) if axis is lane else axis.tile for axis in axes
+            )
 
         total = sum(each(value, lane) * times(value.axes) for value in values)
-        total += sum(access(store.offset, lane) * times(order) for store in stores)
-        return total + times(order) + (_FOLD * times(kept) if lane in reduced else 0)
+        total += sum(access(store.offset, lane) * times(axes) for store in stores)
+        total += _TRANSPOSE * times(axes) * (into is not None and lane is not into.axes[-1])
+        return total + times(axes) + (_FOLD * times(kept) if lane in reduced else 0)
 
     return min(reversed([*kept, *reduced]), key=cost, default=None)
 
@@ -96,7 +100,8 @@ def repeated(values: Sequence[Value], known: Container[Value], order: Sequence[A
     found: dict[Value, None] = {}
     for value in values:
         args = () if value in known else value.args
-        costs[value] = 0 if value in known else work(value) + sum(costs[arg] for arg in args)
+        own = 3 if value.op == "load" and value.dtype.is_half else work(value)
+        costs[value] = 0 if value in known else own + sum(costs[arg] for arg in args)
         for arg in args:
             around = order[: max((order.index(axis) for axis in arg.axes), default=0)]
             times = math.prod(axis.tile for axis in around if axis not in arg.axes)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
@@ -69,6 +70,26 @@ class Context:
         """The positions in the current tile."""
         return f"{axis.name}_count" if axis.has_tail else str(axis.tile)
 
+    def _by_lane(self, expression: Size, lane: Axis) -> tuple[Size, Sym] | None:
+        """`expression` in terms of a vector's number, and of a position within it, which is given too.
+
+        A vector starts at a multiple of its width, so it cannot straddle the place where `i // 64` moves on.
+        """
+        if lane.tile % self.width and lane.tiles != 1:
+            return None
+        vector = sizes.symbol(f"({lane.name} / W)", 0, None, "index")
+        within = sizes.symbol("lane", 0, self.width - 1, "index")
+        return sizes.substitute(expression, {lane.index: vector * self.width + within}), within
+
+    def uniform(self, test: Value, lane: Axis | None) -> Size | None:
+        """An expression that is >= 0 just where `test` holds, if all the lanes of a vector agree on that."""
+        if lane is None or lane not in test.axes:
+            return cast(Size, test.param[0])
+        split = None if test.args else self._by_lane(test.param[0], lane)
+        if split is None or split[1] in sizes.symbols(split[0] // self.width):
+            return None
+        return split[0] // self.width
+
     def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size] | None:
         """An index as its value in the first lane and its step from lane to lane, if it has one."""
         expression = offset.param[0]
@@ -78,14 +99,9 @@ class Context:
             return None
         if (step := slope(expression, lane.index)) is not None:
             return expression, step
-        if lane.tile % self.width and lane.tiles != 1:
-            return None
-        # A vector starts at a multiple of its width, so it may not straddle the axis that i // 64 ends.
-        vector = sizes.symbol(f"({lane.name} / W)", 0, None, "index")
-        within = sizes.symbol("lane", 0, self.width - 1, "index")
-        expression = sizes.substitute(expression, {lane.index: vector * self.width + within})
-        step = slope(expression, within)
-        return None if step is None else (expression - step * within, step)
+        split = self._by_lane(expression, lane)
+        step = None if split is None else slope(*split)
+        return None if split is None or step is None else (split[0] - step * split[1], step)
 
 
 @dataclass
@@ -98,7 +114,10 @@ class _Level:
 
 
 class Nest:
-    """`arrays` holds the values that are in scratch; `keep` may give an array to copy a new value to."""
+    """`arrays` holds the values that are in scratch; `keep` may give an array to copy a new value to.
+
+    `early` says how far ahead of an access to prefetch, if at all.
+    """
 
     def __init__(
         self,
@@ -106,12 +125,14 @@ class Nest:
         lane: Axis | None,
         arrays: Mapping[Value, Array],
         keep: Callable[[Value], Array | None] = lambda value: None,
+        early: Callable[[Value], Size | None] = lambda offset: None,
     ) -> None:
         self.context = context
         self.lane = lane
         self.arrays = arrays
         self.keep = keep
         self.levels = [_Level(None)]
+        self.early = early
 
     @property
     def lines(self) -> list[str]:
@@ -153,6 +174,20 @@ class Nest:
     def _mask(self, axes: Sequence[Axis], valid: Value | None) -> str | None:
         return " & ".join(filter(None, [self.live(axes), valid and self.vector(valid)])) or None
 
+    def _condition(self, value: Value) -> str | None:
+        """A bool as a C condition, if it is made of tests on which all lanes agree."""
+        if value.op == "test" and value not in self.arrays:
+            expression = self.context.uniform(value, self.lane)
+            return None if expression is None else f"{self._spell(expression, value)} >= 0"
+        if (
+            value.op != "and"
+            or value in self.arrays
+            or any(arg.op not in ("test", "and") for arg in value.args)
+        ):
+            return None
+        parts = [self._condition(arg) for arg in value.args]
+        return None if None in parts else " && ".join(filter(None, parts))
+
     def vector(self, value: Value) -> str:
         """The name of a vector that holds `value`."""
         if value.op == "const":
@@ -180,7 +215,9 @@ class Nest:
         while pending:
             arg = pending.pop()
             named = any(arg in level.names for level in self.levels)
-            if not (named or arg in found or arg in self.arrays or arg.op in ("index", "load", "const")):
+            if not (
+                named or arg in found or arg in self.arrays or arg.op in ("index", "test", "load", "const")
+            ):
                 found.add(arg)
                 pending += arg.args
         return sorted(found, key=lambda arg: arg.serial)
@@ -200,6 +237,8 @@ class Nest:
         x = value.args[0]
         if value.op == "convert" and x.op == "index" and value.dtype.itemsize >= 4:
             return self._integer(x, value.dtype)
+        if value.op == "where" and (condition := self._condition(x)):
+            return f"{condition} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
         args = [self.vector(arg) for arg in value.args]
         if value.op in ("convert", "bitcast"):
             return (syntax.conversion if value.op == "convert" else syntax.bitcast)(
@@ -241,8 +280,13 @@ class Nest:
         return f"nonnegative({text})" if value.op == "test" else f"CONVERT({text}, v{syntax.suffix(dtype)})"
 
     def _load(self, value: Value) -> str:
-        offset, valid = (*value.args, None)[:2]
-        assert offset is not None
+        valid = value.args[1] if len(value.args) > 1 else None
+        if valid and (condition := self._condition(valid)):
+            return f"{condition} ? {self._masked_load(value, None)} : {syntax.constant(0, value.dtype)}"
+        return self._masked_load(value, valid)
+
+    def _masked_load(self, value: Value, valid: Value | None) -> str:
+        offset = value.args[0]
         pointer, dtype, mask = self.context.names[value.param], value.dtype, self._mask(value.axes, valid)
         first, step = self.context.along(offset, self.lane) or (0, None)
         address = f"{pointer} + {self._spell(first, offset)}"
@@ -250,11 +294,15 @@ class Nest:
             text = f"load_one_{dtype}({address})"
             return f"{mask}[0] ? {text} : {syntax.constant(0, dtype)}" if mask else text
         if step == 1:
+            self._fetch_early(value.param, offset, writing=False)
             return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
         if step == 0 and not mask:
             return f"load_one_{dtype}({address})"
-        if step == 2 and not mask and dtype.itemsize < 8:
-            return f"load_pairs(load_{dtype}, {address})"
+        if step == 2 and valid is None and dtype.itemsize < 8 and self.lane is not None:
+            rest = f"{self.context.count(self.lane)} - {self.lane.name}_i"
+            return (
+                f"load_some_pairs({dtype}, {address}, {rest})" if mask else f"load_pairs({dtype}, {address})"
+            )
         return f"gather_{dtype}({pointer}, {self._offsets(offset)}, {mask or 'splat_i(-1)'})"
 
     def _read(self, array: Array) -> str:
@@ -291,9 +339,14 @@ class Nest:
         if step != 1:
             call = "scatter_add" if store.mode == "add" else f"scatter_{dtype}"
             return f"{call}({pointer}, {self._offsets(store.offset)}, {vector}, {mask or 'splat_i(-1)'});"
+        self._fetch_early(store.buffer, store.offset, writing=True)
         form, more = ("if_", f", {mask}") if mask else ("", "")
         vector = f"load_{form}{dtype}({address}{more}) + {vector}" if store.mode == "add" else vector
         return f"store_{form}{dtype}({address}, {vector}{more});"
+
+    def _fetch_early(self, buffer: Buffer, offset: Value, writing: bool) -> None:
+        if not self.live(offset.axes) and (ahead := self.early(offset)) is not None:
+            self.prefetch(buffer, offset, ahead, writing)
 
     def prefetch(self, buffer: Buffer, offset: Value, ahead: Size, writing: bool) -> None:
         address = f"{self.context.names[buffer]} + {self._spell(offset.param[0] + ahead, offset)}"

@@ -15,7 +15,8 @@ from tdsl.codegen.geometry import slope
 from tdsl.ir import primitives as prims
 from tdsl.ir import sizes
 from tdsl.ir.dtypes import DType
-from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value
+from tdsl.ir.sizes import Size
+from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
 
@@ -29,6 +30,7 @@ class _Block:
     arrays: dict[Value, Array] = field(default_factory=dict)
     packed: dict[tuple[Value, Axis, Axis], Array] = field(default_factory=dict)
     results: dict[Loop, list[Array]] = field(default_factory=dict)
+    fetched: set[Value] = field(default_factory=set)
 
 
 def _round_up(count: int, unit: int) -> int:
@@ -50,7 +52,8 @@ class Printer:
         self.dots = [value for value in launch.values if value.op == "dot"]
         reductions = [value for value in launch.values if value.op == "reduce"]
         busiest = max(reductions, key=lambda v: sum(map(lanes.work, lanes.cone(v.args))), default=None)
-        self.prefetching = busiest if launch.options.get("prefetch") and launch.grid else None
+        looped = any(isinstance(item, Loop) for item in walk(launch.body))
+        self.prefetching = busiest if launch.options.get("prefetch") and launch.grid and not looped else None
 
     @property
     def lines(self) -> list[str]:
@@ -130,10 +133,23 @@ class Printer:
                 kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
             return kept.get(value)
 
-        nest = Nest(self.context, lane, dict(self.arrays), keep)
+        nest = Nest(self.context, lane, dict(self.arrays), keep, self._early)
         yield nest
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
         self.blocks[-1].arrays.update(kept)
+
+    def _early(self, offset: Value) -> Size | None:
+        """How far past `offset` to fetch: to the next tile of the loop, or of the grid. Once is enough.
+
+        The processor foresees neither the jumps from row to row, nor those from page to page.
+        """
+        block = self.blocks[-1]
+        axis = block.axis or (self.launch.grid[-1] if self.launch.grid and not self.prefetching else None)
+        step = slope(offset.param[0], axis.index) if axis and self.launch.options.get("prefetch") else None
+        if axis is None or step is None or step == 0 or offset in block.fetched:
+            return None
+        block.fetched.add(offset)
+        return step * max(axis.tile, 4 if block.axis else 1)
 
     def _fill(self, pairs: Sequence[tuple[Array, Value]], keeping: bool = True) -> None:
         """Computes values into arrays that have the same axes."""
@@ -141,7 +157,7 @@ class Printer:
         roots = [value for _, value in pairs]
         values = self._prepare(roots)
         lane = axes[-1] if axes else None
-        across = lanes.best_lane(self.context, values, self.arrays, axes)
+        across = lanes.best_lane(self.context, values, self.arrays, axes, into=array)
         if (
             len(pairs) == 1
             and across
@@ -150,6 +166,9 @@ class Printer:
             and across.tile >= 8
         ):
             return self._transpose(value, array, across)
+        # Dividing a vector of positions is dear, and need not be repeated for each row.
+        divides = any(v.op == "test" and not v.args and self.context.along(v, lane) is None for v in values)
+        axes = (*axes[-1:], *axes[:-1]) if divides else axes
         with self._nest(roots, axes, lane, keeping) as nest:
 
             def body() -> None:
@@ -161,7 +180,7 @@ class Printer:
     def _transpose(self, value: Value, array: Array, across: Axis) -> None:
         """Computes `value` with `across` in the lanes, in square blocks, and turns each to fit the array."""
         last = array.axes[-1]
-        nest = Nest(self.context, across, dict(self.arrays))
+        nest = Nest(self.context, across, dict(self.arrays), early=self._early)
         count, corner = self.context.count(last), f"{last.name}_block"
 
         def block() -> None:
@@ -294,12 +313,34 @@ class Printer:
             array = self._packed(a, *((k, m) if lane is m else (m, k)))
         return f"{array.name}, {array.stride(m)}, {array.stride(k)}"
 
+    def _coming(self, b: Value, k: Axis, n: Axis) -> str:
+        """The tile of `b` that will be packed next, by this program or the one after it."""
+        loads = [
+            v for v in lanes.cone([b]) if v.op == "load" and set(v.axes) == {k, n} and not v.args[0].args
+        ]
+        offset = loads[0].args[0].param[0] if loads and self.launch.options.get("prefetch") else 0
+        steps = {axis: slope(offset, axis.index) for axis in (k, n)}
+        along, down = (n, k) if steps[n] == 1 else (k, n)
+        stride = steps[down]
+        if n is not [None, *self.launch.grid][-1] or steps[along] != 1 or stride is None:
+            return "(struct coming){0}"
+        self.blocks[-1].fetched.add(loads[0].args[0])
+        further, onward = (
+            self.context.scalar(sizes.substitute(offset, {k.index: k_start, n.index: n_start}))
+            for k_start, n_start in ((k.start + k.tile, n.start), (0, n.start + n.tile))
+        )
+        more, size = self.context.scalar(k.extent - k.start - k.tile), loads[0].dtype.itemsize
+        corner = f"{self.context.names[loads[0].param]} + ({more} > 0 ? {further} : {onward})"
+        shape = f"{self.context.scalar(stride * size)}, {along.tile * size}, {down.tile}"
+        return f"(struct coming){{(const char *)({corner}), {shape}}}"
+
     def _dot(self, value: Value, out: Array | None = None) -> Array:
         (a, b, acc), (m, k, n) = value.args, value.param
         rows, vectors, columns = self._micro_tile(m, n, value.dtype)
         name = f"dot_{rows}x{vectors}_{value.dtype}"
         types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
         self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors})"
+        coming = self._coming(b, k, n)
         left, right = self._left_operand(a, m, k), self._packed(b, k, n, columns)
         self._prepare([acc])
         out = out or self._allocate((m, n), value.dtype)
@@ -312,7 +353,9 @@ class Printer:
         if value.location and not self.context.anonymous:
             self.lines.append(syntax.comment(value.location))
         panels = f"{right.name}, {columns * right.lengths[0]}"
-        self.lines.append(f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts});")
+        self.lines.append(
+            f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts}, {coming});"
+        )
         return out
 
     def _result(self, value: Value) -> Array:

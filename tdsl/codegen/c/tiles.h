@@ -53,12 +53,21 @@ INLINE void store_transposed(void *target, i64 stride, const vf *block, i64 coun
   UNROLLED EACH(r) if (r < count) store_float32((float *)target + r * stride, rows[r]);
 }
 
+/* Memory to fetch a line at a time while the multipliers are busy: `rows` of `width` bytes, `stride` apart. */
+struct coming { const char *row; i64 stride, width, rows, done; };
+
+INLINE void fetch_line(struct coming *c) {
+  if (c->rows <= 0) return;
+  __builtin_prefetch(c->row + c->done, 0, 2);
+  if ((c->done += 64) >= c->width) c->done = 0, c->row += c->stride, c->rows--;
+}
+
 /* out = start + a b, or just a b where start is null; out and start have rows `stride` apart.
  * b is packed in panels, `panel` apart, that are VECTORS registers wide. ROWS by VECTORS sums stay
  * in registers over the whole of k. Rows past m repeat the last, so out needs room for them. */
 #define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS) \
   static __attribute__((noinline)) void name(element *out, const element *start, i64 stride, const element *a, \
-                                             i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n) { \
+      i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct coming coming) { \
     enum { lanes = sizeof(vector) / sizeof(element) }; \
     for (i64 i = 0; i < m; i += ROWS) { \
       const element *rows[ROWS]; \
@@ -67,6 +76,7 @@ INLINE void store_transposed(void *target, i64 stride, const vf *block, i64 coun
         const vector *column = (const vector *)(b + j / (VECTORS * lanes) * panel); \
         vector sums[ROWS][VECTORS] = {0}; \
         for (i64 p = 0, at = 0; p < k; p++, at += a_step, column += VECTORS) { \
+          if (p % 4 == 0) fetch_line(&coming); \
           UNROLLED for (int r = 0; r < ROWS; r++) { \
             vector x = rows[r][at] - (vector){0}; \
             UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \

@@ -203,7 +203,9 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES)
 
 /* p[0], p[2], p[4]…, from two loads that reach no further than the last of them. */
 #define EVERY_OTHER(l) (2 * (l) + ((l) >= W / 2))
-#define load_pairs(load, p) SHUFFLE(load(p), load((p) + W - 1), EVERY_OTHER)
+#define load_pairs(name, p) SHUFFLE(load_##name(p), load_##name((p) + W - 1), EVERY_OTHER)
+#define load_some_pairs(name, p, count) \
+  SHUFFLE(load_if_##name(p, IOTA < (i32)(2 * (count) - 1)), load_if_##name((p) + W - 1, IOTA < (i32)(2 * (count) - W)), EVERY_OTHER)
 
 /* Index arithmetic, on scalars and on vectors alike. A divisor is positive. */
 #define SIGN(x) ((x) >> (8 * sizeof(x) == 64 ? 63 : 8 * sizeof(index_t) - 1))

@@ -56,12 +56,13 @@ class Space:
         """
         gpu = self.target.is_gpu
         largest = 16384 if gpu else 65536
-        choices = {"warps": (1, 2, 4, 8, 16)} if gpu else {}
+        choices = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
         if isinstance(self.geometry, LoopGeometry):
             dtypes = {node.dtype for stage in self.geometry.products if (node := contraction(stage.kernel))}
             choices |= {"dot": (0, 1) if dtypes and all(map(self._has_dots, dtypes)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(256, largest)}
-            return choices | ({"side": _powers(16, 128), "stages": (1,)} if gpu else {})
+            stages = (1,) if self.geometry.products else (1, 2, 4, 8)
+            return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := contraction(self.kernel)) is not None:
             choices |= {"dot": (0, 1) if self._has_dots(node.dtype) else (0,), "split": _powers(1, 64)}
             if self.kernel.family == "attend":
@@ -73,7 +74,6 @@ class Space:
             choices["inner"] = _powers(1, largest)
         if self.kernel.family == "reduce":
             choices["split"] = _powers(1, 512)
-            choices |= {} if gpu else {"prefetch": (0, 1)}
         return choices
 
     def _has_dots(self, dtype: DType) -> bool:

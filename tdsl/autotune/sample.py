@@ -19,6 +19,7 @@ from tdsl.ir.sizes import Sym
 Index = tuple[np.ndarray, ...]
 
 _MOST_ELEMENTS = 1 << 24
+_MOST_STEPS = 256
 _FIRST = np.array(0)
 
 
@@ -63,6 +64,8 @@ class Sampler:
         op, args = node.op, node.args
         if math.prod(np.broadcast_shapes(*(i.shape for i in index))) > _MOST_ELEMENTS:
             raise TooLarge
+        if node in self.whole:  # such as an input, whose own operation belongs to another kernel
+            return self.whole[node][index]
         if op in ELEMENTWISE or op in ("convert", "astype", "bitcast"):
             operands = []
             for arg in args:
@@ -96,19 +99,29 @@ class Sampler:
             a = yield args[0], (*index[:rows], *inner)
             b = yield args[1], (*index[:batch], *inner, *index[rows:])
             return _reduced("sum", node, a * b, extents, index)
+        if op in ("attend", "attend_statistic"):
+            batch, rows, keys = node.params.get("batch"), args[0].ndim - 1, [self.shape(args[0])[-1]]
+            row = (*index[:rows], *_sweep(keys, index))
+            scores = yield args[0], row
+            peak = np.nan_to_num(_reduced("max", node, scores, keys, index), nan=0, posinf=0, neginf=0)
+            weights = np.exp(scores - peak)
+            total = _reduced("sum", node, weights, keys, index)
+            if op == "attend_statistic":
+                return np.log(total) + peak
+            values = yield args[1], (*index[:batch], row[-1], *index[rows:])
+            scale = (yield args[2], row) if len(args) > 2 else 1
+            return _reduced("sum", node, weights * scale * values, keys, index) / total
         return self._whole(node)[index]
 
     def _whole(self, node: Node) -> np.ndarray:
-        if node not in self.whole:
-            graph = Graph(self.graph.inputs, (node,))
-            inner = graph.nodes[len(graph.inputs) :]
-            if any(math.prod(self.shape(other)) > _MOST_ELEMENTS for other in inner) or any(
-                isinstance(value, Graph) for other in inner for value in other.params.values()
-            ):
-                raise TooLarge
-            read = {arg for other in inner for arg in other.args}
-            inputs = [self.whole[x] if x in read else 0 for x in graph.inputs]
-            (self.whole[node],) = Evaluator(self.values, checks=False)(graph, inputs)
+        graph = Graph(self.graph.inputs, (node,))
+        inner = graph.nodes[len(graph.inputs) :]
+        steps = sum(sizes.evaluate(other["length"], self.values) for other in inner if other.op == "scan")
+        if steps > _MOST_STEPS or any(math.prod(self.shape(other)) > _MOST_ELEMENTS for other in inner):
+            raise TooLarge
+        read = {arg for other in inner for arg in other.args}
+        inputs = [self.whole[x] if x in read else 0 for x in graph.inputs]
+        (self.whole[node],) = Evaluator(self.values, checks=False)(graph, inputs)
         return self.whole[node]
 
 

@@ -75,7 +75,7 @@ def neighbours(space: Space, config: Config) -> Iterator[tuple[float, Config]]:
         yield from ((1.04, other) for other in others if space.admits(other))
 
 
-def _identity(one: Draft) -> object:
+def identity(one: Draft) -> object:
     """Equal for configs that small extents make the same."""
     launches = [([a.tile for a in x.axes], sorted(x.options.items())) for x in one.schedule.launches]
     return repr((launches, one.config.get("dot"), one.config.get("vendor")))
@@ -107,7 +107,7 @@ class Search:
         """`starts` are tried first. The untuned config is timed even if the deadline has passed."""
         one = draft(self.space, untuned.config, self.sizes)
         first = leader = _Runner(one, untuned, self.trial.runner(untuned))
-        self.seen.add(_identity(one))
+        self.seen.add(identity(one))
         for config in filter(None, [*starts, vendor.candidate(self.space, untuned.config)]):
             self._offer(config, lambda _: 0.0)
         unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0
@@ -144,9 +144,9 @@ class Search:
         if key in self.seen:
             return
         one = draft(self.space, config, self.sizes)
-        if _identity(one) not in self.seen and self.fits(one) and (rank := priority(one)) < _HOPELESS:
+        if identity(one) not in self.seen and self.fits(one) and (rank := priority(one)) < _HOPELESS:
             heapq.heappush(self.queue, (rank, next(self.order), one))
-            self.seen.add(_identity(one))
+            self.seen.add(identity(one))
         self.seen.add(key)
 
     def _expand(self, parent: _Runner) -> None:

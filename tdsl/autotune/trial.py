@@ -63,8 +63,11 @@ class Trial:
         """
         tensor = self._empty(node.size, node.dtype)
         if node.dtype.is_float:
-            signed = self.kernel.family in ("contract", "attend") and node.ndim > 1
-            return tensor.uniform_(-0.5 if signed else 0.25, 0.5 if signed else 1, generator=self.random)
+            if self.kernel.family not in ("contract", "attend", "loop") or node.ndim < 2:
+                return tensor.uniform_(0.25, 1, generator=self.random)
+            # Larger weights would make a recurrence chaotic, so that right results differ.
+            most = max(evaluate(size, self.sizes) for size in node.shape[-2:]) if self.kernel.loop else 4
+            return tensor.uniform_(-1, 1, generator=self.random).div_(math.sqrt(most or 1))
         if node.dtype is dtypes.bool:
             return tensor.bernoulli_(0.9, generator=self.random)
         indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
@@ -112,8 +115,10 @@ class Trial:
             sampler.whole[node] = _numpy(tensor, node.dtype).reshape(
                 () if by_value(node) else sampler.shape(node)
             )
-        each = max(self.space.geometry.count(self.sizes, "inner"), 1)
-        count = min(max(_SAMPLED_WORK // each, 2), _MOST_SAMPLES)
+        rows = max(self.space.geometry.count(self.sizes, "inner"), 1)
+        count = min(
+            max(_SAMPLED_WORK // rows // (64 if self.kernel.family == "attend" else 1), 2), _MOST_SAMPLES
+        )
         reference = {}
         for node in self.results:
             size = len(self.outputs[node])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import os
-import re
 import shlex
 import sys
 import threading
@@ -206,7 +205,7 @@ class Tuner:
         return Entry(size_list(space, sizes), units, config, tuned, untuned, round(budget, 2))
 
     def search(self, space: Space, sizes: Sizes, seconds: float) -> Outcome | None:
-        """None if there is not the memory for a second copy of the kernel's data."""
+        """None if it fails, as when there is no room for a second copy of the kernel's data."""
         deadline = time.monotonic() + seconds
         untuned = self.untuned(space, sizes)
         starts = [entry.config for entry in self.usable(space, sizes)[:3]]
@@ -215,12 +214,9 @@ class Tuner:
             with torch.no_grad():
                 search = Search(space, sizes, self.binaries, lambda one: self.fits(one, sizes))
                 outcome = search.run(untuned, starts, deadline)
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not re.search(
-                "out of memory|allocate memory", str(error)
-            ):
-                raise
-            _log.info("%s is left untuned: %s", space.kernel.name, error)
+        except Exception as error:  # the call can do without
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            warnings.warn(f"tdsl leaves {space.kernel.name} untuned, after {reason}", stacklevel=1)
             return None
         for dropped in outcome.dropped:
             message = f"{space.kernel.name}: dropped {dict(dropped.config)}, because {dropped.reason}"

@@ -106,7 +106,7 @@ def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[R
             seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
             left -= worth
             if (outcome := tuner.search(space, sizes, seconds)) is None:
-                report = Report(request, "compiled", notes=["its data does not fit in memory"])
+                report = Report(request, "compiled", notes=["it could not be timed"])
             else:
                 entry = tuner.entry(space, sizes, outcome, share if worth else BUDGETS["full"])
                 status = "tuned" if outcome.timed > 1 else "measured"

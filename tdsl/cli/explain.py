@@ -31,11 +31,11 @@ def _graphviz(plan: Plan) -> Iterator[str]:
     def label(*lines: object) -> str:
         return "label=" + json.dumps("\n".join(map(str, lines)), ensure_ascii=False)
 
-    flow = plan.program.layout.flow
+    flow = plan.layout.flow
     makers = {node: f"input{number}" for number, node in enumerate(flow.inputs)}
     yield "digraph {\n  node [shape=box]"
     yield from (f"  {name} [shape=ellipse {label(node['name'], node.type)}]" for node, name in makers.items())
-    for number, kernel in enumerate(plan.program.layout.kernels):
+    for number, kernel in enumerate(plan.layout.kernels):
         names = {node: f"kernel{number}_{position}" for position, node in enumerate(kernel.nodes)}
         yield f"  subgraph cluster{number} {{\n    {label(kernel.name)}"
         yield from (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import statistics
 import time
 import zipfile
@@ -26,7 +25,6 @@ from tdsl.codegen.geometry import contraction
 from tdsl.function import arrays
 from tdsl.ir.dtypes import Spec
 from tdsl.ir.errors import ConfigError, NumericsError
-from tdsl.ir.sizes import evaluate
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
@@ -120,7 +118,7 @@ def run(
     try:
         report = verify(subject.function, *bound.args, **bound.kwargs)
         data |= {"max_error": report.max_error, "tolerance_used": report.tolerance_used}
-        verdict = f"error against the reference: {report.max_error:.3g}, {report.tolerance_used:.0%} of the tolerance"
+        verdict = f"largest error: {report.max_error:.3g}, {report.tolerance_used:.0%} of the tolerance"
     except NumericsError as error:
         data["failure"] = verdict = f"NumericsError: {error}"
     cells = (
@@ -148,11 +146,11 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     source, copy = torch.zeros(2, max(moved // 8, 1), dtype=torch.float32, device=device)
     works = {"kernel": Trial(space, sizes, tuner.backend).runner(built), "copy": lambda: copy.copy_(source)}
     side, node = 4096 if device.type == "cuda" else 768, contraction(space.kernel)
-    if node is not None and node.dtype.is_float:
+    if node is not None and node.dtype.is_float and space.kernel.family == "contract":
         square = torch.ones(
             side, side, dtype=(node.args[0] if side == 4096 else node).dtype.torch, device=device
         )
-        works["matmul"] = lambda: square @ square
+        works["matmul"] = lambda: torch.mm(square, square)
     times = timing.race(works, timing.stopwatch(tuner.backend), "kernel")
     row = {
         "name": space.kernel.name,
@@ -162,7 +160,7 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     }
     row["share_of_copy"] = times["copy"] / times["kernel"]
     if "matmul" in times:
-        row["flops"] = flops = 2 * math.prod(evaluate(extent, sizes) for extent in space.geometry.extents)
+        row["flops"] = flops = 2 * space.geometry.count(sizes, "batch", "m", "n", "inner")
         row["share_of_matmul"] = flops / times["kernel"] / (2 * side**3 / times["matmul"])
     return row
 

@@ -74,7 +74,7 @@ def _import(place: str) -> Any:
 
 
 def parse_assignments(words: Sequence[str]) -> dict[str, list[Any]]:
-    """`B=1,8` is a list, and `T=128..2048` doubles from end to end. The shell may have cut a list at spaces."""
+    """`B=1,8` is a list, and `T=128..2048` doubles from end to end. The shell may cut a list at spaces."""
     joined: list[str] = []
     for word in words:
         if "=" not in word and joined and (joined[-1].rstrip().endswith((",", "=")) or word.startswith(",")):

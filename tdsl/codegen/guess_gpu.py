@@ -1,96 +1,188 @@
-"""Untuned configs for GPUs."""
+"""Untuned configs for GPUs: 128-bit loads, no spills, and enough programs to fill the device."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from tdsl.codegen.geometry import contraction
+from tdsl.codegen.geometry import Geometry, contraction
 from tdsl.codegen.loops import LoopGeometry
-from tdsl.codegen.tiling import power_of_two
+from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import Config, power_of_two
+from tdsl.ir.kernel import Kernel
 from tdsl.ir.sizes import Sym, evaluate
 
 if TYPE_CHECKING:
     from tdsl.codegen.configs import Space
 
+Sizes = Mapping[Sym, int]
 
-def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
-    geometry = space.geometry
+#: The elements that one program works through in about the time of a second launch.
+_WORTH_SPLITTING = 1 << 16
+
+
+def guess(space: Space, sizes: Sizes) -> Config:
+    geometry, target = space.geometry, space.target
     if isinstance(geometry, LoopGeometry):
-        dots = any(
-            stage.roles[axis] in "mn"
-            for n, stage in enumerate(geometry.stages)
-            for axis in [rows[n] for rows in geometry.rows[-1:]]
-        )
-        return {
-            "dot": 1,
-            "rows": 16 if dots else 1 if geometry.products else 128,
-            "inner": 1024,
-            "side": 64,
-            "warps": 4,
-        }
+        return _loop(geometry, target)
+    dots = 1 in space.choices.get("dot", ())
     if space.kernel.family == "attend":
-        if geometry.count(sizes, "m") < 8:
-            return {"dot": 0, "m": 1, "n": 128, "k": 64, "d": 128, "warps": 4}
-        return {"dot": 1, "m": 64, "n": 128, "k": 32, "d": 128, "warps": 4, "stages": 2}
+        return _attention(geometry, sizes, target, dots)
     if space.kernel.family == "contract":
-        return _contraction(space, sizes)
-    if space.kernel.family != "map":
-        return _reduction(space, sizes)
-    if sum(run.stride == 1 for run in geometry.runs) > 1:
+        return _contraction(geometry, sizes, target, dots, space.tf32)
+    return _map(geometry, sizes) if space.kernel.family == "map" else _reduction(geometry, sizes, target)
+
+
+def _tiles(count: int, tile: int) -> int:
+    return max(-(-count // tile), 1)
+
+
+def _warps(elements: int, each: int, target: Target) -> int:
+    """Those whose threads hold `each` elements. A program has at most 1,024 threads."""
+    return min(max(elements // (each * target.warp_size), 1), 16)
+
+
+def _operand_bytes(kernel: Kernel) -> int:
+    node = contraction(kernel)
+    assert node is not None
+    return node.args[1].dtype.itemsize
+
+
+def _map(geometry: Geometry, sizes: Sizes) -> Config:
+    if sum(run.stride == 1 for run in geometry.runs) > 1:  # a transpose, which wants square tiles
         return {"outer": 4096, "lane": 64, "warps": 8}
-    last = evaluate(geometry.runs[-1].extent, sizes) if geometry.runs else 1
-    return {"outer": 1024, "lane": min(power_of_two(last), 1024), "warps": 4}
+    last = geometry.runs[-1].extent if geometry.runs else 1
+    whole = last & -last if isinstance(last, int) else 0  # the longest tile that leaves no tail
+    lane = whole if whole >= 128 else power_of_two(evaluate(last, sizes))
+    return {"outer": 1024, "lane": min(lane, 1024), "warps": 4}
 
 
-def _splits(programs: int, steps: int, space: Space) -> int:
-    """Enough to fill the device, leaving each program several steps."""
-    return (
-        1 if programs >= space.target.units else min(2 * space.target.units // max(programs, 1), steps // 4)
-    )
+def _split(programs: int, work: int, target: Target) -> int:
+    """For programs that would each work through `work` elements."""
+    if programs >= target.units or work <= _WORTH_SPLITTING:
+        return 1
+    return power_of_two(min(2 * target.units // programs, 4 * work // _WORTH_SPLITTING))
 
 
-def _reduction(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
-    geometry = space.geometry
-    kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
+def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
+    kernel = geometry.kernel
+    kept, reduced = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
     if geometry.runs and geometry.runs[-1].role == "outer":
-        outer = min(power_of_two(kept), 64)
-        inner = min(power_of_two(reduced), 4096 // outer)
+        # Narrower tiles make more programs, which is cheaper than a split while it is enough.
+        outer = max(min(power_of_two(kept + 1) // power_of_two(2 * target.units), 64), 16)
+        if _split(_tiles(kept, outer), outer * reduced, target) > 1:
+            outer = 64
+        outer = max(outer, 1024 // power_of_two(reduced))
+        inner = min(power_of_two(reduced), max(4096 // min(outer, power_of_two(kept)), 1))
     else:
-        inner = power_of_two(reduced) if reduced <= 8192 else 4096
-        outer = max(1024 // inner, 1)
-    split = _splits(-(-kept // outer), reduced // inner, space)
-    if space.kernel.across:
-        split = min(2 * space.target.units, kept // 16)
+        held = sum(evaluate(node.size, sizes) >= kept * reduced for node in kernel.inputs) + len(
+            kernel.across
+        )
+        streamed = 8192 if 16 <= kept < target.units else 4096
+        inner = power_of_two(reduced) if reduced <= (16384 if held <= 2 else 8192) else streamed
+        outer = max((4096 if kernel.across else 1024) // inner, 1)
+    programs = _tiles(kept, outer)
+    split = _split(programs, min(outer, kept) * reduced, target)
+    if kernel.across:  # each program leaves a row of partial sums, which must stay small beside its share
+        split = min(2 * target.units, kept // 32)
+    elif programs >= 16 and any(set(kernel.layouts[node]) & set(kernel.inner) for node in kernel.outputs):
+        split = 1  # a second launch would read the rows again
+    tile = min(outer, power_of_two(kept)) * inner
+    warps = max(_warps(tile, 16, target), min(_warps(tile, 8, target), 4))
+    return {"outer": outer, "lane": outer, "inner": inner, "split": split, "warps": warps}
+
+
+def _stages(tile_bytes: int, most: int, target: Target) -> int:
+    """As many tiles in flight as shared memory holds."""
+    return max(min(target.shared_bytes // tile_bytes, 2 if target.name.startswith("hip") else most), 1)
+
+
+def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
+    kernel, itemsize = geometry.kernel, _operand_bytes(geometry.kernel)
+    batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
+    if not dots or min(m, n) < (2 if itemsize == 2 else 4):
+        return _products(geometry, batch, m, n, k, target)
+    # A window is loaded element by element, through registers, so its tile must be smaller.
+    windowed = any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in kernel.nodes)
+    # Where the result is stored along m, the schedule computes its transpose.
+    turned = [any(run.stored for run in geometry.of(role)) for role in ("m", "n")] == [True, False]
+    m, n = (n, m) if turned else (m, n)
+    widest = 128 if itemsize == 2 or tf32 else 64
+    rows, columns = (min(max(power_of_two(size), 16), widest) for size in (m, n))
+
+    def programs() -> int:
+        return batch * _tiles(m, rows) * _tiles(n, columns)
+
+    # Hopper's matrix instruction takes 64 rows.
+    while programs() < target.units and (rows > 64 or columns > 32):
+        rows, columns = (
+            (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
+        )
+    depth = 32 if windowed or itemsize > 2 else 64 if rows * columns > 2048 else 128
+    depth = min(depth, max(power_of_two(k), 16))
     return {
-        "outer": outer,
-        "lane": outer,
-        "inner": inner,
-        "split": split,
-        "warps": max(outer * inner // 512, 4),
+        "dot": 1,
+        **dict(zip("nm" if turned else "mn", (rows, columns))),
+        "k": depth,
+        "split": _split(programs(), k * 32, target),
+        "warps": 8 if rows * columns > (4096 if windowed else 8192) else 4,
+        "stages": _stages((rows + columns) * depth * itemsize, 4 if rows * columns <= 8192 else 3, target),
+        "group": 8,
     }
 
 
-def _contraction(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
-    geometry = space.geometry
-    batch, m, n, k = (geometry.count(sizes, role) for role in ("batch", "m", "n", "inner"))
-    node = contraction(space.kernel)
-    if min(m, n) < 4 or 1 not in space.choices["dot"] or node is None:
-        long, short = ("n", "m") if n >= m else ("m", "n")
-        return {"dot": 0, short: 1, long: 32, "k": 128, "warps": 4}
-    half = node.args[0].dtype.is_half
-    rows, columns = (min(max(power_of_two(size), 16), 128 if half else 64) for size in (m, n))
-    while batch * -(-m // rows) * -(-n // columns) < space.target.units and max(rows, columns) > 64:
-        rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
-    depth = 64 if half else 32
-    programs = batch * -(-m // rows) * -(-n // columns)
+def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Target) -> Config:
+    """Without matrix instructions: for a matrix times a vector, and for dtypes that have none."""
+    if min(m, n) >= 8:
+        return {"dot": 0, "m": 16, "n": 32, "k": 8, "warps": 4}
+    long, short, length = ("n", "m", n) if n >= m else ("m", "n", m)
+    along_k = sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)[-1:]
+    if any(run.role == "inner" for run in along_k):
+        depth = min(power_of_two(k), 1024)
+        width = 4096 // depth
+    else:
+        width = 64 if batch * length >= 64 * target.units else 16
+        depth = min(power_of_two(k), 8192 // width)
+    programs = batch * min(m, n) * _tiles(length, width)
+    split = _split(programs, k * min(width, length), target)
+    warps = _warps(min(width, power_of_two(length)) * depth, 32, target)
+    return {"dot": 0, short: 1, long: width, "k": depth, "split": split, "warps": warps}
+
+
+def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> Config:
+    kernel = geometry.kernel
+    batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
+    width, half = min(power_of_two(n), 128), _operand_bytes(kernel) == 2
+    head = {"n": 128, "d": 128}
+    if m < 8 or not dots:
+        split = _split(batch * m, k * width, target)
+        return {"dot": 0, "m": 1, "k": 4096 // max(width, 32), "split": split, "warps": 4, **head}
+    forward = any(node.op == "attend" for node in kernel.layouts)
+    if not half:  # without tensor cores a thread holds whole rows of both operands
+        rows, keys, warps = (32, 32 if forward else 16, 4 if width <= 64 else 8)
+    elif forward:
+        rows = 128 if batch * _tiles(m, 128) >= 2 * target.units else min(max(power_of_two(m), 16), 64)
+        keys, warps = 64, 8 if rows == 128 else 4
+    else:
+        rows, keys, warps = (64, 32, 4) if width <= 64 else (64, 16, 8)
+    stages = _stages(4 * keys * width * (2 if half else 4), 3 if half else 2, target)
+    return {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, **head}
+
+
+def _loop(geometry: LoopGeometry, target: Target) -> Config:
+    if not geometry.products:
+        # Steps wait on memory, not on each other, so small programs load several steps ahead.
+        narrowest = min((node.dtype.itemsize for node in geometry.kernel.inputs if node.ndim), default=4)
+        if all(len(stage.runs) == len(geometry.rows) for stage in geometry.stages):
+            return {"rows": target.warp_size * 16 // max(narrowest, 2), "warps": 1, "stages": 8}
+        return {"rows": 1, "inner": 1024, "warps": 4}
+    batch = [(stage, rows[n]) for rows in geometry.rows[-1:] for n, stage in enumerate(geometry.stages)]
+    shared_weights = any(stage.roles[axis] in ("m", "n") for stage, axis in batch)
+    half = all(_operand_bytes(stage.kernel) == 2 for stage in geometry.products)
     return {
         "dot": 1,
-        "m": rows,
-        "n": columns,
-        "k": depth,
-        "split": _splits(programs, k // depth // 8, space),
-        "warps": 8 if rows * columns > 8192 else 4,
-        "stages": 3 if space.target.name.startswith("cuda") else 2,
-        "group": 8,
+        "rows": 16 if shared_weights else 1,
+        "inner": 2048,
+        "side": 128 if half else 64,
+        "warps": 8,
     }

@@ -16,7 +16,7 @@ import torch
 from tdsl.codegen.target import Target, gpu_target
 from tdsl.codegen.triton import print_triton
 from tdsl.ir.errors import CompileError
-from tdsl.ir.tile import Launch
+from tdsl.ir.tile import Barrier, Launch, walk
 from tdsl.runtime.backend import Resources, Variant
 
 _TYPES = {
@@ -66,6 +66,14 @@ def compiler_options(launch: Launch) -> dict[str, Any]:
     return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
 
 
+def _all_options(launch: Launch) -> dict[str, Any]:
+    options = {**compiler_options(launch), "sanitize_overflow": False}
+    if any(isinstance(item, Barrier) for item in walk(launch.body)):
+        # ptxas would spill to fit more programs on a multiprocessor, but a whole scan has few.
+        options["maxnreg"] = min(2048 // options["num_warps"], 255)
+    return options
+
+
 def device_target(device: torch.device) -> Target:
     """The target for a GPU that torch can see."""
     found = torch.cuda.get_device_properties(device)
@@ -93,12 +101,12 @@ class TritonBackend:
 
     def fingerprint(self, variant: Variant) -> str:
         launch = variant.launch
-        facts = argument_types(launch), _aligned(variant), compiler_options(launch)
+        facts = argument_types(launch), _aligned(variant), _all_options(launch)
         return f"triton {triton_version()} {self.target.name} {facts}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
         launch, triton = variant.launch, internals()
-        text, options = self.source(launch), {**compiler_options(launch), "sanitize_overflow": False}
+        text, options = self.source(launch), _all_options(launch)
         try:
             binary, assembly, metadata = triton.compile_kernel(
                 text, argument_types(launch), _aligned(variant), self.target, options

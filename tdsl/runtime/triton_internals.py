@@ -164,6 +164,7 @@ class Interpreted:
             try:
                 patch = patches[-1].set_attr
                 patch(JITFunction, "__call__", call)
+                patch(tl, "range", _counters)
                 patch(tl, "reduce", _reduce_by_halves)
                 patch(tl.tensor, "__index__", lambda x: x.handle.data.item())
                 patch(builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
@@ -196,7 +197,7 @@ def _tensor(data: np.ndarray, kind: Any, shape: Sequence[int]) -> Any:
     return tl.tensor(handle, tl.block_type(kind, list(shape)) if shape else kind)
 
 
-def _counters(*bounds: Any) -> Iterator[Any]:
+def _counters(*bounds: Any, num_stages: int = 1) -> Iterator[Any]:
     """`range` as compiled code has it: the counter is a tensor, which wraps and truncates."""
     wide = any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds)
     return (_scalar(number, tl.int64 if wide else tl.int32) for number in range(*bounds))

@@ -264,3 +264,31 @@ def test_a_gpu_call_reads_back_from_the_device_only_for_its_checks(checks, monke
         found = function(table, rows)
     assert len(reads) == checks and {seen.stream for seen in driver.launched} == {9000}
     assert torch.equal(found, table[rows])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_untuned_config_of_every_family_passes_the_tuners_check(dtype):
+    def loss(x, w, rows):
+        h = tdsl.nn.layer_norm(x[rows] @ w, w.shape[1:], w[0], w[1])
+        mixed = tdsl.nn.scaled_dot_product_attention(h, h, h, is_causal=True)
+        last, _ = tdsl.scan(lambda state, y: (tdsl.tanh(state @ w + y), None), mixed[0], mixed)
+        return tdsl.sum(last)
+
+    function = tdsl.jit(tdsl.grad(loss, (0, 1)), tune="off")
+    plan = function.lower(torch.ones(50, 32, dtype=dtype), torch.ones(32, 32, dtype=dtype), tdsl.int64[3, 20])
+    spaces = [step.space for step in plan.steps]
+    assert {space.kernel.family for space in spaces} >= {"map", "reduce", "contract", "attend", "loop"}
+    for built in plan.tuner.prepare(spaces, {}):
+        trial = Trial(built.space, {}, plan.backend)
+        assert [trial.fault(built), trial.fault(built)] == [None, None], built.space.kernel.name
+        assert trial._reference
+
+
+def test_a_search_that_fails_costs_a_warning_and_not_the_call(monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    only_candidates(monkeypatch)
+    monkeypatch.setattr(Trial, "_empty", no_room)
+    with pytest.warns(UserWarning, match="leaves softmax_kernel untuned, after OutOfMemoryError"):
+        assert (tdsl.jit(softmax)(torch.ones(3, 4)) == 0.25).all()

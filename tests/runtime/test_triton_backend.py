@@ -1,6 +1,8 @@
 """Compiling with no GPU, launching on the stand-in driver, and the interpreter's checks."""
 
+import importlib
 import inspect
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -166,3 +168,11 @@ def test_reading_back_a_store_needs_a_barrier():
     assert reverse(barrier=True) == [3, 2, 1, 0]
     with pytest.raises(CompileError, match="no barrier"):
         reverse(barrier=False)
+
+
+@pytest.mark.parametrize(("target", "vendor"), [("cuda:90", "nvidia"), ("hip:gfx942", "amd")])
+def test_kept_metadata_has_all_that_the_real_launcher_reads(target, vendor):
+    module = importlib.import_module(f"triton.backends.{vendor}.driver")
+    launcher = inspect.getsource(getattr(module, "CudaLauncher", None) or module.HIPLauncher)
+    read = set(re.findall(r"\bmetadata\.(\w+)", launcher))
+    assert read and read <= compiled(softmax(), target).metadata.keys()

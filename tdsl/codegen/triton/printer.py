@@ -65,12 +65,8 @@ class _Printer:
             s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(launch.symbols)
         }
         self.indexer = Indexer(launch, names, self.symbols)
-        loads = [value for value in launch.values if value.op == "load"]
-        self.loaded = {load.param for load in loads}
-        # Several threads each load their own copy of a tile that is smaller than the program.
-        threads = 64 * launch.options.get("warps", 4)
-        small = (load for load in loads if math.prod(axis.tile for axis in load.axes) < threads)
-        self.copied = {(load.dtype, load.param.size) for load in small}
+        #: The loads printed since the last barrier.
+        self.unsettled: set[Value] = set()
         self.users: dict[Value, list[Value | Store | Loop]] = defaultdict(list)
         for item in walk(launch.body):
             if isinstance(item, Barrier):
@@ -107,7 +103,7 @@ class _Printer:
             statements = list(run)
             if stores := [statement for statement in statements if isinstance(statement, Store)]:
                 self.need((operand for store in stores for operand in store.operands), scope)
-                if any(self.may_overwrite_unread(store.buffer) for store in stores):
+                if self.may_overwrite_unread(stores):
                     scope.write("tl.debug_barrier()  # every thread reads before any overwrites")
             for statement in statements:
                 if isinstance(statement, Store):
@@ -116,10 +112,19 @@ class _Printer:
                     self.loop(statement, scope)
                 else:
                     scope.write("tl.debug_barrier()")
+                    self.unsettled.clear()
 
-    def may_overwrite_unread(self, buffer: Buffer) -> bool:
-        """A result may also have been given the memory of an argument of its type and size."""
-        return buffer in self.loaded or (buffer.dtype, buffer.size) in self.copied
+    def may_overwrite_unread(self, stores: Sequence[Store]) -> bool:
+        """Whether one thread could store where another has yet to load.
+
+        Several threads each load their own copy of a tile that is smaller than the program, and a result
+        may have been given the memory of an argument of its type and size.
+        """
+        threads = 64 * self.launch.options.get("warps", 4)
+        loads = self.unsettled | {x for x in walk(stores) if isinstance(x, Value) and x.op == "load"}
+        small = (load for load in loads if math.prod(axis.tile for axis in load.axes) < threads)
+        read = {load.param for load in loads} | {(load.dtype, load.param.size) for load in small}
+        return any({store.buffer, (store.buffer.dtype, store.buffer.size)} & read for store in stores)
 
     def store(self, store: Store, scope: Scope) -> None:
         axes = ex.union(store.axes)
@@ -293,6 +298,7 @@ class _Printer:
                     self.filled(x, value.dtype, value.axes), narrow=op == "index", zero_tails=frozenset()
                 )
             case "load":
+                self.unsettled.add(value)
                 valid = args[1] if len(args) > 1 else None
                 pointer, mask = self.access(value.param, args[0], valid, value.axes, scope)
                 other = f", other={0.0 if value.dtype.is_float else 0}" if mask else ""

@@ -13,7 +13,7 @@ from tdsl.codegen.triton.names import Names, comment
 from tdsl.ir import sizes
 from tdsl.ir.location import Location
 from tdsl.ir.sizes import Size, Sym
-from tdsl.ir.tile import Axis, Launch, Loop, walk
+from tdsl.ir.tile import Axis, Barrier, Launch, Loop, Value, walk
 
 
 @dataclass(eq=False)
@@ -58,6 +58,11 @@ class Indexer:
         self.owners = {symbol: axis for axis in launch.axes for symbol in (axis.start, axis.index)}
         loops = [item for item in walk(launch.body) if isinstance(item, Loop)]
         self.looped = {loop.axis for loop in loops}
+        #: Triton pipelines only the loads of a dot, unless it is asked.
+        self.loads_may_run_ahead = len(loops) == 1 and not any(
+            isinstance(item, Barrier) or (isinstance(item, Value) and item.op == "dot")
+            for item in walk(launch.body)
+        )
         self.variables: dict[tuple[Axis, str], str] = {}
         pending = [value.param[0] for value in launch.values if value.op in ("index", "test")]
         pending += (bound for loop in loops for bound in (loop.lo, loop.hi))
@@ -151,6 +156,9 @@ class Indexer:
         lo, hi = (self.size(bound, parent).text for bound in (loop.lo, loop.hi))
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
+        if self.launch.options.get("stages", 1) > 1 and self.loads_may_run_ahead:
+            bounds.append(f"num_stages={self.launch.options['stages']}")
+            return f"for {counter} in tl.range({', '.join(bounds)}):", scope
         return f"for {counter} in range({', '.join(bounds)}):", scope
 
     def position(self, axis: Axis, scope: Scope) -> Expr:

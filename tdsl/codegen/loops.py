@@ -7,6 +7,7 @@ runs every step for its own rows, and the step's kernels become stages with a ba
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import State
@@ -34,7 +35,7 @@ class LoopGeometry:
         #: For each value that a stage reads or writes, the kernel's own input or output, or the scratch, that holds it.
         self.places = dict(zip(body.inputs[1:], (*self.loop.outputs, *self.loop.reads)))
         self.places |= {start.outputs[0]: carry for start, carry in zip(self.loop.starts, self.loop.outputs)}
-        kernels = (*self.loop.starts, *self.loop.stages)
+        kernels = (*self.loop.starts, *self.loop.stages, *self.loop.ends)
         for node in (node for stage in kernels for node in (*stage.inputs, *stage.outputs)):
             self.places.setdefault(node, self.places.get(body.home(node), body.home(node)))
         self.written = {self.places[node] for stage in kernels for node in stage.outputs}
@@ -47,7 +48,7 @@ class LoopGeometry:
         self.extents = [probes[0].extents[rows[0]] for rows in self.rows]
         self.stages = [Geometry(stage, [rows[n] for rows in self.rows]) for n, stage in enumerate(kernels)]
         self.products = [stage for stage in self.stages if contraction(stage.kernel)]
-        self.step_work = sizes.total(stage.work for stage in self.stages[len(self.loop.starts) :])
+        self.step_work = sizes.total(stage.work for stage in self.stages if stage.kernel in self.loop.stages)
         self.work = self.step_work * self.loop.length
         self.aligning = frozenset().union(*(stage.aligning for stage in self.stages))
 
@@ -121,63 +122,50 @@ def schedule_loop(
     geometry: LoopGeometry, config: Config, target: Target, bounds: Bounds, tf32: bool
 ) -> Schedule:
     kernel, loop, build = geometry.kernel, geometry.loop, Builder(bounds)
-    own = kernel_buffers(kernel)
-    inside = dict.fromkeys(
-        place for place in geometry.places.values() if place not in (*own, loop.body.inputs[0])
-    )
+    own, counter = kernel_buffers(kernel), loop.body.inputs[0]
+    inside = (place for place in geometry.places.values() if place not in own and place is not counter)
     scratch = {node: Buffer("between", node.dtype, node.size) for node in inside}
-    buffers = {
-        node: buffer for node, place in geometry.places.items() if (buffer := (own | scratch).get(place))
-    }
-    grid = [
-        build.axis("batch", extent, fitted(config["rows"], extent, target) if last else 1)
-        for last, extent in (
-            (n == len(geometry.extents), extent) for n, extent in enumerate(geometry.extents, 1)
-        )
-    ]
+    every = own | scratch
+    buffers = {node: every[place] for node, place in geometry.places.items() if place in every}
+    grid = [build.axis("batch", extent, 1) for extent in geometry.extents[:-1]]
+    grid += [build.axis("batch", n, fitted(config["rows"], n, target)) for n in geometry.extents[-1:]]
     time = build.axis("step", loop.length, 1)
+    build.changing({every[place] for place in geometry.written}, [time])
 
-    def stage(number: int) -> Stage:
-        part = geometry.stages[number]
-        given = {
-            run: axis
-            for rows, axis in zip(geometry.rows, grid)
-            for run in part.runs
-            if run.axes == (rows[number],)
-        }
+    def stage(number: int, part: Geometry) -> Stage:
+        shared = {(rows[number],): axis for rows, axis in zip(geometry.rows, grid)}
+        given = {run: shared[run.axes] for run in part.runs if run.axes in shared}
         settings = _stage_config(part, config, grid[-1].tile if grid else 1, build, target)
         tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
         made = Stage(build, part, buffers, tiles, settings, target, given)
-        made.lowering.known[loop.body.inputs[0]] = build.index(
+        made.lowering.known[counter] = build.index(
             loop.length - 1 - time.index if loop.reverse else time.index
         )
         return made
 
-    def run(made: Stage) -> None:
-        def work(_: State) -> State:
-            made.run()
-            return ()
-
-        made.visit(made.uncovered([axis for axis in made.outer if axis not in grid]), work)
-        build.barrier()
-
-    def step(_: State) -> State:
-        for number in range(len(loop.starts), len(geometry.stages)):
-            run(stage(number))
+    def run(stages: Sequence[Stage]) -> State:
+        for one in stages:
+            one.visit(one.uncovered([axis for axis in one.outer if axis not in grid]), partial(_work, one))
+            build.barrier()
         return ()
 
-    build.changing(
-        {buffers[node] for node, place in geometry.places.items() if place in geometry.written}, [time]
-    )
+    stages = [stage(number, part) for number, part in enumerate(geometry.stages)]
+    first, last = len(loop.starts), len(stages) - len(loop.ends)
     if _stays_in_registers(geometry):
-        _carry_in_registers([stage(number) for number in range(len(geometry.stages))], geometry, grid, time)
+        _carry_in_registers(stages[:last], geometry, grid, time)
+        build.barrier()
     else:
-        for number in range(len(loop.starts)):
-            run(stage(number))
-        build.loop(time, step)
-    every = [*own.values(), *scratch.values()]
-    launch = build.finish(kernel.name, grid, every, kernel.symbols, launch_options(config), tf32)
+        run(stages[:first])
+        build.loop(time, lambda _: run(stages[first:last]))
+    build.changing({every[place] for place in geometry.written}, [])
+    run(stages[last:])
+    launch = build.finish(kernel.name, grid, [*every.values()], kernel.symbols, launch_options(config), tf32)
     return Schedule((launch,), tuple(own.values()), tuple(scratch.values()))
+
+
+def _work(stage: Stage, state: State) -> State:
+    stage.run()
+    return state
 
 
 def _stays_in_registers(geometry: LoopGeometry) -> bool:

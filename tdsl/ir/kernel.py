@@ -144,6 +144,8 @@ class Repeat:
     starts: tuple[Kernel, ...]
     reads: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    #: As one kernel, it may go on to run these, each of which converts a carry.
+    ends: tuple[Kernel, ...] = ()
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -158,7 +160,8 @@ class Repeat:
         plain = all(isinstance(step, Kernel) and step.family != "loop" for step in self.body.steps)
         if not plain or any(node.op == "require" for stage in self.stages for node in stage.outputs):
             return None
-        return Kernel("loop", Graph(self.inputs, self.outputs), (), (), {}, {}, loop=self)
+        outputs = (*self.outputs, *(end.outputs[0] for end in self.ends))
+        return Kernel("loop", Graph(self.inputs, outputs), (), (), {}, {}, loop=self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -71,7 +71,7 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
             expressions[view] = _measure(view, [read(view.args[0])])
 
     for node in graph.nodes[len(graph.inputs) :]:
-        for position, arg in enumerate(node.args):
+        for position, arg in enumerate(stored_arguments(node) if node.op == "scan" else node.args):
             if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
@@ -122,9 +122,19 @@ def _count_readers(graph: Graph) -> dict[Node, int]:
     return readers
 
 
+def start_source(start: Node) -> tuple[Node, ...]:
+    """What a loop reads to make the first value of a carry, which it fills or converts by itself."""
+    return start.args if start.op in ("const", "convert") else (start,)
+
+
+def stored_arguments(scan: Node) -> list[Node]:
+    starts, rest = scan.args[: scan["carries"]], scan.args[scan["carries"] :]
+    return [*(source for start in starts for source in start_source(start)), *rest]
+
+
 def _needs_buffer(node: Node, position: int, arg: _Expression) -> bool:
     if node.op == "scan":
-        return position >= node["carries"] or node.args[position].op != "const"
+        return True
     # A scatter overwrites its first argument, so what it reads from there must be read beforehand.
     return node.op == "scatter" and (position == 0 or node.args[0] in arg.sources)
 

@@ -10,6 +10,7 @@ from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.location import at
+from tdsl.passes.anchors import start_source
 from tdsl.passes.fuse import fuse
 
 
@@ -36,8 +37,9 @@ def _copy(node: Node) -> Node:
     return Node("reshape", (node,), node.shape, node.dtype, location=node.location)
 
 
-def _copying(source: Node) -> Kernel:
-    (kernel,) = fuse(Graph(() if source.op == "const" else (source,), (_copy(source),)), ())
+def _copying(node: Node, sources: tuple[Node, ...] | None = None) -> Kernel:
+    """Stores `node` again: from where it is stored, or else from `sources`."""
+    (kernel,) = fuse(Graph((node,) if sources is None else sources, (_copy(node),)), ())
     assert isinstance(kernel, Kernel)
     return kernel
 
@@ -134,19 +136,38 @@ def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
     opened = Graph((step, *state, *reads), tuple(updated), tuple(effects))
     flow = _plan(opened, state, dict(enumerate(state)), fusing)
     return Repeat(
-        flow, scan["length"], scan["reverse"], tuple(map(_copying, starts)), (*xs, *consts), tuple(outputs)
+        flow,
+        scan["length"],
+        scan["reverse"],
+        tuple(_copying(x, start_source(x)) for x in starts),
+        (*xs, *consts),
+        tuple(outputs),
     )
 
 
 def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
-    """Runs each of the `chosen` scans as one kernel."""
-
-    def folded(step: Kernel | Repeat) -> Kernel | Repeat:
-        if isinstance(step, Kernel):
-            return step
-        return (step in chosen and step.as_kernel()) or replace(step, body=fold_loops(step.body, chosen))
-
-    return replace(flow, steps=tuple(map(folded, flow.steps)))
+    """Runs each of the `chosen` scans as one kernel, which also rounds the last values of its carries."""
+    steps: list[Kernel | Repeat] = []
+    made: dict[Node, int] = {}  # the last value of each of their carries, and the position of its scan
+    for step in flow.steps:
+        if isinstance(step, Repeat):
+            made |= dict.fromkeys(step.outputs[: len(step.starts)] if step in chosen else (), len(steps))
+            steps.append(
+                (step in chosen and step.as_kernel()) or replace(step, body=fold_loops(step.body, chosen))
+            )
+        elif (
+            [x.op for x in step.nodes] == ["convert"]
+            and step.inputs[0] in made
+            and step.outputs[0] not in flow.homes
+        ):
+            folded = steps[made[step.inputs[0]]]
+            assert isinstance(folded, Kernel) and folded.loop is not None
+            steps[made[step.inputs[0]]] = (
+                replace(folded.loop, ends=(*folded.loop.ends, step)).as_kernel() or folded
+            )
+        else:
+            steps.append(step)
+    return replace(flow, steps=tuple(steps))
 
 
 def _name(node: Node) -> Mapping[str, object]:

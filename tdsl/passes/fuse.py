@@ -14,7 +14,7 @@ from tdsl.ir.graph import Graph, Node
 from tdsl.ir.kernel import Kernel
 from tdsl.ir.primitives import CONTRACTIONS, is_transient
 from tdsl.passes import families, layouts
-from tdsl.passes.anchors import find_anchors
+from tdsl.passes.anchors import find_anchors, stored_arguments
 from tdsl.passes.layouts import Layout, Matching, joined, leaves
 
 _MOST_OPERATIONS = 600
@@ -86,7 +86,7 @@ class _Fuser:
     def _single(self, node: Node) -> _Group:
         position = len(self.groups)
         if node.op == "scan":
-            return _Group((), {node: ()}, [(x, None) for x in node.args if x in self.anchors], 0, position)
+            return _Group((), {node: ()}, [(x, None) for x in stored_arguments(node)], 0, position)
         spanned = {"reduce": 0, "scatter": 1}.get(node.op)
         axes = layouts.fresh(node.shape if spanned is None else node.args[spanned].shape)
         domain = layout = joined(axes)

@@ -56,7 +56,7 @@ class Space:
         """
         gpu = self.target.is_gpu
         largest = 16384 if gpu else 65536
-        choices = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
+        choices: dict[str, tuple[int, ...]] = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
         if isinstance(self.geometry, LoopGeometry):
             dtypes = {node.dtype for stage in self.geometry.products if (node := contraction(stage.kernel))}
             choices |= {"dot": (0, 1) if dtypes and all(map(self._has_dots, dtypes)) else (0,)}

@@ -9,6 +9,7 @@ A divisor is taken to be positive: whoever divides by a symbol checks that.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
 from typing import Any, TypeAlias
@@ -156,11 +157,11 @@ def symbols(*sizes: Size) -> frozenset[Sym]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(lambda a, b: a * b, sizes, 1)
+    return reduce(operator.mul, sizes, 1)
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return reduce(lambda a, b: a + b, sizes, 0)
+    return reduce(operator.add, sizes, 0)
 
 
 @_memoised

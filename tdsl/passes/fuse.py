@@ -177,9 +177,9 @@ class _Fuser:
 
 def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout, Node]]) -> Matching | str:
     """Which axes of the host each axis of the guest is, or why there is no such matching."""
-    links = [(host.members[source], at, source) for source, at in guest.reads if source in host.members]
+    links: list[tuple[Layout | None, Layout | None, Node]] = [*twins]
+    links += [(host.members[source], at, source) for source, at in guest.reads if source in host.members]
     links += [(at, guest.members[source], source) for source, at in host.reads if source in guest.members]
-    links += twins
     own = set(host.domain)
     matching: Matching = {}
 

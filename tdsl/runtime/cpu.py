@@ -127,7 +127,7 @@ class CpuBinary:
 
     def __init__(self, launch: Launch, library: ctypes.CDLL, suffix: str = "") -> None:
         self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value
-        numbers = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
+        numbers: dict[str, Any] = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
         types = [numbers[b.dtype.name] if b.by_value else ctypes.c_void_p for b in launch.buffers]
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
         self._run = prototype((f"tdsl_run{suffix}", library))

@@ -172,7 +172,7 @@ class Nest:
         return "live" if self.lane in axes and any(level.partial for level in self.levels) else None
 
     def _mask(self, axes: Sequence[Axis], valid: Value | None) -> str | None:
-        return " & ".join(filter(None, [self.live(axes), valid and self.vector(valid)])) or None
+        return " & ".join(filter(None, [self.live(axes), self.vector(valid) if valid else None])) or None
 
     def _condition(self, value: Value) -> str | None:
         """A bool as a C condition, if it is made of tests on which all lanes agree."""

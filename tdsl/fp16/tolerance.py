@@ -17,7 +17,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import control, dtypes, formulas, sizes
+from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import Graph, Node
@@ -30,7 +31,7 @@ _MARGIN, _DOUBT = 16, 8
 
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
-_SATURATING = {"exp", "expm1", "sigmoid", "tanh", "erf"}
+_CURVED = {"exp", "expm1", "sigmoid", "tanh", "erf"}
 #: One operation's noise, in roundoffs. A GPU's exp rounds x·log2(e) first, so loses more as |x| grows.
 _ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
 
@@ -58,12 +59,33 @@ class Bounds:
 
 
 def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: bool = False) -> Bounds:
-    """`graph` has only primitives and scans, and has not been widened. Requirements are not checked."""
+    """`graph` has only primitives, attention and scans, and has not been widened. Requirements are not checked."""
+    graph = _without_attention(graph)
     sampler = _Sampler(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
         stacks = sampler.run(graph, [_held(x, node.dtype)[None] for node, x in zip(graph.inputs, inputs)])
         tolerance = [np.asarray(_tolerance(runs, node.dtype)) for runs, node in zip(stacks, graph.outputs)]
     return Bounds([np.array(runs[0]) for runs in stacks], tolerance, sampler.overflows)
+
+
+def _without_attention(graph: Graph) -> Graph:
+    def spelled_out(old: Node, node: Node) -> Node:
+        if node.op not in ("attend", "attend_statistic"):
+            return control.map_subgraphs(node, _without_attention)
+        scores, last = node.args[0], [node.args[0].ndim - 1]
+        peak = prims.reduce("max", scores, last)
+        peak = formulas.op("where", formulas.op("lt", formulas.op("abs", peak), math.inf), peak, 0)
+        weights = formulas.op("exp", formulas.op("sub", scores, formulas.unreduce(peak, last, scores.shape)))
+        total = prims.reduce("sum", weights, last)
+        if node.op == "attend_statistic":
+            return formulas.op("add", formulas.op("log", total), peak)
+        weights = formulas.op("div", weights, formulas.unreduce(total, last, scores.shape))
+        for scale in node.args[2:]:
+            weights = formulas.op("mul", weights, prims.convert(scale, weights.dtype))
+        product = prims.contract(prims.convert(weights, node.args[1].dtype), node.args[1], node["batch"], 1)
+        return replace(product, dtype=node.dtype)
+
+    return graph.rewrite(spelled_out) if control.contains(graph, "attend", "attend_statistic") else graph
 
 
 def roundoff(dtype: DType) -> float:
@@ -142,7 +164,7 @@ def _disturbed(runs: np.ndarray, size: Any, noise: np.ndarray) -> np.ndarray:
     return noise
 
 
-def _stretched(runs: np.ndarray) -> np.ndarray:
+def _stretched(op: str, runs: np.ndarray) -> np.ndarray:
     """Where noise is too large for a curve to look straight, visits both ends of what it could reach."""
     spread = _spread(runs)
     if not np.any(spread > 0.25):
@@ -150,6 +172,8 @@ def _stretched(runs: np.ndarray) -> np.ndarray:
     runs, reach = runs.copy(), np.where(spread > 0.25, _DOUBT * spread, 0)
     runs[2] += reach
     runs[3] -= reach
+    if not op.startswith("exp"):  # in a loop this is chaos, of which a few runs say nothing
+        runs[-1] = np.where((reach > 0) & (np.abs(runs[0]) < reach + 5), math.nan, runs[-1])
     return runs
 
 
@@ -223,8 +247,8 @@ class _Sampler:
             args = [self._operand(arg, x, node) for arg, x in zip(node.args, args)]
         if op in ("floor", "ceil", "round", "astype", "convert") and len(args[0]) > 1:
             args = [self._nudged(node, args[0])]
-        if op in _SATURATING and len(args[0]) > 1:
-            args = [_stretched(args[0])]
+        if op in _CURVED and len(args[0]) > 1:
+            args = [_stretched(op, args[0])]
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)
@@ -378,14 +402,29 @@ def _accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray]) -> np.nd
         size = np.abs(exact) * np.where(may_vanish, 1, unit * (np.sqrt(count) / 2 + count / 32))
         return np.where(total(np.maximum(logs, 0)) > np.log(limits.max), math.inf, size)
     root = np.sqrt(count)
-    size = unit * (mass * (0.2 + 0.015 * root) + 0.2 * root * np.abs(exact))
+    swing = mass / 8  # how far partial sums may stray, were the terms sorted by sign
+    if node.op == "contract" and node["inner"]:
+        # A contraction takes its terms in runs or in strides, so only those orders need allowing for.
+        place = np.arange(x.shape[-1])
+        signs = (place < len(place) / 2) - place % 2.0
+        swing = np.abs(total((x * signs).astype(dtype.numpy), args[1].astype(dtype.numpy)))
+    size = unit * (0.15 * mass + 0.1 * root * (np.abs(exact) + swing))
     size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / _DOUBT  # flushed terms
     if node.op in ("contract", "scatter"):
         # Errors add up, rather than cancel, as far as the terms resemble each other.
-        size = size + unit * count / 64 * np.nan_to_num(exact / mass) * exact
+        alike = np.nan_to_num(exact / mass) * exact * (_flatness(x, node) if node.op == "contract" else 1)
+        size = size + unit * count / 64 * alike
     else:
         size = size + (_drift(node, x, dtype) + _absorbed(node, x, unit, total)) / _DOUBT
     return np.where(mass > limits.max, math.inf, size)
+
+
+def _flatness(x: np.ndarray, node: Node) -> np.ndarray:
+    """For each row of a contraction's first operand: 1 if its elements are equal in size, less if not."""
+    axes = tuple(range(x.ndim - node["inner"], x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
+    flatness = np.nan_to_num(np.abs(x).sum(axes) ** 2 / (count * np.square(x).sum(axes)), posinf=1)
+    return flatness.reshape(flatness.shape + (1,) * (node.ndim - flatness.ndim))
 
 
 def _drift(node: Node, x: np.ndarray, dtype: DType) -> Any:

@@ -151,7 +151,7 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
         return None
     axis: int | None = product["batch"] if side else weights.ndim - 1
     views: list[Node] = []
-    while axis is not None and (weights.op in ("permute", "reshape") or _is_float_cast(weights)):
+    while axis is not None and (weights.op in ("permute", "reshape") or _is_spare_cast(weights, product)):
         if weights.op not in _CASTS:
             views.insert(0, weights)
             axis = _axis_before(weights, axis)
@@ -166,7 +166,7 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
             factor = None if views else _plus(factor, rows.logarithm(divisor), -1)
         if factor == Counter({_LOG_SUM_EXP: -1}) and rows.scores is not None:
             return _Match(product, side, rows.scores, tuple(views), tuple(changes))
-        if _is_float_cast(weights):
+        if _is_spare_cast(weights, product):
             (weights,) = weights.args
         elif (position := _scaled_argument(weights)) is not None:
             changes.insert(0, (weights, position))
@@ -176,8 +176,10 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
     return None
 
 
-def _is_float_cast(node: Node) -> bool:
-    return node.op in _CASTS and node.args[0].dtype.is_float
+def _is_spare_cast(node: Node, product: Node) -> bool:
+    """Whether `node` changes the weights' dtype, and rounds them no more than `product` would anyway."""
+    kept = node.op == "convert" or node.dtype is product.dtype or node.dtype.itemsize > product.dtype.itemsize
+    return node.op in _CASTS and node.args[0].dtype.is_float and node.dtype.is_float and kept
 
 
 def _find(node: Node) -> _Match | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,10 +16,9 @@ from tdsl.codegen.configs import Space
 from tdsl.fp16.tolerance import bounds
 from tdsl.function import arrays
 from tdsl.function.jit import Function
-from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import control, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import CacheMiss, ConfigError, NumericsError
-from tdsl.ir.formulas import op, unreduce
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.location import Location
@@ -215,7 +213,7 @@ class _Kernels:
 
     def _kernel(self, kernel: Kernel, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         wanted = bounds(
-            _plain(kernel.graph), [values[x] for x in kernel.inputs], self.sizes, self.program.tf32
+            _with_casts(kernel.graph), [values[x] for x in kernel.inputs], self.sizes, self.program.tf32
         )
         with _blaming(kernel.name, "kernel", lambda error: kernel.locations):
             if kernel not in self.built:
@@ -240,25 +238,11 @@ class _Kernels:
         return results
 
 
-def _plain(graph: Graph) -> Graph:
-    """A widened graph in the terms that tolerances are derived in."""
+def _with_casts(graph: Graph) -> Graph:
+    """A widened graph in the terms that tolerances are derived in, where only `astype` rounds."""
 
-    def plain(old: Node, node: Node) -> Node:
-        if node.op == "convert" and node.dtype.is_half:
-            return prims.astype(node.args[0], node.dtype)
-        if node.op not in ("attend", "attend_statistic"):
-            return control.map_subgraphs(node, _plain)
-        scores, last = node.args[0], [node.args[0].ndim - 1]
-        peak = prims.reduce("max", scores, last)
-        peak = op("where", op("lt", op("abs", peak), math.inf), peak, 0)
-        weights = op("exp", op("sub", scores, unreduce(peak, last, scores.shape)))
-        total = prims.reduce("sum", weights, last)
-        if node.op == "attend_statistic":
-            return op("add", op("log", total), peak)
-        weights = op("div", weights, unreduce(total, last, scores.shape))
-        for scale in node.args[2:]:
-            weights = op("mul", weights, prims.convert(scale, weights.dtype))
-        product = prims.contract(prims.convert(weights, node.args[1].dtype), node.args[1], node["batch"], 1)
-        return replace(product, dtype=dtypes.widened(product.dtype))
+    def cast(old: Node, node: Node) -> Node:
+        narrows = node.op == "convert" and node.dtype.is_half
+        return prims.astype(node.args[0], node.dtype) if narrows else control.map_subgraphs(node, _with_casts)
 
-    return graph.rewrite(plain)
+    return graph.rewrite(cast)

@@ -20,9 +20,11 @@ from tdsl.ir import primitives as prims
 from tdsl.ir.errors import NumericsError
 from tdsl.ir.formulas import op, ordinals
 from tdsl.ir.graph import Graph, Node
+from tdsl.ir.location import Location, at
 from tdsl.ir.reference import Evaluator
 from tdsl.ir.sizes import Sym
 from tdsl.lang import pytree
+from tdsl.lang.specs import innermost
 from tdsl.lang.tensor import Tensor
 from tdsl.passes.gradients import expand_gradients
 
@@ -45,6 +47,8 @@ def _is_float(x: Any) -> bool:
 def with_gradients(function: Function) -> Function:
     """A function of the same arguments, for the results and the gradients of a weighted sum of them."""
 
+    code = innermost(function.function).__code__
+
     @functools.wraps(function.function)
     def both(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytree.flatten((args, kwargs))
@@ -55,13 +59,15 @@ def with_gradients(function: Function) -> Function:
             args, kwargs = pytree.unflatten(
                 structure, [variables.get(n.name, x) for n, x in zip(named, leaves)]
             )
-            results = function.function(*args, **kwargs)
+            with at(None):
+                results = function.function(*args, **kwargs)
             floats = filter(_is_float, pytree.tree_leaves(results))
             return sum((lang.sum(y * Tensor(_weights(y.node))) for y in floats), lang.zeros(())), results
 
         if not variables:
             return {"value": function.function(*args, **kwargs)}
-        gradients, results = lang.grad(loss, has_aux=True)(variables)
+        with at(Location(code.co_filename, code.co_firstlineno)):
+            gradients, results = lang.grad(loss, has_aux=True)(variables)
         return {"value": results, "gradient": gradients}
 
     other = type(function)(both, function.options)

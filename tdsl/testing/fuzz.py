@@ -193,7 +193,7 @@ def fuzz_here(
     count: int,
     seed: int,
     backend: str,
-    shrink_seconds: float = 30,
+    shrink_seconds: float = 10,
     compiling: bool = True,
     starting: Callable[[Case, int], None] = lambda case, passed: None,
 ) -> Outcome:
@@ -215,12 +215,24 @@ def fuzz_here(
             outcome.passed, outcome.report = len(seen), outcome.report + report
 
     if failed := search(cases(), attempt, lambda: len(seen) >= count, seed, shrink_seconds):
-        outcome.case, error = failed
+        outcome.case, error = _pruned(*failed, lambda case: run_case(case, backend, compiling))
         ours = isinstance(error, NumericsError)
         outcome.failure = "".join(
             traceback.format_exception(error, limit=0 if ours else -6, chain=False)
         ).strip()
     return outcome
+
+
+def _pruned(case: Case, error: Exception, run: Callable[[Case], object]) -> tuple[Case, Exception]:
+    """Cuts away whole statements, at which Hypothesis is slow, since later choices depend on them."""
+    pending = case.simpler()
+    while candidate := next(pending, None):
+        try:
+            run(candidate)
+        except Exception as other:
+            if type(other) is type(error):
+                case, error, pending = candidate, other, candidate.simpler()
+    return case, error
 
 
 def _serve(pipe: Connection, count: int, seed: int, backend: str) -> None:

@@ -6,8 +6,8 @@ import linecache
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,8 @@ class Case:
     #: Defines `program`, in which `xp` is either tdsl or NumPy, and `at(x)` is `x.at`.
     source: str
     arguments: Mapping[str, Data | int | float]
-    #: The dtype that each result should have.
-    results: tuple[str, ...]
+    #: The dtype that each result should have, where that is known.
+    results: tuple[str, ...] = ()
     seed: int = 0
     #: Whether floats include some NaNs and infinities.
     special: bool = False
@@ -54,6 +54,34 @@ class Case:
     @property
     def body(self) -> str:
         return self.source.partition("\n")[2]
+
+    def simpler(self) -> Iterator[Case]:
+        """Cases with one option or one result fewer, or that return an earlier value."""
+        options = (option for option in fields(self)[3:] if getattr(self, option.name) != option.default)
+        yield from (replace(self, **{option.name: option.default}) for option in options)  # type: ignore[arg-type]
+        returned = _mentions(self.source.splitlines()[-1])[1:]
+        for name in re.findall(r"^    (v\d+) =", self.source, re.MULTILINE):
+            yield from [self._returning([name])] * ([name] != returned)
+        for n in range(len(returned) * (len(returned) > 1)):
+            yield self._returning(returned[:n] + returned[n + 1 :])
+
+    def _returning(self, names: list[str]) -> Case:
+        """Without the statements and arguments that these results do not need."""
+        needed, kept = set(names), [f"    return {', '.join(names)},\n"]
+        for block in re.findall(r"^    \S.*\n(?:     .*\n)*", self.body, re.MULTILINE)[-2::-1]:
+            if _mentions(block.replace("def ", ""))[0] in needed:
+                kept.insert(0, block)
+                needed.update(_mentions(block))
+        parameters = re.findall(r"(\w+): ([\w.]+(?:\[.*?\])?)", self.source.partition("\n")[0])
+        needed.update(_mentions(" ".join(spec for name, spec in parameters if name in needed)))
+        head = ", ".join(f"{name}: {spec}" for name, spec in parameters if name in needed)
+        return replace(
+            self,
+            source="".join([f"def program({head}):\n", *kept]),
+            arguments={name: x for name, x in self.arguments.items() if name in needed},
+            results=(),
+            donate=tuple(name for name in self.donate if name in needed),
+        )
 
     def values(self) -> list[Any]:
         """The arguments, afresh."""

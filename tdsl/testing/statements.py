@@ -347,6 +347,8 @@ def attend(w: Writer) -> None:
         powers = w.let(f"xp.exp({scores} - xp.max({scores}, axis=-1, keepdims=True))", shape, q.dtype)
         w.let(f"({powers} @ {v}) / xp.sum({powers}, axis=-1, keepdims=True)", result, q.dtype)
         return
+    if way == 2 and w.one_in(2):
+        weights = f"xp.astype(xp.astype({weights}, xp.{w.choose(FLOATS)}), xp.{q.dtype})"
     if way == 4:
         weights = f"xp.where({w.beside(shape, BOOL)}, {weights} / 0.75, 0)"
     w.let(f"{w.let(weights, shape, q.dtype) if way == 3 else weights} @ {v}", result, q.dtype)

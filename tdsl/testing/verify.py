@@ -85,11 +85,11 @@ class Expectation:
         self.graph = traced.graph
         self.inputs = [arrays.to_numpy(x) for x in self.invocation.inputs()]
         self.truth = [x for x in pytree.tree_leaves(self.invocation.reference()) if isinstance(x, np.ndarray)]
-        lowered = lower_control(self.graph)
+        # Attention, and above all its gradient, rounds at other places than the operations that spell it.
+        plain = "recognise_attention" in function.settings.disable
+        lowered = lower_control(self.graph if plain else recognise_attention(self.graph))
         self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
-        if any(np.isnan(x).any() for x in self.truth) and control.contains(
-            recognise_attention(self.graph), "attend"
-        ):
+        if control.contains(lowered, "attend"):
             for exact, tolerance in zip(self.truth, self.bounds.tolerance):
                 tolerance[np.isnan(exact)] = math.inf  # attention need not pass on a NaN that is masked
         paths = pytree.paths(traced.structure, "the result")

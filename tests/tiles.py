@@ -46,7 +46,7 @@ def matmul(dtype=dtypes.float16, tiles=(64, 64, 32), transposed="", tf32=False, 
     left, right, out = Buffer("a", dtype, M * K), Buffer("b", dtype, K * N), Buffer("out", wide, M * N)
     x = b.load(left, k.index * M + m.index if "a" in transposed else m.index * K + k.index)
     y = b.load(right, n.index * K + k.index if "b" in transposed else k.index * N + n.index)
-    (acc,) = b.loop(k, lambda c: [b.dot(x, y, c[0], m, k, n)], [b.const(0, wide)], [(m, n)])
+    (acc,) = b.loop(k, lambda c: [b.product(x, y, c[0], [k], 16)], [b.const(0, wide)], [(m, n)])
     b.store(out, n.index * M + m.index if "o" in transposed else m.index * N + n.index, acc, (m, n))
     return b.finish("matmul", (m, n), (left, right, out), (M, N, K), options, tf32)
 

@@ -40,8 +40,8 @@ def predict(schedule: Schedule, sizes: Mapping[Sym, int], target: Target) -> flo
 def moved_bytes(launch: Launch, sizes: Mapping[Sym, int]) -> int:
     """The launch's buffers, or what it can touch of those that it only picks from."""
     touched = dict.fromkeys(launch.buffers, 0)
-    for item in (*launch.stores, *(value for value in launch.values if value.op == "load")):
-        buffer, offset = (item.buffer, item.offset) if isinstance(item, Store) else (item.param, item.args[0])
+    loads = [(value.param, value.args[0]) for value in launch.values if value.op == "load"]
+    for buffer, offset in [*loads, *((store.buffer, store.offset) for store in launch.stores)]:
         touched[buffer] += math.prod(evaluate(axis.extent, sizes) for axis in offset.scope)
     return sum(min(count, evaluate(b.size, sizes)) * b.dtype.itemsize for b, count in touched.items())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,7 @@ def read(path: Path) -> Record | None:
         document = json.loads(data)  # which finds the encoding, and skips a byte-order mark
     except (ValueError, RecursionError) as error:
         raise Unreadable(path, f"is damaged: {error}") from None
-    version = document.get("version") if isinstance(document, dict) else None
+    version: Any = document.get("version") if isinstance(document, dict) else None
     if _is_count(version) and version > VERSION:
         raise Unreadable(path, f"has format version {version}, from a newer tdsl", newer=True)
     if version != VERSION or not isinstance(document.get("entries"), list):
@@ -98,9 +98,7 @@ def _entry(path: Path, item: Any) -> Entry:
     for name, check in checks.items():
         if not isinstance(item, dict) or not check(item.get(name)):
             raise Unreadable(path, f"is damaged: an entry has no valid {name}")
-    return Entry(
-        **{field.name: item[field.name] for field in fields(Entry)} | {"sizes": tuple(item["sizes"])}
-    )
+    return replace(Entry(**{name: item[name] for name in checks}), sizes=tuple(item["sizes"]))
 
 
 def _text(record: Record) -> str:

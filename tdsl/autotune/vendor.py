@@ -120,7 +120,7 @@ class _Gemm:
     ) -> Callable[..., None]:
         own, device = self.own.bind(programs, sizes, extents, threads), self.device
         values = dict(zip(self.launch.symbols, sizes))
-        flags = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul
+        flags = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul
         views = []
         for x in _operands(self.launch) or ():
             position, dtype = self.launch.buffers.index(x.buffer), x.buffer.dtype

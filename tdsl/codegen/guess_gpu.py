@@ -102,8 +102,9 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
     if not dots or min(m, n) < (2 if itemsize == 2 else 4):
         return _products(geometry, batch, m, n, k, target)
-    # A window is loaded element by element, through registers, so its tile must be smaller.
-    windowed = any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in kernel.nodes)
+    # Windows and odd rows are loaded element by element, through registers, so their tiles must be smaller.
+    ragged = any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in kernel.nodes)
+    ragged |= any(run.contiguous and isinstance(run.extent, int) and run.extent % 8 for run in geometry.runs)
     # Where the result is stored along m, the schedule computes its transpose.
     turned = [any(run.stored for run in geometry.of(role)) for role in ("m", "n")] == [True, False]
     m, n = (n, m) if turned else (m, n)
@@ -118,14 +119,14 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         rows, columns = (
             (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
         )
-    depth = 32 if windowed or itemsize > 2 else 64 if rows * columns > 2048 else 128
+    depth = 32 if ragged or itemsize > 2 else 64 if rows * columns > 2048 else 128
     depth = min(depth, max(power_of_two(k), 16))
     return {
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
         "k": depth,
         "split": _split(programs(), k * 32, target),
-        "warps": 8 if rows * columns > (4096 if windowed else 8192) else 4,
+        "warps": 8 if rows * columns > (4096 if ragged else 8192) else 4,
         "stages": _stages((rows + columns) * depth * itemsize, 4 if rows * columns <= 8192 else 3, target),
         "group": 8,
     }
@@ -164,7 +165,7 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
         rows = 128 if batch * _tiles(m, 128) >= 2 * target.units else min(max(power_of_two(m), 16), 64)
         keys, warps = 64, 8 if rows == 128 else 4
     else:
-        rows, keys, warps = (64, 32, 4) if width <= 64 else (64, 16, 8)
+        rows, keys, warps = 64, 32 if width <= 64 else 16, 4
     stages = _stages(4 * keys * width * (2 if half else 4), 3 if half else 2, target)
     return {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, **head}
 

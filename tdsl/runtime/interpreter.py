@@ -110,7 +110,7 @@ class _CheckedMemory:
             raise _fault(self.launch, f"{verb} element {stray} of {buffer.name}, which has {extent}")
         if position not in self.arrays:
             memory = (ctypes.c_char * (extent * buffer.dtype.itemsize)).from_address(self.addresses[position])
-            self.arrays[position] = np.frombuffer(memory, buffer.dtype.numpy)
+            self.arrays[position] = np.frombuffer(memoryview(memory), buffer.dtype.numpy)
         return buffer, self.arrays[position], index
 
     def _by_another_program(self, times: np.ndarray) -> bool:

@@ -119,7 +119,7 @@ def load_kernel(
     """(launch, handles), to call as `launch(x, y, z, stream, *handles, *arguments)`. `device` is current."""
     gpu = GPUTarget(**metadata["target"])
     fields = {**metadata, "target": gpu}
-    kernel: Any = namedtuple("KernelMetadata", fields)(**fields)  # type: ignore[misc]
+    kernel: Any = namedtuple("KernelMetadata", fields)(**fields)
     signature = {f"arg{position}": kind for position, kind in enumerate(types)}
     source = ASTSource(SimpleNamespace(__name__=kernel.name, arg_names=list(signature)), signature)
     launch = driver().launcher_cls(source, kernel)

@@ -10,6 +10,7 @@ import tdsl
 from benchmarks.workloads import WORKLOADS
 from tdsl.codegen.geometry import contraction
 from tdsl.codegen.target import gpu_target
+from tdsl.codegen.triton import kernel_source
 from tdsl.ir import dtypes
 from tdsl.runtime import interpreter
 
@@ -38,12 +39,28 @@ def lowered(name, dtype, target):
     return function.lower(*specs, target=target)
 
 
-def wide_share(ptx):
-    """Of the bytes that the code's load instructions fetch, the share that comes 16 at a time."""
-    loads = re.findall(r"ld\.global[\w.:]*?(?:\.v(\d))?\.[bf](\d+)\s", ptx)
-    widths = [int(count or 1) * int(bits) // 8 for count, bits in loads]
-    widths += [int(size, 16) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+)", ptx)]
-    return sum(width for width in widths if width >= 16) / sum(widths)
+def narrow_loads(kernel, ptx):
+    """The large buffers that are read less than 16 bytes at a time, by each instruction's source line."""
+    launch = kernel.launch
+    sizes = dict(zip(kernel_source(launch).parameters, (b.size * b.dtype.itemsize for b in launch.buffers)))
+    widths, line, in_asm = [], "", False
+    for text in ptx.splitlines():
+        in_asm = "begin inline asm" in text or (
+            in_asm and "end inline asm" not in text
+        )  # it counts its own lines
+        if not in_asm and (place := re.match(r"\s*\.loc\s+1 (\d+)", text)):
+            line = kernel.source.splitlines()[int(place[1]) - 1]
+        elif load := re.search(r"ld\.global[\w.:]*?(?:\.v(\d))?\.[bf](\d+)\s", text):
+            widths.append((line, int(load[1] or 1) * int(load[2]) // 8))
+        elif copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+)", text):
+            widths.append((line, int(copy[1], 16)))
+    assert widths
+    read = {
+        re.search(r"tl\.load\(\W*(?:tl\.broadcast_to\()?(\w+)", line)[1]
+        for line, width in widths
+        if width < 16
+    }
+    return {name for name in read if sizes[name] >= max(sizes.values()) / 8}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -75,10 +92,11 @@ def test_compiled_code_fits_loads_widely_and_uses_tensor_cores(name, dtype, targ
                 assert {"cuda:80": "mma.sync", "cuda:90": hopper}.get(target, "v_mfma") in resources.asm, (
                     kernel.name
                 )
-        if target.startswith("cuda") and not UNALIGNED.search(name) and kernel.bytes_moved > 1 << 16:
-            if wide_share(resources.asm) < 0.75 and name == LOADS_BY_ELEMENT:
+        if target.startswith("cuda") and not UNALIGNED.search(name):
+            narrow = narrow_loads(kernel, resources.asm)
+            if narrow and name == LOADS_BY_ELEMENT:
                 pytest.xfail("an unrolled sum does not load 128 bits at once")
-            assert wide_share(resources.asm) >= 0.75, kernel.name
+            assert not narrow, kernel.name
 
 
 @pytest.mark.parametrize("name", ["bias + GELU", "softmax", "residual + RMS norm", "layer norm gradient"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tdsl.codegen.triton import expressions as ex
@@ -33,7 +33,7 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def home(self, axes: Iterable[Axis]) -> Scope:
+    def home(self, axes: Container[Axis]) -> Scope:
         """The innermost open scope that loops over one of `axes`."""
         return next(scope for scope in self.outwards() if scope.parent is None or scope.axis in axes)
 

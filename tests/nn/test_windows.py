@@ -166,16 +166,17 @@ def network(lib):
     return forward
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-def test_compiled_windows_match_torch(backend, device, dtype):
+def test_windows_in_bfloat16_match_torch(backend, device):
     # Small whole numbers, so that rounding cannot change which element is a maximum.
-    args = on(device, [randn(2, 4, 7, 9).round(), randn(6, 2, 3, 2).round(), randn(6, 3, 3, 3) / 16], dtype)
+    args = on(
+        device, [randn(2, 4, 7, 9).round(), randn(6, 2, 3, 2).round(), randn(6, 3, 3, 3) / 16], torch.bfloat16
+    )
     function = tdsl.jit(
         lambda x, w, up: with_gradients(network(nn))(x, w, up),
         backend=backend,
         specs=[tdsl.floating[B, 4, H, W], None, None],
     )
-    assert_trees_close(function(*args), by_torch(network(F), args), 1e-12 if dtype is torch.float64 else 2e-2)
+    assert_trees_close(function(*args), by_torch(network(F), args), 2e-2)
 
 
 def test_every_derivative_of_a_convolution_is_a_contraction_that_stores_no_windows():

@@ -8,7 +8,6 @@ Each search begins with empty caches. The winners then race each other, so their
 import argparse
 import itertools
 import json
-import math
 import random
 import re
 import tempfile
@@ -62,7 +61,10 @@ def measure(workload, device, options):
             if policy == "sweep":
                 starts, row["whole_space"] = sweep(space, options.most)
                 searching = search.Search(space, {}, tuner.binaries, lambda _: True)
-                outcome = searching.run(tuner.untuned(space, {}), starts, math.inf)
+                # It tries all of these first, and then goes on from the best as any search does.
+                deadline = time.monotonic() + BUDGETS["full"] + 0.4 * len(starts)
+                outcome = searching.run(tuner.untuned(space, {}), starts, deadline)
+                row["whole_space"] &= outcome.timed + len(outcome.dropped) >= len(starts)
             else:
                 outcome = tuner.search(space, {}, BUDGETS[policy])
             configs[policy] = outcome.config

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
@@ -26,6 +27,10 @@ _SAMPLED_WORK = 1 << 19
 _MOST_SAMPLES = 1024
 
 
+def _host_bytes() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
 def _poison(tensor: torch.Tensor) -> torch.Tensor:
     """Fills it with what no kernel is likely to write."""
     if tensor.is_floating_point():
@@ -41,6 +46,13 @@ def _numpy(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
 class Trial:
     def __init__(self, space: Space, sizes: Mapping[Sym, int], backend: Backend) -> None:
         self.space, self.kernel, self.sizes, self.backend = space, space.kernel, sizes, backend
+        needed = sum(
+            evaluate(x.size, sizes) * x.dtype.itemsize for x in (*self.kernel.inputs, *self.kernel.outputs)
+        )
+        if (
+            backend.device.type == "cpu" and needed > _host_bytes() / 8
+        ):  # the system would kill us, not refuse
+            raise MemoryError(f"its trials would need {needed >> 20} MiB")
         self.random = torch.Generator(backend.device).manual_seed(0)
         self.inputs = {node: self._made_up(node) for node in self.kernel.inputs}
         self.outputs = {node: self._empty(node.size, node.dtype) for node in self.kernel.outputs}

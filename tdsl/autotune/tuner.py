@@ -117,7 +117,7 @@ class Tuner:
             entries = self.results.nearest_first(self._entries[place], size_list(space, own))
             keys.append((place, entries[0].place if entries else None, aligned_symbols(space, own)))
             if keys[-1] not in self._built:
-                pending[keys[-1]] = (space, own, self.configs(space, own, entries))
+                pending[keys[-1]] = (space, sizes, self.configs(space, own, entries))
         if pending:
             binaries = Binaries(self.backend, self.settings.cache_dir, self.counts, policy == "frozen")
             found = self._first_that_build(list(pending.values()), binaries, save=recorded is None)
@@ -235,7 +235,7 @@ def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:
     script = shlex.join([sys.argv[0], *["--"] * (len(sys.argv) > 1), *sys.argv[1:]]) if sys.argv else "SCRIPT"
     return CacheMiss(
         f'tune="frozen", but {settings.cache_dir} has no binary of {space.kernel.name} {values}'.rstrip(),
-        f"run: tdsl warm FILE.py:FUNCTION {values}",
-        f"or:  tdsl warm --script {script}",
+        f"run: tdsl warm --script {script}",
+        f"or:  tdsl warm FILE.py:FUNCTION {values}",
         at=next(iter(space.kernel.locations), None),
     )

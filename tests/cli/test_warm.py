@@ -199,3 +199,9 @@ def test_for_a_gpu_that_is_not_here_warm_only_compiles_both_variants(cli, folder
     assert [row["status"] for row in cli(*words).data["kernels"]] == ["compiled"]
     assert not folders.shared.exists() and len(os.listdir(folders.cache / "binaries")) == 2
     assert cli(*words, "--check").status == 0
+
+
+def test_sizes_too_large_to_time_are_still_compiled(cli, folders):
+    with pytest.warns(UserWarning, match="MemoryError: its trials would need"):
+        done = cli("warm", "model.py:norm", f"T={2**36}", "--json")
+    assert [row["status"] for row in done.data["kernels"]] == ["compiled"] and not folders.shared.exists()

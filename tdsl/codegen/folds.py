@@ -177,7 +177,12 @@ class SumOfSquares(_Centred):
         return total if count is one else self.build.op("div", total, self.build.op("maximum", count, one))
 
     def _about(self, state: State, centre: Value) -> Value:
-        distance = self.build.op("sub", self._mean(state[0], state[1]), centre)
+        mean = self._mean(state[0], state[1])
+        if state[0] is not self.number(1):
+            # Squares are taken about 0 where the mean is not finite; only an infinite centre makes them NaN.
+            finite = self.build.op("eq", self.shift(centre), centre)
+            mean = self.build.op("where", finite, self.shift(mean), mean)
+        distance = self.build.op("sub", mean, centre)
         moved = self.build.op("mul", distance, distance)
         if state[0] is self.number(1):
             return moved
@@ -191,7 +196,8 @@ class SumOfSquares(_Centred):
 
     def merge(self, total: Total) -> State:
         count, added = total("sum", lambda state: state[0]), total("sum", lambda state: state[1])
-        return [count, added, total("sum", lambda state: self._about(state, self._mean(count, added)))]
+        centre = self.shift(self._mean(count, added))
+        return [count, added, total("sum", lambda state: self._about(state, centre))]
 
     def finish(self, state: State) -> Value:
         return self._about(state, self.centre())

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -215,7 +216,8 @@ def fuzz_here(
             outcome.passed, outcome.report = len(seen), outcome.report + report
 
     if failed := search(cases(), attempt, lambda: len(seen) >= count, seed, shrink_seconds):
-        outcome.case, error = _pruned(*failed, lambda case: run_case(case, backend, compiling))
+        run = partial(run_case, backend=backend, compiling=compiling)
+        outcome.case, error = _pruned(*failed, run) if shrink_seconds else failed
         ours = isinstance(error, NumericsError)
         outcome.failure = "".join(
             traceback.format_exception(error, limit=0 if ours else -6, chain=False)

@@ -14,7 +14,7 @@ from tdsl.testing.writer import ANY, BOOL, FLOAT, FLOATS, INT, INTS, NUMBER, Too
 #: Each statement, as many times as it should be more likely than the rarest.
 STATEMENTS: list[Callable[[Writer], object]] = []
 
-_UNARY = {
+UNARY = {
     "float": (
         *("-{0}", "xp.abs({0})", "{0} * {0}", "xp.where({0} <= 0, 0, {0})", "xp.exp(-xp.abs({0}))"),
         *(f"xp.{name}({{0}})" for name in ("tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil", "round")),
@@ -31,7 +31,7 @@ _UNARY = {
     "int": ("-{0}", "xp.abs({0})", "~{0}", "{0} ** 2", "{0} // 3", "{0} % 3", "xp.pow({0}, {0} & 3)"),
     "bool": ("~{0}",),
 }
-_BINARY = {
+BINARY = {
     "float": (
         *("{0} + {1}", "{0} * {1}", "{0} - {1}", "{1} - {0}", "{0} * {1} + {0}", "{0} / (abs({1}) + 0.5)"),
         *("xp.maximum({0}, {1})", "xp.minimum({0}, {1})", "{0} + {1}", "{0} * {1}"),
@@ -103,7 +103,7 @@ def _axes(w: Writer, x: Value) -> tuple[int, ...]:
 
 
 def _table(w: Writer, tables: dict[str, tuple[str, ...]], x: Value) -> str:
-    return w.choose(tables["rare" if x.dtype.is_float and w.one_in(6) else x.dtype.kind])
+    return w.choose(tables["rare" if x.dtype.is_float and w.one_in(4) else x.dtype.kind])
 
 
 @statement(5)
@@ -111,13 +111,13 @@ def binary(w: Writer) -> None:
     x = w.pick(INT if w.one_in(5) else ANY)
     kind = x.dtype.kind
     y = w.scalar(kind) if kind != "bool" and w.one_in(5) else w.beside(x.shape, [kind])
-    w.let(_table(w, _BINARY, x).format(x, y), x.shape, promoted(x, y))
+    w.let(_table(w, BINARY, x).format(x, y), x.shape, promoted(x, y))
 
 
 @statement(4)
 def unary(w: Writer) -> None:
     x = w.pick()
-    w.let(_table(w, _UNARY, x).format(x), x.shape, x.dtype)
+    w.let(_table(w, UNARY, x).format(x), x.shape, x.dtype)
 
 
 @statement(2)
@@ -387,10 +387,10 @@ def _places(w: Writer, size: Size, distinct: bool = False) -> Value:
 @statement(3)
 def gather(w: Writer) -> None:
     x = w.pick(least=1)
-    axis, way = w.below(x.ndim), w.below(6)
+    axis, way = w.below(x.ndim), w.below(7)
     size = x.shape[axis]
     _filled(w, size)
-    if way == 5 and x.dtype.kind != "bool":
+    if way >= 5 and x.dtype.kind != "bool":
         k = w.choose((1, min(2, w.number(x.shape[-1]))))
         _filled(w, x.shape[-1])
         which = w.below(2)

@@ -41,4 +41,4 @@ __all__ += _lang.__all__
 def __getattr__(name: str) -> _typing.Any:
     if name in ("fp16", "optim", "random", "testing"):  # loaded at first use: testing needs Hypothesis
         return _importlib.import_module(f"tdsl.{name}")
-    return _unsupported.missing(name)
+    return _unsupported.missing(__name__, name)

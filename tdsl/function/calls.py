@@ -77,6 +77,8 @@ class Route:
             function.differentiable(traced, wanted) if differentiated else function.program(traced)
         )
         self._donated = () if differentiated else function.donations(traced)
+        if differentiated and not set(function.donations(traced)) <= set(wanted):
+            function.warn_of_copies("the call records gradients, which torch.no_grad() would stop")
         self._extra = [arrays.dense(c.value, device) if c.constant else c.value for c in traced.captures]
         inputs[len(traced.positions) :] = self._extra
         self._changes = [

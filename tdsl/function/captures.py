@@ -28,6 +28,8 @@ _CASTS = {
 }
 _OPERATORS = ["add", "sub", "mul", "matmul", "pow", "floordiv", "and", "or", "xor", "lshift", "rshift"]
 _OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "getitem"]
+#: torch's functions that turn a tensor's values into Python's.
+_READS = ("item", "tolist", "__float__", "__int__", "__index__", "__bool__", "equal", "allclose")
 
 #: By torch's name and the number of arguments, the same function of tdsl's tensors.
 _TRANSLATIONS: dict[tuple[str, int], Callable[..., Any]] = {
@@ -61,6 +63,8 @@ class LiveCaptures(TorchFunctionMode):
         traced = any(isinstance(x, Tensor | Dim) for x in leaves)
         name = getattr(function, "__name__", "")
         name = (function.__self__.__name__ if name == "__get__" else name).strip("_") if name else name
+        if outside and function.__name__ in _READS:
+            raise _frozen(name)
         translation = _TRANSLATIONS.get((name, len(args)))
         in_place = function.__name__.endswith("_") and not function.__name__.endswith("__")
         if (
@@ -89,12 +93,16 @@ class LiveCaptures(TorchFunctionMode):
             if not outside:
                 self._own[id(made)] = made
             elif not any(_follows(made, x, name) for x in outside):
-                raise TraceError(
-                    f"torch's {name} of a captured tensor would run only once, when the function is traced",
-                    "Use tdsl's functions on it, or compute this outside and capture the result.",
-                    at=here(),
-                )
+                raise _frozen(name)
         return result
+
+
+def _frozen(name: str) -> TraceError:
+    return TraceError(
+        f"torch's {name} of a captured tensor would run only once, when the function is traced",
+        "Use tdsl's functions on it, or compute this outside and capture the result.",
+        at=here(),
+    )
 
 
 def _follows(made: torch.Tensor, source: torch.Tensor, name: str) -> bool:

@@ -79,7 +79,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     described: list[Any] = []
     for x, spec in zip(values, _specs(function.serial, structure).split()):
         if isinstance(x, torch.Tensor):
-            shape = tuple([operator.index(size) for size in x.shape]) if spec == "none" else (1,) * x.ndim
+            shape = tuple([operator.index(size) for size in x.shape]) if spec != "spec" else (1,) * x.ndim
             described.append(("tensor", x.dtype, shape))
             tensors.append(x)
         elif spec == "size":
@@ -87,7 +87,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             ints.append(x)
         elif isinstance(x, DType):
             described.append(("dtype", x.name))
-        elif spec == "spec" or (isinstance(x, float) and not function.options.static_floats):
+        elif spec == "spec" or (isinstance(x, float) and spec != "constant"):
             described.append(("value", 0.0 if isinstance(x, float) else False))
             tensors.append(torch.ones((), dtype=torch.float64 if isinstance(x, float) else torch.int64) * x)
         elif isinstance(x, torch.nn.Module):
@@ -130,9 +130,8 @@ def _positional(serial: str, count: int) -> str:
 def _specs(serial: str, plain: Any) -> str:
     """A word for each leaf."""
     leaves = by_serial[serial].signature.leaves(_structure(plain))
-    return " ".join(
-        "none" if x.spec is None else "size" if isinstance(x.spec, Dim) else "spec" for x in leaves
-    )
+    words = {Dim: "size", type(None): "none"}
+    return " ".join("constant" if x.constant else words.get(type(x.spec), "spec") for x in leaves)
 
 
 @torch.compiler.assume_constant_result
@@ -187,6 +186,8 @@ def _register(serial: str, plain: Any, described: tuple[Any, ...], on_gpu: bool)
         name += "_"
     if not hasattr(_entries, name):
         setattr(_entries, name, _Entry(function, traced))
+        if function.donations(traced):
+            function.warn_of_copies("under torch.compile it changes no argument")
     return name
 
 

@@ -69,12 +69,11 @@ class Options:
     disable: Any = None
     checks: bool = True
     tf32: bool = False
-    #: For operations called outside a trace, whose float arguments are often options, such as a rate.
-    static_floats: bool = False
+    #: Whether the function is one of the language's, called outside a trace.
+    eager: bool = False
 
 
-#: How an operation runs outside any trace.
-EAGER = Options(tune="off", static_floats=True)
+EAGER = Options(tune="off", eager=True)
 
 
 class Function:
@@ -85,7 +84,7 @@ class Function:
             raise TraceError(f"jit takes a function, not {function!r}", at=here())
         functools.update_wrapper(self, function, updated=())
         self.function, self.options = function, options
-        self.signature = Signature(function, options.specs)
+        self.signature = Signature(function, options.specs, by_class=not options.eager)
         self.__name__ = self.signature.name
         for name in _SETTINGS:
             if getattr(options, name) is not None:
@@ -147,6 +146,12 @@ class Function:
             self._sites.pop(tuple(key), None)
             site = call = None
         if not call:
+            if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+                raise TraceError(
+                    "torch.jit.trace and torch.func do not work on a jitted function",
+                    "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
+                    at=here(),
+                )
             route = next((route for route in site.routes if route.takes(details)), None) if site else None
             if site is None or route is None:
                 invocation = self.prepare(args, kwargs)
@@ -166,7 +171,7 @@ class Function:
         leaves = self.signature.leaves(structure)
         autocast = dtypes.lookup(_autocast_dtypes()[on_gpu]) if _any_autocast() else None
         with trace.tracing(None):
-            classified = [classify(leaf, x, self.options.static_floats) for leaf, x in zip(leaves, values)]
+            classified = [classify(leaf, x) for leaf, x in zip(leaves, values)]
             kinds, shapes = tuple(kind for kind, _ in classified), [shape for _, shape in classified]
             key = (structure, kinds, autocast)
             traced = self._traces.get(key)
@@ -181,7 +186,7 @@ class Function:
 
     def _count_trace(self, leaves: Sequence[Leaf], kinds: Sequence[Kind]) -> None:
         self.counts.traces += 1
-        if self.counts.traces == _WARN_AT_TRACE and not self.options.static_floats:
+        if self.counts.traces == _WARN_AT_TRACE and not self.options.eager:
             earlier = [dict(zip((leaf.name for leaf in t.leaves), t.kinds)) for t in self._traces.values()]
             changes = [
                 change
@@ -189,11 +194,11 @@ class Function:
                 if (change := _change(leaf, kind, (seen.get(leaf.name) for seen in earlier)))
             ]
             causes = "; ".join(changes[:3]) or "the arguments' structure, autocast, or a captured tensor"
-            place = here()
-            message = (
-                f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}."
-            )
-            warnings.warn_explicit(message, UserWarning, place.file, place.line)
+            _warn(f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}.")
+
+    def warn_of_copies(self, reason: str) -> None:
+        names = ", ".join(sorted(self.donated))
+        _warn(f"{self.__name__} copies what is donated to it ({names}), and leaves it unchanged: {reason}.")
 
     def program(self, traced: Traced, donating: bool = True) -> Program:
         """The compiler's side of a trace."""
@@ -259,6 +264,11 @@ class Function:
             lambda a, b: getattr(a, b, None), name.split("."), sys.modules.get(self.__module__)
         )
         return name if found is self else (Function, (self.function, self.options))
+
+
+def _warn(message: str) -> None:
+    place = here()
+    warnings.warn_explicit(message, UserWarning, place.file, place.line)
 
 
 def _refuse_tangents(values: Sequence[Any]) -> None:

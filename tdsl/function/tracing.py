@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class Kind(NamedTuple):
     detail: Any = None
 
 
-def classify(leaf: Leaf, value: Any, static_floats: bool) -> tuple[Kind, Shape | None]:
+def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
     """An argument's kind, and the shape that its spec must match."""
     if isinstance(value, Tensor):
         trace.current()
@@ -70,7 +71,7 @@ def classify(leaf: Leaf, value: Any, static_floats: bool) -> tuple[Kind, Shape |
                 f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}", at=here()
             )
         return Kind("number", specs.scalar_dtype(leaf, operands.kind_of(value))), ()
-    if isinstance(value, float) and not static_floats:
+    if isinstance(value, float) and not leaf.constant:
         return Kind("number"), None
     try:
         hash(value)
@@ -201,14 +202,17 @@ def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         with LiveCaptures():
             return function(*args, **kwargs)
-    except TypeError as error:  # `size` is a plain int, which cannot explain itself when it is called
+    except TypeError as error:  # Python, NumPy and torch refuse some uses of a size without asking it
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        if not str(error).endswith("object is not callable") or ".size(" not in (frame.line or ""):
+        place, symbolic = Location(frame.filename, frame.lineno or 0), re.search(r"\bDim\b", str(error))
+        if str(error).endswith("object is not callable") and (symbolic or ".size(" in place.text):
+            problem, advice = "x.size is the number of elements", "Write x.shape[0] for an axis."
+        elif symbolic:
+            problem = f"a symbolic size is used as a number: {error}"
+            advice = "Use tdsl's functions on it (sqrt, arange, zeros), or write a number in the spec."
+        else:
             raise
-        place = Location(frame.filename, frame.lineno or 0)
-        raise TraceError(
-            "x.size is the number of elements", "Write x.shape[0] for an axis.", at=place
-        ) from None
+        raise TraceError(problem, advice, at=place) from None
 
 
 def _result(leaf: Any, arguments: Sequence[Any]) -> Any:

@@ -56,6 +56,12 @@ class DType(_Annotation):
     def __getitem__(self, sizes: Any) -> Spec:
         return Spec(self, sizes if isinstance(sizes, tuple) else (sizes,))
 
+    def __eq__(self, other: object) -> builtins.bool:
+        """torch's and NumPy's count too, or `x.dtype == torch.float16` would silently be false."""
+        return self is other or (isinstance(other, torch.dtype | np.dtype | type) and self is lookup(other))
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return self.name
 

@@ -44,7 +44,9 @@ def here() -> Location:
         if code.co_filename.startswith(_PACKAGE):
             via = via if code.co_filename.startswith(_JIT) else code.co_name
         # The methods that dataclasses generate for us have no file, but our modules' globals.
-        elif not str(frame.f_globals.get("__name__")).startswith(("tdsl.", "torch.", "numpy.", "contextlib")):
+        elif not str(frame.f_globals.get("__name__")).startswith(
+            ("tdsl.", "torch.", "numpy.", "contextlib", "functools")
+        ):
             return Location(code.co_filename, frame.f_lineno or 0, via.strip("_"))
         frame = frame.f_back
     return Location("<unknown>", 0)

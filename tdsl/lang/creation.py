@@ -23,7 +23,7 @@ from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.manipulation import broadcast_arrays, stack
 from tdsl.lang.operands import as_node, as_tensor, to_dtype, to_length, to_shape, to_size
 from tdsl.lang.tensor import Tensor
-from tdsl.lang.trace import need, operation
+from tdsl.lang.trace import constants, need, operation
 
 
 def _cast(x: Tensor, dtype: Any) -> Tensor:
@@ -34,6 +34,7 @@ def _cast(x: Tensor, dtype: Any) -> Tensor:
     return Tensor(prims.convert(x.node, dtype)) if dtype.is_float else ew.astype(x, dtype)
 
 
+@constants(r"obj\[.*")
 @operation
 def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor from a number, a size, a real tensor or array, or nested lists of these."""
@@ -96,6 +97,7 @@ def full_like(x: Any, /, fill_value: Any, dtype: Any = None, *, device: Any = No
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
+@constants("start|stop|step")
 @operation
 def arange(
     start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None

@@ -65,6 +65,7 @@ def _deciding(symbol: str, relation: Callable[[Any, Any], bool]) -> Callable[[Si
                 f"whether {a} {symbol} {b} is not known when the function is traced",
                 "One trace serves every size. Narrow the size with tdsl.dim(name, min=, max=), write a",
                 f"number in the spec, or compare tensors: tdsl.asarray({a}) {symbol} {b}.",
+                "For min and max, tdsl.minimum and tdsl.maximum of two sizes give a size.",
                 at=here(),
             )
         return answers.pop()
@@ -95,6 +96,7 @@ class Dim:
             raise TraceError(
                 f"Python needs a number here, but the size {size} is only known at each call",
                 "Use tdsl's functions on it (sqrt, arange, scan), or write a number in the spec.",
+                "For len(x), write x.shape[0].",
                 at=here(),
             )
         return size

@@ -20,6 +20,7 @@ from tdsl.lang.operands import as_node, to_axis, to_size
 from tdsl.lang.slices import Span, span_of
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
+from tdsl.lang.unsupported import no_attribute
 
 #: What one axis is indexed with: a range, one place known when traced, or int64 places.
 Pick = Span | Size | Node
@@ -159,6 +160,9 @@ class Updater:
         """A copy of x with `value` added at the index, once for each time that it names a place."""
         operands.need_kind(as_node(self.x), ["int", "float"], "at[].add")
         return self._update("add", value)
+
+    def __getattr__(self, name: str) -> Any:
+        raise no_attribute("x.at[index]", name, "x.at[index].set(value) or .add(value); x[index] reads")
 
     def _update(self, mode: str, value: Any) -> Tensor:
         x = as_node(self.x)

@@ -140,6 +140,13 @@ def broadcast_arrays(*arrays: Any) -> list[Tensor]:
 
 
 @operation
+def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
+    """The shape that tensors of these shapes stretch to."""
+    nodes = [prims.const(False, operands.to_shape(shape), dtypes.bool) for shape in shapes]
+    return tuple(map(wrap, operands.broadcast_shapes([x.shape for x in nodes], "broadcast_shapes", nodes)))
+
+
+@operation
 def flip(x: Any, /, axis: Any = None) -> Tensor:
     """Reversed along these axes, or all."""
     node = as_node(x)

@@ -34,7 +34,9 @@ def to_dtype(spelling: Any) -> DType:
         problem = "complex numbers are not supported yet" if "complex" in str(spelling) else None
         raise DTypeError(
             problem or f"{spelling} is not a dtype that tdsl has",
-            f"The dtypes are {', '.join(map(str, dtypes.ALL))}.",
+            "Pass a shape as one tuple, and keepdims by name."
+            if isinstance(spelling, int | Dim)
+            else f"The dtypes are {', '.join(map(str, dtypes.ALL))}.",
             at=here(),
         )
     return dtype
@@ -77,7 +79,8 @@ def to_shape(value: Any) -> Shape:
 
 def to_axis(axis: Any, ndim: int) -> int:
     if not isinstance(axis, Integral) or isinstance(axis, bool):
-        raise ShapeError(f"an axis must be an integer, not {axis!r}", at=here())
+        advice = ["tdsl.maximum and tdsl.minimum compare two tensors."] * isinstance(axis, Tensor | float)
+        raise ShapeError(f"an axis must be an integer, not {axis!r}", *advice, at=here())
     if not -ndim <= int(axis) < ndim:
         raise ShapeError(f"axis {axis} is out of range for {ndim} axes", at=here())
     return int(axis) % ndim
@@ -282,7 +285,3 @@ def as_float(value: Any) -> Tensor:
 def positions(shape: Shape, axis: int) -> Tensor:
     """Each element's index along `axis`, shaped to broadcast against `shape`."""
     return Tensor(prims.reshape(prims.iota(shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1))))
-
-
-def nonnegative(size: Size) -> Size:
-    return sizes.maximum(size, 0)

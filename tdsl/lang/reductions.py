@@ -218,7 +218,7 @@ def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: 
     x = concat([Tensor(part if part.ndim else prims.broadcast(part, edge)) for part in parts], axis=axis)
     before = (slice(None),) * axis
     for _ in range(operands.to_int(operands.to_length(n, "n"), "n")):
-        size = operands.nonnegative(x.node.shape[axis] - 1)
+        size = sizes.maximum(x.node.shape[axis] - 1, 0)
         later, earlier = Tensor(prims.slice_axis(x.node, axis, 1, size)), x[(*before, slice(-1))]
         x = later != earlier if x.dtype is dtypes.bool else later - earlier
     return x

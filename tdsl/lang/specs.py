@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Leaf(NamedTuple):
     parameter: str
     name: str  # such as blocks[0].weight
     spec: Spec | Dim | None
+    #: Whether a float here is a constant of the trace; see `trace.constants`.
+    constant: bool = False
 
 
 def innermost(function: Any) -> Any:
@@ -52,12 +55,16 @@ def enclosed(function: Any) -> dict[str, Any]:
 class Signature:
     """A function's parameters, and the template (see `annotations`) of each."""
 
-    def __init__(self, function: Callable[..., Any], specs: Any = None) -> None:
+    def __init__(self, function: Callable[..., Any], specs: Any = None, by_class: bool = True) -> None:
+        """With `by_class`, a NamedTuple or dataclass passed without an annotation is its own annotation."""
         self.name: str = getattr(function, "__name__", None) or getattr(
             innermost(function), "__name__", "function"
         )
-        self.python = inspect.signature(function)
-        self._function, self._specs = function, specs
+        try:
+            self.python = inspect.signature(function)
+        except ValueError:
+            raise TraceError(f"jit cannot tell the arguments of {function!r}", at=here()) from None
+        self._function, self._specs, self._by_class = function, specs, by_class
         self._locals = reading.defining_scope(innermost(function))
         self._leaves: dict[pytree.Structure, list[Leaf]] = {}
         kinds = [parameter.kind for parameter in self.python.parameters.values()]
@@ -74,6 +81,10 @@ class Signature:
                 at=here(),
             )
 
+    def _scope(self) -> dict[str, Any]:
+        inner = innermost(self._function)
+        return {**getattr(inner, "__globals__", {}), **self._locals, **enclosed(inner)}
+
     @functools.cached_property
     def templates(self) -> dict[str, Any]:
         """By parameter. Read at the first call, when the names in annotations all exist."""
@@ -82,9 +93,7 @@ class Signature:
             if isinstance(getattr(wrapper, "signature", None), Signature):
                 return dict(wrapper.signature.templates)
             wrapper = getattr(wrapper, "__wrapped__", None)
-        inner = innermost(self._function)
-        scope = {**getattr(inner, "__globals__", {}), **self._locals}
-        scope.update(enclosed(inner))
+        scope = self._scope()
         given = {name: parameter.annotation for name, parameter in self.python.parameters.items()}
         if self._specs is not None:
             given.update(zip(self.positional, self._specs))
@@ -126,12 +135,25 @@ class Signature:
         if structure not in self._leaves:
             numbered = pytree.unflatten(structure, range(len(pytree.paths(structure))))
             found: dict[int, Leaf] = {}
+            constants = getattr(self._function, "constant_floats", "")
             for name, value in self._bind(*numbered).arguments.items():
                 numbers, part = pytree.flatten(value)
-                specs = reading.leaf_specs(self.templates.get(name), part, name)
-                found.update(zip(numbers, map(Leaf, [name] * len(specs), pytree.paths(part, name), specs)))
+                specs = reading.leaf_specs(self.templates.get(name) or self._implied(name, part), part, name)
+                for number, path, spec in zip(numbers, pytree.paths(part, name), specs):
+                    found[number] = Leaf(name, path, spec, bool(re.fullmatch(constants, path)))
             self._leaves[structure] = [found[number] for number in sorted(found)]
         return self._leaves[structure]
+
+    def _implied(self, name: str, structure: pytree.Structure) -> Any:
+        """The template of an argument that nothing describes: its class, or that of all its items."""
+        parameter = self.python.parameters[name]
+        described = parameter.annotation is not parameter.empty or self._specs is not None
+        if described or not self._by_class or structure is None:
+            return None
+        kinds = {child and child.kind for child in structure.children}
+        if structure.kind in (list, tuple) and len(kinds) == 1:
+            return reading.Each(structure.kind, reading.template(kinds.pop(), self._scope()))
+        return reading.template(structure.kind, self._scope())
 
     def inline(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls `function` inside the running trace, with its names bound to these arguments' sizes."""
@@ -181,7 +203,8 @@ def check_dtype(leaf: Leaf, dtype: DType) -> None:
     ):
         raise DTypeError(
             f"argument {leaf.name} is {dtype}, but its spec is {leaf.spec}",
-            "Convert the argument, or change the spec: tdsl.floating[...] admits every float dtype.",
+            "Convert the argument, or change the spec"
+            + (": tdsl.floating[...] admits every float dtype." if dtype.is_float else "."),
             at=here(),
         )
 
@@ -317,6 +340,7 @@ def _written(leaf: Leaf) -> tuple[Any, ...]:
             raise ShapeError(
                 f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
                 "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",
+                *['tdsl.dims gives a tuple; tdsl.dim("B") gives one size.'] * isinstance(size, tuple),
                 at=here(),
             )
     return tuple(size.size if isinstance(size, Dim) else size if size is ... else int(size) for size in row)

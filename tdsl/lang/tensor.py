@@ -13,46 +13,10 @@ from tdsl.ir.graph import Node
 from tdsl.ir.location import here
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
+from tdsl.lang.unsupported import no_attribute, spelling
 
 if TYPE_CHECKING:
     from tdsl.lang.indexing import Updater
-
-_SPELLINGS = {
-    "view": "x.reshape(shape)",
-    "squeeze": "tdsl.squeeze(x, axis)",
-    "swapaxes": "tdsl.swapaxes(x, axis1, axis2)",
-    "flatten": "x.reshape(-1)",
-    "ravel": "x.reshape(-1)",
-    "permute": "x.transpose(order)",
-    "t": "x.T",
-    "unsqueeze": "tdsl.expand_dims(x, axis=axis) or x[:, None]",
-    "expand": "tdsl.broadcast_to(x, shape)",
-    "chunk": "tdsl.split(x, count, axis)",
-    "gather": "tdsl.take_along_axis(x, indices, axis=axis)",
-    "masked_fill": "tdsl.where(mask, value, x)",
-    "clamp": "tdsl.clip(x, min, max)",
-    "softmax": "tdsl.nn.softmax(x, axis)",
-    "relu": "tdsl.nn.relu(x)",
-    "detach": "tdsl.stop_gradient(x)",
-    "backward": "tdsl.grad(f)",
-    "numel": "x.size",
-    "dim": "x.ndim",
-    "to": "x.astype(dtype)",
-    "type_as": "x.astype(other.dtype)",
-    "float": "x.astype(tdsl.float32)",
-    "half": "x.astype(tdsl.float16)",
-    "double": "x.astype(tdsl.float64)",
-    "long": "x.astype(tdsl.int64)",
-    **dict.fromkeys(("contiguous", "clone", "copy"), "x itself: tensors have no layout and never change"),
-    **dict.fromkeys(("device", "cpu", "cuda"), "nothing: a function runs on the device of its arguments"),
-    **dict.fromkeys(("item", "numpy", "tolist"), "return x: it has no value until the function has run"),
-}
-
-
-class _NoSuchAttribute(TraceError, AttributeError):
-    """Lets `hasattr` and `getattr` with a default work."""
-
-    __qualname__ = "TraceError"
 
 
 def _forward(name: str, reflected: bool = False) -> Any:
@@ -209,10 +173,4 @@ class Tensor:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            if name.startswith("_") or name in self.__slots__:
-                raise AttributeError(name)
-            spelling = _SPELLINGS.get(name.rstrip("_"))
-            if spelling is None and name.rstrip("_") in lang.__all__:
-                spelling = f"tdsl.{name.rstrip('_')}(x)"
-            advice = [f"Write {spelling}."] if spelling else []
-            raise _NoSuchAttribute(f"a tensor has no .{name}", *advice, at=here())
+            raise no_attribute("a tensor", name, spelling(name))

@@ -150,6 +150,19 @@ def operation(function: F) -> F:
     return named
 
 
+def constants(pattern: str) -> Callable[[F], F]:
+    """Marks the floats that an operation needs when it is traced, by a regular expression for their names.
+
+    Outside a trace, all others are passed at run time.
+    """
+
+    def mark(function: F) -> F:
+        vars(function)["constant_floats"] = pattern
+        return function
+
+    return mark
+
+
 def need(
     left: Size, relation: str, right: Size, message: str, *details: str, error: type[Error] = ShapeError
 ) -> None:

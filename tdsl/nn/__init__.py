@@ -1,5 +1,8 @@
 """Neural network functions, with the names, arguments and results of `torch.nn.functional`."""
 
+import typing as _typing
+
+from tdsl.lang import unsupported as _unsupported
 from tdsl.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tdsl.nn.dropout import dropout
 from tdsl.nn.layers import (
@@ -44,3 +47,7 @@ __all__ = [
     "sum_pool3d",
 ]
 # fmt: on
+
+
+def __getattr__(name: str) -> _typing.Any:
+    return _unsupported.missing(__name__, name)

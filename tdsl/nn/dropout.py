@@ -9,15 +9,18 @@ from tdsl.ir.errors import TraceError
 from tdsl.ir.location import here
 from tdsl.lang.operands import as_float, operand
 from tdsl.lang.tensor import Tensor
-from tdsl.lang.trace import operation
+from tdsl.lang.trace import constants, operation
 
 
+@constants("p")
 @operation
 def dropout(input: Any, p: Any = 0.5, training: bool = True, *, key: Any = None) -> Tensor:
     """Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p).
 
     The same `key` drops the same elements, in the gradient too.
     """
+    if isinstance(training, Tensor):
+        raise TraceError("dropout's third argument is the bool `training`", "Write key=key.", at=here())
     x, p = as_float(input), operand(p)
     message = "the probability of dropout must be between 0 and 1"
     if isinstance(p, Tensor):

@@ -17,7 +17,7 @@ from tdsl.lang.linalg import autocast
 from tdsl.lang.operands import as_float, as_node, as_tensor, describe, need_kind, need_rank, same_size
 from tdsl.lang.reductions import peak
 from tdsl.lang.tensor import Tensor
-from tdsl.lang.trace import need, operation
+from tdsl.lang.trace import constants, need, operation
 from tdsl.nn.dropout import dropout
 
 
@@ -54,14 +54,24 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
 
 
 @operation
-def embedding(input: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient."""
+def embedding(
+    input: Any, weight: Any, padding_idx: int | None = None, *, scale_grad_by_freq: bool = False
+) -> Tensor:
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
+
+    With `scale_grad_by_freq`, each row's gradient is divided by how often `input` names it.
+    """
     table = as_tensor(weight)
     if table.ndim != 2:
         raise ShapeError(f"embedding's weight must be [count, width], not {describe(table.node)}", at=here())
     count = table.shape[0]
     indices = Tensor(prims.convert(_in_range(input, count, "embedding").node, dtypes.int64))
     rows = Tensor(prims.gather(table.node, [0], [lang.clip(indices, 0, count - 1).node]))
+    if scale_grad_by_freq:
+        uses = lang.zeros(count, dtypes.int32).at[indices].add(1)[indices][..., None]
+        same = lang.custom_vjp(lambda rows, uses: rows)
+        same.defvjp(lambda rows, uses: (rows, uses), lambda uses, g: (g / uses, None))
+        rows = same(rows, uses)
     if padding_idx is None:
         return rows
     padding = padding_idx + count if padding_idx < 0 else padding_idx
@@ -172,6 +182,12 @@ def _like(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _last_axes(x: Tensor, normalized_shape: Any, what: str) -> tuple[Shape, range]:
+    if isinstance(normalized_shape, Tensor):
+        raise ShapeError(
+            f"{what}'s second argument is normalized_shape, not a tensor",
+            f"Write {what}(x, x.shape[-1:], weight).",
+            at=here(),
+        )
     shape = operands.to_shape(normalized_shape)
     need_rank(x.node, len(shape), what)
     for size, wanted in zip(x.node.shape[::-1], shape[::-1]):
@@ -251,9 +267,13 @@ def _norm(x: Tensor, p: Any, axis: Any, least: Any) -> Tensor:
         reduce = lang.max if p == math.inf else lang.sum
         norm = reduce(x * x if p == 2 else lang.abs(x), axis, keepdims=True)
         return lang.clip(lang.sqrt(norm) if p == 2 else norm, least)
-    return lang.clip(lang.sum(lang.abs(x) ** p, axis, keepdims=True) ** (1 / p), least)
+    norm = lang.sum(lang.abs(x) ** p, axis, keepdims=True) ** (1 / p)
+    if isinstance(p, Tensor):
+        norm = lang.where(p == math.inf, lang.max(lang.abs(x), axis, keepdims=True), norm)
+    return lang.clip(norm, least)
 
 
+@constants("p")
 @operation
 def normalize(input: Any, p: Any = 2.0, dim: Any = None, eps: Any = 1e-12, *, axis: Any = None) -> Tensor:
     """`input` divided by its p-norm along the axis (1 by default), or by `eps` if that is more."""
@@ -270,6 +290,7 @@ def cosine_similarity(x1: Any, x2: Any, dim: Any = None, eps: Any = 1e-8, *, axi
     return lang.squeeze(cosine, axis)
 
 
+@constants("dropout_p")
 @operation
 def scaled_dot_product_attention(
     query: Any,
@@ -291,6 +312,9 @@ def scaled_dot_product_attention(
     q, k, v = (Tensor(need_rank(as_float(x).node, 2 + enable_gqa, what)) for x in (query, key, value))
     if enable_gqa:
         k, v = (_for_each_head(x, q) for x in (k, v))
+    elif min(q.ndim, k.ndim) > 2 and 1 not in (heads := (q.node.shape[-3], k.node.shape[-3])):
+        advice = "Heads are axis -3. For fewer key and value heads than query heads, pass enable_gqa=True."
+        same_size(*heads, "attention needs equal numbers of heads", (q.node, k.node), advice)
     scores = q @ k.mT * (lang.rsqrt(q.shape[-1]) if scale is None else scale)
     allowed = lang.arange(k.shape[-2]) <= lang.arange(q.shape[-2])[:, None] if is_causal else None
     empty = None

@@ -32,7 +32,7 @@ def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None)
 
 
 @operation
-def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
+def mse_loss(input: Any, target: Any, reduction: str = "mean", weight: Any = None) -> Tensor:
     """The squared differences."""
     squares = lang.square(_prediction(input) - target)
     if weight is None:
@@ -43,7 +43,7 @@ def mse_loss(input: Any, target: Any, *, reduction: str = "mean", weight: Any = 
 
 @operation
 def binary_cross_entropy_with_logits(
-    input: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+    input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
     """The cross-entropy of `sigmoid(input)` with the probabilities `target`, without overflow."""
     x = _prediction(input)
@@ -62,12 +62,17 @@ def cross_entropy(
     input: Any,
     target: Any,
     weight: Any = None,
-    *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: Any = 0.0,
 ) -> Tensor:
     """The loss of logits `[C]` or `[N, C, ...]`, against class indices or against probabilities."""
+    if ignore_index is None or isinstance(ignore_index, bool):
+        raise TraceError(
+            f"ignore_index must be an integer, not {ignore_index}",
+            "torch's deprecated size_average and reduce are left out: pass the later arguments by name.",
+            at=here(),
+        )
     x = Tensor(operands.need_rank(_prediction(input).node, 1, "cross_entropy"))
     x = lang.moveaxis(x, min(1, x.ndim - 1), -1)
     classes = x.shape[-1]

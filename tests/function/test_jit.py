@@ -10,6 +10,7 @@ import torch
 from comparing import assert_close, sample
 
 import tdsl
+from tdsl.function import jit as jitting
 
 N = tdsl.dim("N")
 jit = functools.partial(tdsl.jit, backend="numpy")
@@ -94,6 +95,13 @@ def test_a_donation_that_cannot_be_used_is_copied():
         assert (add(leaf, torch.ones(3)).tolist(), leaf.tolist()) == ([1, 1, 0], [0, 0, 0])
 
 
+def test_a_donation_is_copied_with_a_warning_when_gradients_are_recorded():
+    cache, weight = torch.zeros(2), torch.ones((), requires_grad=True)
+    with pytest.warns(UserWarning, match=r"donated to it \(cache\).*no_grad"):
+        result = jit(lambda cache, w: cache.at[0].set(w), donate="cache")(cache, weight)
+    assert (result.tolist(), cache.tolist()) == ([1, 0], [0, 0])
+
+
 def test_a_donation_that_overlaps_a_strided_argument_leaves_it_unchanged():
     x = torch.zeros(2, 2)
     result = tdsl.jit(lambda x, y: x.at[0].add(y[0] + 1), donate="x")(x, x.T)
@@ -124,6 +132,10 @@ def test_torch_may_not_freeze_a_captured_tensor():
     weight = torch.ones(3)
     with pytest.raises(tdsl.TraceError, match=r"(?s)torch's cumsum of a captured tensor.*weight\.cumsum"):
         jit(lambda x: x + weight.cumsum(0))(weight)
+    scale = torch.tensor(2.0)
+    for read in torch.Tensor.item, torch.Tensor.tolist, float, int, bool:
+        with pytest.raises(tdsl.TraceError, match="of a captured tensor would run only once"):
+            jit(lambda x, read=read: x * read(scale))(weight)
 
 
 def test_functions_that_differ_only_in_a_captured_number_differ(backend, device):
@@ -173,6 +185,33 @@ def test_an_operation_outside_a_trace_runs_at_once():
     assert isinstance(tdsl.sum(x.numpy()), np.ndarray)
     with pytest.raises(tdsl.ShapeError, match=r"tdsl\.matmul\(x, x\)"):
         tdsl.matmul(x, x)
+
+
+def test_a_float_is_a_run_time_scalar_outside_a_trace_too(monkeypatch):
+    traces, trace_call = [], jitting.trace_call
+    monkeypatch.setattr(jitting, "trace_call", lambda *args: traces.append(args) or trace_call(*args))
+    x = torch.tensor([-2.0, 4.0])
+    assert [tdsl.nn.leaky_relu(x, slope).tolist() for slope in (0.5, 0.25)] == [[-1, 4], [-0.5, 4]]
+    assert len(traces) == 1
+
+
+def test_floats_that_decide_a_shape_or_an_algorithm_work_outside_a_trace(monkeypatch):
+    monkeypatch.setenv("TDSL_BACKEND", "numpy")
+    x = torch.tensor([[-2.0, 4.0]])
+    assert tdsl.arange(0.0, 1.0, 0.5).tolist() == [0, 0.5]
+    assert tdsl.asarray([0.5, 1.5]).tolist() == [0.5, 1.5]
+    assert tdsl.nn.dropout(x, 0.0).tolist() == x.tolist()
+    assert tdsl.nn.scaled_dot_product_attention(x, x, x, dropout_p=0.0).tolist() == x.tolist()
+    for normalize in tdsl.nn.normalize, jit(lambda x, p: tdsl.nn.normalize(x, p)):
+        assert normalize(x, tdsl.inf).tolist() == [[-0.5, 1]]
+    assert tdsl.grad(lambda y: y**3)(2.0) == 12
+    assert tdsl.scan(lambda total, y: (total + y, None), 0.5, x[0])[0] == 2.5
+    assert tdsl.broadcast_shapes((2, 1), (3,), ()) == (2, 3)
+
+
+def test_a_dtype_equals_torchs_and_numpys():
+    assert tdsl.float16 == torch.float16 and torch.float16 == tdsl.float16 == np.float16
+    assert tdsl.float16 not in (torch.bfloat16, np.dtype("float32"), tdsl.int16, None, str)
 
 
 def test_the_reference_is_float64_and_rounds_only_at_astype():

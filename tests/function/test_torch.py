@@ -97,6 +97,15 @@ def test_forward_mode_is_refused_rather_than_ignored():
         layer(forward_ad.make_dual(x, x), sample(3, 5), 2.0)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "transform", [torch.vmap, torch.func.grad, lambda f: lambda x: torch.jit.trace(f, x)]
+)
+def test_torchs_other_tracers_are_refused(transform):
+    with pytest.raises(tdsl.TraceError, match="do not work on a jitted function"):
+        transform(lambda x: jit(tdsl.sum)(x))(torch.ones(2, 3))
+
+
 def test_results_that_no_gradient_reaches_do_not_require_one():
     x = torch.ones(3, requires_grad=True)
     results = jit(lambda x, y: (x * y, x.argmax(), y * 2, x + 1))(x, torch.full((3,), 2.0))
@@ -230,6 +239,7 @@ class Pair(NamedTuple):
     right: tdsl.float32[..., D]
 
 
+@pytest.mark.filterwarnings("ignore:mix copies what is donated")
 def test_torch_compile_passes_pytrees_numbers_and_sizes(compiled):
     @jit(donate="pair")
     def mix(pair: Pair, rate, slots: M, *, mode, shift: tdsl.int32 = 1):
@@ -271,6 +281,13 @@ def test_torch_compile_takes_jitted_methods_dataclasses_and_plain_operations(com
     expected = F.leaky_relu(dense.inner(x * 2), 0.5)
     assert found.dtype == torch.float64
     assert_same_with_gradients(found.float(), expected, list(dense.parameters()))
+
+
+def test_torch_compile_copies_a_donation_with_a_warning(compiled):
+    update, cache = jit(lambda cache: cache.at[0].set(1), donate="cache"), torch.zeros(2)
+    with pytest.warns(UserWarning, match=r"donated to it \(cache\).*torch\.compile"):
+        assert compiled(lambda cache: update(cache))(cache).tolist() == [1, 0]
+    assert cache.tolist() == [0, 0]
 
 
 def test_torch_compile_reports_a_size_that_does_not_fit(compiled):

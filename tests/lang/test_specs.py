@@ -149,6 +149,19 @@ def test_fields_of_named_tuples_and_dataclasses_are_specs():
         apply(torch.ones(2), torch.ones(2))
 
 
+def test_fields_are_specs_also_when_the_parameter_has_no_annotation():
+    def opted_out(layer: tuple):
+        return layer.weight
+
+    for pack in (lambda layer: layer), (lambda layer: [layer, layer]), (lambda layer: Model([layer])):
+        function = jit(lambda model: tdsl.zeros(D))
+        assert [len(function(pack(Layer(torch.ones(n, n))))) for n in (2, 3)] == [2, 3]
+        assert function.cache_info().traces == 1
+        with pytest.raises(tdsl.ShapeError, match=r"weight of shape \[2, 3\]"):
+            function(pack(Layer(torch.ones(2, 3))))
+    assert jit(opted_out)(Layer(torch.ones(2, 3))).shape == (2, 3)
+
+
 def test_specs_may_be_pytrees_and_replace_annotations():
     total = jit(
         lambda p, n: p["a"] + p["b"][1], specs=({"b": (None, tdsl.float32[B]), "a": tdsl.float32[B]}, None)

@@ -140,6 +140,16 @@ def test_the_padding_row_of_an_embedding_gets_no_gradient():
     assert table.grad.tolist() == [[2], [0], [0]]
 
 
+def test_an_embeddings_gradient_may_be_scaled_by_frequency():
+    indices, table = torch.tensor([[2, 0], [2, 2]]), sample(3, 2).requires_grad_()
+
+    def loss(table, functions):
+        return (functions.embedding(indices, table, scale_grad_by_freq=True) ** 2).sum()
+
+    found = tdsl.jit(lambda table: tdsl.grad(loss)(table, nn), backend="numpy")(table.detach())
+    assert_close(found, torch.autograd.grad(loss(table, F), table)[0])
+
+
 def test_one_hot_and_the_default_epsilon_agree_with_torch():
     labels = table(F, LABELS % 4)
     assert torch.equal(run(nn.one_hot, labels, 6, backend="numpy"), F.one_hot(labels, 6))
@@ -162,4 +172,5 @@ def test_arguments_come_in_torchs_order_with_its_defaults():
         ours = [p for p in inspect.signature(getattr(nn, name)).parameters.values() if p.name != "axis"]
         assert [p.default for p in ours] == [theirs[p.name].default for p in ours], name
         positional = [p.name for p in ours if p.kind is not p.KEYWORD_ONLY]
-        assert positional == list(theirs)[: len(positional)], name
+        kept = [name for name in theirs if name not in ("size_average", "reduce")]
+        assert positional == kept[: len(positional)], name

@@ -50,7 +50,7 @@ def make_batch(size=100):
 
 
 def train(steps=200):
-    """Yields the generator's loss at each step."""
+    """Yields the generator's loss at each step. It falls, then creeps up as the discriminator learns."""
     opt, params = tdsl.optim.adam(lr=1e-3, betas=(0.5, 0.999)), init()
     state = opt.init(params)
 

@@ -263,7 +263,8 @@ def _accesses(memory: Memory) -> dict[str, Callable[..., Any]]:
     def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
         kind = pointers.get_element_ty()
         data = np.empty(pointers.data.shape, interpreter._get_np_dtype(kind))
-        data[...] = 85 if other is None else other.data  # without `other`, a GPU gives anything
+        # Without `other`, a GPU gives anything. But the interpreter also drops one that is a single 0.
+        data[...] = other.data if other is not None else 85 * (data.size > 1)
         if mask.data.any():
             data[mask.data] = memory.load(pointers.data[mask.data]).view(data.dtype)
         return _Handle(data, kind)

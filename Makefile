@@ -3,13 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench fuzz gpu
+.PHONY: demo test test-triton-3.6 lint bench fuzz gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
 
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --dist worksteal
+
+# The oldest triton that tdsl supports, in front of the installed one.
+test-triton-3.6: export PYTHONPATH := $(abspath $(VENV)/triton-3.6)
+test-triton-3.6: $(VENV)/with-test $(VENV)/triton-3.6
+	$(BIN)/python -c "import triton; assert triton.__version__.startswith('3.6.'), triton.__version__"
+	$(BIN)/python -m pytest -q -n auto --dist worksteal \
+		tests/codegen/test_triton.py tests/runtime/test_triton_backend.py tests/function/test_export.py
 
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
@@ -35,6 +42,9 @@ gpu:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/triton-3.6: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable "$(if $(filter base,$*),.,.[$*])"

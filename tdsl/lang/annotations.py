@@ -92,7 +92,7 @@ def template(annotation: Any, scope: Mapping[str, Any], inside: tuple[type, ...]
     if origin in (Annotated, typing.Union, types.UnionType):
         return next((item for item in items if item is not None), None)
     if origin is tuple and ... not in arguments:
-        return tuple(items)
+        return None if all(item is None for item in items) else tuple(items)
     if isinstance(origin, type) and issubclass(origin, Sequence | Mapping) and items:
         item = items[-1 if issubclass(origin, Mapping) else 0]
         return None if item is None else Each(dict if issubclass(origin, Mapping) else origin, item)
@@ -114,7 +114,7 @@ def _class_template(kind: type, scope: Mapping[str, Any], inside: tuple[type, ..
         for name, annotation in inspect.get_annotations(base).items():
             if name in names:
                 fields[name] = template(annotation, visible, (*inside, kind))
-    return Fields(kind, fields)
+    return None if all(field is None for field in fields.values()) else Fields(kind, fields)
 
 
 def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec | Dim | None]:

@@ -103,9 +103,9 @@ class _Auditor:
             return
         error, step = np.abs(rounded - x), float(limits.eps) / 2
         lost = np.count_nonzero(error > 2**_LOST_BITS * step * np.abs(x))
-        # Small terms of a sum, such as most of attention's weights, may vanish beside large ones.
-        matters = what != _OPERAND or np.linalg.norm(error) > 2 * step * np.linalg.norm(x)
-        if lost > _SHARE * x.size and matters:
+        # Small values may vanish beside large ones: the tail of an activation, and any terms of a sum.
+        as_a_whole = np.linalg.norm(error) > 2 * step * np.linalg.norm(x)
+        if lost > x.size * (_SHARE if as_a_whole else 1 if what == _OPERAND else 0.4):
             detail = f"{lost / x.size:.0%} of {what} is too small for {dtype}, whose precision fades below "
             self.report("underflow", node, f"{detail}{float(limits.smallest_normal):.2g}", _TOO_SMALL)
 

@@ -412,10 +412,10 @@ def _accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray]) -> np.nd
     size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / _DOUBT  # flushed terms
     if node.op in ("contract", "scatter"):
         # Errors add up, rather than cancel, as far as the terms resemble each other.
-        alike = np.nan_to_num(exact / mass) * exact * (_flatness(x, node) if node.op == "contract" else 1)
-        size = size + unit * count / 64 * alike
+        alike = np.nan_to_num(exact / mass) * exact * (_flatness(x, node) / 3 if node.op == "contract" else 1)
+        size = size + unit * count / 8 * alike
     else:
-        size = size + (_drift(node, x, dtype) + _absorbed(node, x, unit, total)) / _DOUBT
+        size = size + (_drift(node, x, dtype) + _absorbed(node, x, unit, total)) / 3
     return np.where(mass > limits.max, math.inf, size)
 
 

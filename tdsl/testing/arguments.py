@@ -148,7 +148,7 @@ class Examples:
             sizes.interval(x.size, known)[n] if isinstance(x, Dim) else x for n, x in enumerate(ends)
         )
         for leaf in leaves:
-            dtype = leaf.dtype if isinstance(leaf, Spec) else dtypes.lookup(type(leaf))
+            dtype = leaf.dtype if isinstance(leaf, Spec) else dtypes.float64
             if dtype and representable(low, high, dtype) is None:
                 raise ConfigError(f"ranges[{key!r}] = {ends!r} is impossible: it holds no {dtype}")
 

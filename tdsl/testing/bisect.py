@@ -23,6 +23,7 @@ from tdsl.ir.graph import Graph, Node
 from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.location import Location
 from tdsl.ir.reference import Evaluator
+from tdsl.lang import pytree
 from tdsl.passes import pipeline
 from tdsl.passes.flow import plan_flow
 from tdsl.passes.gradients import expand_gradients
@@ -30,7 +31,7 @@ from tdsl.runtime import choose
 from tdsl.runtime.built import Built
 from tdsl.testing import scripts
 from tdsl.testing.differences import check_gradients
-from tdsl.testing.verify import Expectation, call, compare, jitted
+from tdsl.testing.verify import Expectation, call, compare, copied, jitted
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwar
             donated = function.donations(expected.invocation.traced)
             plan_flow(stages[-1][1], donated, "fuse" not in function.settings.disable)
         with _blaming("memory", "memory", _raised_at):
-            expected.compare(call(function, args, kwargs), finite=False)
+            copies = pytree.tree_map(copied, (tuple(args), kwargs))  # a faulty call may write anywhere
+            expected.compare(call(function, *copies), finite=False)
     except _Found as found:
         crash = found
     if not control.contains(expected.graph, "custom_vjp"):  # whose gradient is whatever its author says

@@ -66,13 +66,13 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     """The tensors that a call returns. It gets copies of what it would overwrite."""
     bound = function.signature.python.bind(*args, **kwargs)
     for name in function.donated & bound.arguments.keys():
-        bound.arguments[name] = pytree.tree_map(_copy, bound.arguments[name])
+        bound.arguments[name] = pytree.tree_map(copied, bound.arguments[name])
     with torch.no_grad():
         results = pytree.tree_leaves(function(*bound.args, **bound.kwargs))
     return [arrays.to_numpy(x) for x in results if isinstance(x, Array)]
 
 
-def _copy(x: Any) -> Any:
+def copied(x: Any) -> Any:
     return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
 
 

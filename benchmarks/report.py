@@ -15,12 +15,10 @@ def met(row):
 
 def line(row):
     def milliseconds(*names):
-        """The best of a peer's forms; a star says that it was the second."""
-        times = [row["seconds"].get(name) for name in names]
-        best = min(filter(None, times), default=None)
-        return "" if best is None else f"{best * 1e3:.3g}{'*' * (best != times[0])}".replace("e+03", "e3")
+        best = min((row["seconds"][name] for name in names if name in row["seconds"]), default=None)
+        return "" if best is None else f"{best * 1e3:.3g}" if best < 0.9 else f"{best * 1e3:.0f}"
 
-    forms = ("tdsl",), ("eager", "eager, float32"), ("compile", "max-autotune"), ("jax",)
+    forms = ("tdsl",), ("eager",), ("compile", "max-autotune"), ("jax",)
     cells = [row["name"], row["dtype"], row["kernels"], *(milliseconds(*names) for names in forms)]
     cells += [f"**{row['ratio']:.2f}**", f"{row['target']:g}{'' if met(row) else ' missed'}"]
     return f"| {' | '.join(map(str, cells))} | {row['share_of_limit']:.0%} {row['limit']} |"

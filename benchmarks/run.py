@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,15 +68,30 @@ def caller(function, arguments, donate=(), wait=lambda results: None):
     return call
 
 
+@functools.cache
+def slow_in_float16():
+    """Most CPUs have no float16 arithmetic."""
+    squares = (torch.ones(256, 256, dtype=dtype) for dtype in (torch.float16, torch.float32))
+    half, single = (min(timeit.repeat(lambda x=x: x @ x, number=1)) for x in squares)
+    return half > 2 * single
+
+
 def contenders(workload, arguments, peers, tune):
     """Each contender's name, with a function that makes its call."""
 
-    def in_torch(function, dtype=None):
-        return lambda: caller(function, copied(arguments, dtype) if dtype or workload.donate else arguments)
+    first = tdsl.tree_leaves(arguments)[0]
+    # Where torch multiplies float16 slowly, it gets float32 copies of the arguments, made beforehand.
+    slow = (
+        first.dtype == torch.float16 and not first.is_cuda and workload.kind != "memory" and slow_in_float16()
+    )
+
+    def in_torch(function):
+        given = copied(arguments, torch.float32 if slow else None) if slow or workload.donate else arguments
+        return caller(function, given)
 
     def compiled(mode):
         torch.compiler.reset()
-        return in_torch(torch.compile(workload.torch, dynamic=False, mode=mode))()
+        return in_torch(torch.compile(workload.torch, dynamic=False, mode=mode))
 
     def in_jax():
         import jax
@@ -85,15 +101,11 @@ def contenders(workload, arguments, peers, tune):
         return caller(function, given, workload.donate, jax.block_until_ready)
 
     ours = tdsl.jit(workload.tdsl, donate=workload.donate, tune=tune)
-    first = tdsl.tree_leaves(arguments)[0]
     makers = {
         "tdsl": lambda: caller(ours, copied(arguments) if workload.donate else arguments, workload.donate)
     }
     if "eager" in peers:
-        makers["eager"] = in_torch(workload.torch)
-        # Most CPUs have no float16 arithmetic, and torch's matmuls are far quicker in float32 there.
-        if first.dtype != torch.float32 and not first.is_cuda and workload.kind != "memory":
-            makers["eager, float32"] = in_torch(workload.torch, torch.float32)
+        makers["eager"] = lambda: in_torch(workload.torch)
     # torch.compile would unroll every step of a loop, which takes it minutes.
     modes = {"compile": None} | ({"max-autotune": "max-autotune-no-cudagraphs"} if first.is_cuda else {})
     makers |= {

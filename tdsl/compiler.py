@@ -22,6 +22,7 @@ from tdsl.ir.kernel import Flow, Repeat
 from tdsl.ir.reference import Evaluator
 from tdsl.ir.sizes import Sym
 from tdsl.passes import pipeline
+from tdsl.passes.batch import batch_updates
 from tdsl.passes.flow import fold_loops, plan_flow, updated_input
 from tdsl.plan import Plan
 from tdsl.runtime import choose
@@ -69,7 +70,9 @@ class Program:
     @cached_property
     def flow(self) -> Flow:
         try:
-            flow = plan_flow(self.optimised, self.donated, "fuse" not in self.settings.disable)
+            fusing = "fuse" not in self.settings.disable
+            flow = plan_flow(self.optimised, self.donated, fusing)
+            flow = batch_updates(flow) if fusing else flow
         except Exception as error:
             if "fuse" in self.settings.disable:
                 raise

@@ -39,6 +39,8 @@ def predict(schedule: Schedule, sizes: Mapping[Sym, int], target: Target) -> flo
 
 def moved_bytes(launch: Launch, sizes: Mapping[Sym, int]) -> int:
     """The launch's buffers, or what it can touch of those that it only picks from."""
+    if launch.jobs:
+        return sum(evaluate(b.size, sizes) * b.dtype.itemsize for b in launch.buffers)
     touched = dict.fromkeys(launch.buffers, 0)
     loads = [(value.param, value.args[0]) for value in launch.values if value.op == "load"]
     for buffer, offset in [*loads, *((store.buffer, store.offset) for store in launch.stores)]:
@@ -64,6 +66,8 @@ def _executions(launch: Launch, trips: Mapping[Loop, float]) -> Iterator[tuple[V
 
 
 def _launch_seconds(launch: Launch, sizes: Mapping[Sym, int], target: Target) -> float:
+    if launch.jobs:  # as one long job
+        launch, sizes = launch.one_job, {launch.one_job.symbols[0]: sum(job.length for job in launch.jobs)}
     rates = _GPU if target.is_gpu else _CPU
     programs = evaluate(launch.programs, sizes)
     extents = {axis: max(evaluate(axis.extent, sizes), 1) for axis in launch.axes}

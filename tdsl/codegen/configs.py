@@ -8,8 +8,9 @@ from functools import cached_property
 from tdsl.codegen import guess_cpu, guess_gpu
 from tdsl.codegen.geometry import Geometry, contraction
 from tdsl.codegen.loops import LoopGeometry, schedule_loop
-from tdsl.codegen.schedule import Bounds, Config, Schedule, power_of_two, schedule
+from tdsl.codegen.schedule import Bounds, Config, Schedule, schedule, schedule_batch
 from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import power_of_two
 from tdsl.ir.dtypes import DType
 from tdsl.ir.kernel import Kernel
 from tdsl.ir.sizes import Sym
@@ -39,7 +40,10 @@ class Space:
 
     @cached_property
     def geometry(self) -> Geometry | LoopGeometry:
-        return LoopGeometry(self.kernel) if self.kernel.loop else Geometry(self.kernel)
+        kernel = self.kernel
+        return (
+            LoopGeometry(kernel) if kernel.loop else Geometry(kernel.batch.whole if kernel.batch else kernel)
+        )
 
     @cached_property
     def choices(self) -> Mapping[str, tuple[int, ...]]:
@@ -98,4 +102,6 @@ class Space:
     def schedule(self, config: Config, bounds: Bounds) -> Schedule:
         if isinstance(self.geometry, LoopGeometry):
             return schedule_loop(self.geometry, config, self.target, bounds, self.tf32)
+        if self.kernel.batch:
+            return schedule_batch(self.kernel, config, self.target)
         return schedule(self.geometry, config, self.target, bounds, self.tf32)

@@ -8,7 +8,7 @@ partial results through scratch: sharing a row among programs, and reducing acro
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import Fold, State
@@ -16,13 +16,12 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.stage import Stage, share
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, Tiles, power_of_two, spread, tile_runs
+from tdsl.codegen.tiling import Config, Tiles, spread, tile_runs
 from tdsl.ir import sizes
 from tdsl.ir.graph import Node
+from tdsl.ir.kernel import Kernel
 from tdsl.ir.sizes import Interval, Size, Sym
-from tdsl.ir.tile import Axis, Buffer, Launch
-
-__all__ = ["Bounds", "Config", "Schedule", "launch_options", "power_of_two", "schedule"]
+from tdsl.ir.tile import Axis, Buffer, Job, Launch
 
 Bounds = Mapping[Sym, Interval]
 
@@ -167,6 +166,19 @@ class _Scheduler:
             self.gather_partials(Fold(node, stage.lowering, ()), parts, stage.inner)
         stage.store(stage.late)
         return [first, self.finish(stage, [*stage.inner, *[parts] * (self.split == 1)], "_columns")]
+
+
+def schedule_batch(kernel: Kernel, config: Config, target: Target) -> Schedule:
+    """One body serves all the members of a batch."""
+    assert kernel.batch is not None
+    each, own = schedule(Geometry(kernel.batch.each), config, target, {}, False), kernel_buffers(kernel)
+    (launch,), first, jobs = each.launches, 0, []
+    for member, length in zip(kernel.batch.members, kernel.batch.lengths):
+        given = dict(zip(each.buffers, (own[node] for node in (*member.inputs, *member.outputs))))
+        jobs.append(Job(first, length, {buffer: given[buffer] for buffer in launch.buffers}))
+        first += -(-length // launch.grid[0].tile)
+    buffers = tuple(own.values())
+    return Schedule((replace(launch, buffers=buffers, symbols=(), jobs=tuple(jobs)),), buffers)
 
 
 def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool) -> Schedule:

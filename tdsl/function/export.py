@@ -225,6 +225,7 @@ class _Module:
 
     def step(self, step: Kernel | Repeat) -> Iterator[str]:
         if isinstance(step, Repeat):
+            yield from (line for start in step.starts for line in self.step(start))
             counter = self.places[step.body.inputs[0]] = self.names.fresh("step")
             yield f"for {counter} in range({self.size(step.length)}){'[::-1]' * step.reverse}:"
             yield from (f"    {line}" for line in list(self.steps(step.body)) or ["pass"])

@@ -40,6 +40,8 @@ class Kernel:
     refusals: tuple[tuple[Location, str], ...] = ()
     #: For the loop family, which has no domain of its own, the scan that it runs.
     loop: Repeat | None = None
+    #: Likewise for several maps that share a launch.
+    batch: Batch | None = None
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -129,6 +131,16 @@ def _structure(graph: Graph, neutral: Mapping[Sym, Size]) -> list[object]:
 
 def by_value(node: Node) -> bool:
     return node.op == "input" and bool(node["by_value"])
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Kernels that do the same to vectors of different lengths."""
+
+    members: tuple[Kernel, ...]
+    lengths: tuple[int, ...]
+    each: Kernel  # that work, for a symbolic length
+    whole: Kernel  # …and for the sum of the lengths
 
 
 @dataclass(frozen=True, eq=False)

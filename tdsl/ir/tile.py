@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -155,6 +155,15 @@ Statement: TypeAlias = Store | Loop | Barrier
 
 
 @dataclass(frozen=True, eq=False)
+class Job:
+    """What the programs from `first` on take a launch's body to mean."""
+
+    first: int
+    length: int
+    buffers: Mapping[Buffer, Buffer]
+
+
+@dataclass(frozen=True, eq=False)
 class Launch:
     """One kernel launch. Its arguments are `buffers`, then `symbols`."""
 
@@ -170,9 +179,28 @@ class Launch:
     #: that neighbouring programs cover before they move along the last.
     options: Mapping[str, int] = field(default_factory=dict)
 
+    #: With jobs, the grid is one axis, whose extent is a symbol for the current job's length, and the
+    #: body's buffers stand for the arguments that the job names. Each job counts its tiles from 0.
+    jobs: tuple[Job, ...] = ()
+
     @property
     def programs(self) -> Size:
+        if self.jobs:
+            return self.jobs[-1].first + sizes.ceildiv(self.jobs[-1].length, self.grid[0].tile)
         return sizes.product(axis.tiles for axis in self.grid)
+
+    @cached_property
+    def one_job(self) -> Launch:
+        """The launch whose arguments are the body's own buffers and symbols."""
+        if not self.jobs:
+            return self
+        symbols = tuple(sizes.symbols(self.grid[0].extent))
+        return replace(self, buffers=tuple(self.jobs[0].buffers), symbols=symbols, jobs=())
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        stored = {store.buffer for store in self.stores}
+        return {job.buffers[buffer] for job in self.jobs for buffer in stored} or stored
 
     @cached_property
     def stores(self) -> tuple[Store, ...]:

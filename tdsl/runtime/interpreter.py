@@ -87,10 +87,9 @@ class _CheckedMemory:
         self.racing = {store.buffer for store in launch.stores if store.mode == "race"}
         self.arrays: dict[int, np.ndarray] = {}
         self.time = self.began = 0
-        written = {store.buffer for store in launch.stores}
         # By place, because a result may take over the memory of an argument under another name.
         places = {b: (at, b.dtype.itemsize, n) for b, at, n in zip(launch.buffers, addresses, extents)}
-        histories = {places[buffer]: np.zeros((2, places[buffer][2]), np.int32) for buffer in written}
+        histories = {places[buffer]: np.zeros((2, places[buffer][2]), np.int32) for buffer in launch.written}
         self.histories = {buffer: histories.get(place) for buffer, place in places.items()}
 
     def enter(self, program: int) -> None:

@@ -134,3 +134,19 @@ def test_a_checked_equality_is_used_by_the_kernels():
     function = tdsl.jit(lambda x, w: x * w, specs=[tdsl.float32[8, D], tdsl.float32[64]])
     (kernel,) = function.lower(sample(8, 64), sample(64), target="cuda:90").kernels
     assert kernel.launch.symbols == ()
+
+
+def test_updates_of_many_sizes_share_one_launch_and_one_body(backend, device):
+    def step(params, grads, rate):
+        return [p - rate * tdsl.tanh(g) for p, g in zip(params, grads)]
+
+    shapes = [(8,), (3, 4000), (16, 1), (40, 8, 3), (24,), (1024,)]
+    params, grads = ([sample(*shape, seed=seed).to(device) for shape in shapes] for seed in (0, 1))
+    expected, addresses = [p - 0.5 * g.tanh() for p, g in zip(params, grads)], [p.data_ptr() for p in params]
+    function = tdsl.jit(step, backend=backend, donate="params")
+    (kernel,) = function.lower(params, grads, 0.5).kernels
+    assert len(kernel.launch.stores) == 1
+    updated = function(params, grads, 0.5)
+    assert [p.data_ptr() for p in updated] == addresses
+    for found, wanted in zip(updated, expected):
+        assert_close(found, wanted)

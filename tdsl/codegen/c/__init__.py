@@ -5,6 +5,7 @@ The file's entry point is `tdsl_run(call, scratch, buffers…)`; tiles.h describ
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,34 +34,25 @@ PORTABLE = InstructionSet("portable", 4, 16, ())
 
 
 def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = False) -> str:
-    taken: set[str] = set()
+    body, taken = launch.one_job, set[str]()
     names: dict[Buffer | Sym, str] = {}
-    for buffer in launch.buffers:
-        names[buffer] = syntax.identifier(
-            "x" if anonymous else buffer.name, "arg" if buffer.by_value else "ptr", taken
-        )
-    for symbol in launch.symbols:
+    for buffer in dict.fromkeys((*body.buffers, *launch.buffers)):
+        ending = "arg" if buffer.by_value else "ptr"
+        names[buffer] = syntax.identifier("x" if anonymous else buffer.name, ending, taken)
+    for symbol in body.symbols:
         names[symbol] = syntax.identifier("n" if anonymous else symbol.name, "size", taken)
-    name = (
-        "unnamed_kernel"
-        if anonymous
-        else syntax.identifier(launch.name.removesuffix("_kernel"), "kernel", taken)
-    )
-    context = Context(instructions.width, names, anonymous)
-    printer = Printer(launch, context, instructions.registers)
-    _locate_tiles(launch, printer)
-    printer.statements(launch.body)
+    name = syntax.identifier("unnamed" if anonymous else launch.name.removesuffix("_kernel"), "kernel", taken)
+    printer = Printer(body, Context(instructions.width, names, anonymous), instructions.registers)
+    _locate_tiles(body, printer)
+    printer.statements(body.body)
 
-    written = {store.buffer for store in launch.stores}
-    declared = [
-        f"{b.dtype}_t {names[b]}" if b.by_value else f"{'const ' * (b not in written)}{b.dtype}_t *{names[b]}"
-        for b in launch.buffers
-    ]
-    parameters = ", ".join(
-        ["i64 program", "char *scratch", *declared, *(f"i64 {names[s]}" for s in launch.symbols)]
-    )
-    passed = [f"a->{names[b]}" for b in launch.buffers]
-    passed += [f"a->job.call->sizes[{position}]" for position in range(len(launch.symbols))]
+    def declared(one: Launch) -> list[str]:
+        return [
+            f"{'const ' * (b not in one.written and not b.by_value)}{b.dtype}_t {'*' * (not b.by_value)}{names[b]}"
+            for b in one.buffers
+        ]
+
+    parameters = ["i64 program", "char *scratch", *declared(body), *(f"i64 {names[s]}" for s in body.symbols)]
     # Sums into shared places are made by one thread: that is quicker than atomics, and repeatable.
     serial = any(store.mode == "add" for store in launch.stores)
     lines = [
@@ -68,26 +60,48 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
         '#include "tdsl.h"',
         *printer.micro_kernels.values(),
         "",
-        f"INLINE void {name}({parameters}) {{",
+        f"INLINE void {name}({', '.join(parameters)}) {{",
         *(f"  {line}" for line in (*printer.declarations, *printer.lines)),
         "}",
         "",
         f"const i64 tdsl_scratch_bytes = {printer.scratch_bytes};",
-        f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared)} }};",
+        f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared(launch))} }};",
         "",
         "static void worker(void *arguments) {",
         "  struct arguments *a = arguments;",
         "  char *scratch = claim_scratch(&a->job, tdsl_scratch_bytes);",
-        "  for (i64 program, end; claim_programs(&a->job, &program, &end);)",
-        f"    for (; program < end; program++) {name}({', '.join(['program', 'scratch', *passed])});",
+        *(f"  {line}" for line in _run_programs(launch, name, names, declared(body))),
         "}",
         "",
-        f"void tdsl_run({', '.join(['const struct call *call', 'char *scratch', *declared])}) {{",
+        f"void tdsl_run({', '.join(['const struct call *call', 'char *scratch', *declared(launch)])}) {{",
         f"  struct arguments a = {{{', '.join(['{call, scratch}', *(names[b] for b in launch.buffers)])}}};",
         "  worker(&a);" if serial else "  run_job(worker, &a.job);",
         "}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _run_programs(
+    launch: Launch, name: str, names: Mapping[Buffer | Sym, str], fields: list[str]
+) -> list[str]:
+    """The worker's loop. With several jobs, each program finds its own in a table."""
+    loop = "for (i64 program, end; claim_programs(&a->job, &program, &end);) for (; program < end; program++)"
+    if not launch.jobs:
+        passed = [f"a->{names[b]}" for b in launch.buffers]
+        passed += (f"a->job.call->sizes[{position}]" for position in range(len(launch.symbols)))
+        return [loop, f"  {name}({', '.join(['program', 'scratch', *passed])});"]
+    rows = ([job.first, job.length, *(f"a->{names[b]}" for b in job.buffers.values())] for job in launch.jobs)
+    passed = [f"now->{names[b]}" for b in launch.one_job.buffers]
+    return [
+        f"const struct {{ i64 first, length; {'; '.join(fields)}; }} jobs[] = {{",
+        *(f"  {{{', '.join(map(str, row))}}}," for row in rows),
+        f"  {{{launch.programs}}},",
+        "}, *now = jobs;",
+        f"{loop} {{",
+        "  while (program >= now[1].first) now++;",
+        f"  {name}({', '.join(['program - now->first', 'scratch', *passed, 'now->length'])});",
+        "}",
+    ]
 
 
 def _locate_tiles(launch: Launch, printer: Printer) -> None:

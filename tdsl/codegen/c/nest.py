@@ -88,7 +88,7 @@ class Context:
         split = None if test.args else self._by_lane(test.param[0], lane)
         if split is None or split[1] in sizes.symbols(split[0] // self.width):
             return None
-        return split[0] // self.width
+        return split[0] // self.width if split[1] in sizes.symbols(split[0]) else split[0]
 
     def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size] | None:
         """An index as its value in the first lane and its step from lane to lane, if it has one."""
@@ -171,22 +171,20 @@ class Nest:
         """The mask of lanes inside the tile, where some are not."""
         return "live" if self.lane in axes and any(level.partial for level in self.levels) else None
 
-    def _mask(self, axes: Sequence[Axis], valid: Value | None) -> str | None:
-        return " & ".join(filter(None, [self.live(axes), self.vector(valid) if valid else None])) or None
+    def _mask(self, axes: Sequence[Axis], valid: Sequence[Value]) -> str | None:
+        return " & ".join(filter(None, [self.live(axes), *map(self.vector, valid)])) or None
 
-    def _condition(self, value: Value) -> str | None:
-        """A bool as a C condition, if it is made of tests on which all lanes agree."""
-        if value.op == "test" and value not in self.arrays:
-            expression = self.context.uniform(value, self.lane)
-            return None if expression is None else f"{self._spell(expression, value)} >= 0"
+    def _split(self, value: Value) -> tuple[list[str], list[Value]]:
+        """A bool as C conditions, for the tests in it on which all lanes agree, and the masks that remain."""
         if (
-            value.op != "and"
-            or value in self.arrays
-            or any(arg.op not in ("test", "and") for arg in value.args)
+            value.op == "and"
+            and value not in self.arrays
+            and {arg.op for arg in value.args} <= {"test", "and"}
         ):
-            return None
-        parts = [self._condition(arg) for arg in value.args]
-        return None if None in parts else " && ".join(filter(None, parts))
+            (first, masks), (second, more) = map(self._split, value.args)
+            return first + second, masks + more
+        agreed = self.context.uniform(value, self.lane) if value.op == "test" else None
+        return ([], [value]) if agreed is None else ([f"{self._spell(agreed, value)} >= 0"], [])
 
     def vector(self, value: Value) -> str:
         """The name of a vector that holds `value`."""
@@ -237,8 +235,9 @@ class Nest:
         x = value.args[0]
         if value.op == "convert" and x.op == "index" and value.dtype.itemsize >= 4:
             return self._integer(x, value.dtype)
-        if value.op == "where" and (condition := self._condition(x)):
-            return f"{condition} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
+        conditions, masks = self._split(x) if value.op == "where" else ([], [])
+        if conditions and not masks:
+            return f"{' && '.join(conditions)} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
         args = [self.vector(arg) for arg in value.args]
         if value.op in ("convert", "bitcast"):
             return (syntax.conversion if value.op == "convert" else syntax.bitcast)(
@@ -280,25 +279,26 @@ class Nest:
         return f"nonnegative({text})" if value.op == "test" else f"CONVERT({text}, v{syntax.suffix(dtype)})"
 
     def _load(self, value: Value) -> str:
-        valid = value.args[1] if len(value.args) > 1 else None
-        if valid and (condition := self._condition(valid)):
-            return f"{condition} ? {self._masked_load(value, None)} : {syntax.constant(0, value.dtype)}"
-        return self._masked_load(value, valid)
+        conditions, masks = self._split(value.args[1]) if len(value.args) > 1 else ([], [])
+        text = self._masked_load(value, masks)
+        return (
+            f"{' && '.join(conditions)} ? {text} : {syntax.constant(0, value.dtype)}" if conditions else text
+        )
 
-    def _masked_load(self, value: Value, valid: Value | None) -> str:
+    def _masked_load(self, value: Value, valid: Sequence[Value]) -> str:
         offset = value.args[0]
         pointer, dtype, mask = self.context.names[value.param], value.dtype, self._mask(value.axes, valid)
         first, step = self.context.along(offset, self.lane) or (0, None)
         address = f"{pointer} + {self._spell(first, offset)}"
         if self.lane not in value.axes:
             text = f"load_one_{dtype}({address})"
-            return f"{mask}[0] ? {text} : {syntax.constant(0, dtype)}" if mask else text
+            return f"(({mask})[0] ? {text} : {syntax.constant(0, dtype)})" if mask else text
         if step == 1:
             self._fetch_early(value.param, offset, writing=False)
             return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
         if step == 0 and not mask:
             return f"load_one_{dtype}({address})"
-        if step == 2 and valid is None and dtype.itemsize < 8 and self.lane is not None:
+        if step == 2 and not valid and dtype.itemsize < 8 and self.lane is not None:
             rest = f"{self.context.count(self.lane)} - {self.lane.name}_i"
             return (
                 f"load_some_pairs({dtype}, {address}, {rest})" if mask else f"load_pairs({dtype}, {address})"
@@ -330,7 +330,7 @@ class Nest:
         value, dtype, pointer = store.value, store.buffer.dtype, self.context.names[store.buffer]
         if value.op == "convert" and dtype.is_half and value.args[0].dtype is dtypes.float32:
             value = value if value in self.arrays else value.args[0]  # storing rounds
-        vector, mask = self.vector(value), self._mask(store.axes, store.valid)
+        vector, mask = self.vector(value), self._mask(store.axes, store.operands[2:])
         first, step = self.context.along(store.offset, self.lane) or (0, None)
         address = f"{pointer} + {self._spell(first, store.offset)}"
         if self.lane not in store.axes:

@@ -57,13 +57,12 @@ class _Printer:
     def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
         self.launch, self.anonymous, self.name = launch, anonymous, name
         self.names = names = Names(name)
-        self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(launch.buffers)}
+        buffers, symbols = dict.fromkeys((*launch.one_job.buffers, *launch.buffers)), launch.one_job.symbols
+        self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(buffers)}
         self.buffers = {
             b: names.fresh(identifier(s) + "_ptr" * (not b.by_value)) for b, s in self.stems.items()
         }
-        self.symbols = {
-            s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(launch.symbols)
-        }
+        self.symbols = {s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(symbols)}
         self.indexer = Indexer(launch, names, self.symbols)
         #: The loads printed since the last barrier.
         self.unsettled: set[Value] = set()
@@ -80,18 +79,33 @@ class _Printer:
 
     def source(self) -> Source:
         root = Scope()
-        self.indexer.enter_grid(root)
+        self.indexer.enter_grid(root, self.choose_job(root))
         self.statements(self.launch.body, root)
         body = self.indexer.constants("\n".join(root.lines)) + root.lines or ["pass"]
         size_type = "tl.int64" if self.launch.wide else "tl.int32"
-        parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in self.buffers.items()]
-        parameters += (f"{name}: {size_type}" for name in self.symbols.values())
+        buffers = {buffer: self.buffers[buffer] for buffer in self.launch.buffers}
+        symbols = [self.symbols[symbol] for symbol in self.launch.symbols]
+        parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in buffers.items()]
+        parameters += (f"{name}: {size_type}" for name in symbols)
         listed = ", ".join(parameters)
         if len(self.name) + len(listed) > 100:
             lines = textwrap.wrap(listed.replace(": ", ":"), 96, break_long_words=False)
             listed = "\n" + "".join(f"    {line.replace(':', ': ')}\n" for line in lines)
         text = "\n".join(["@triton.jit", f"def {self.name}({listed}):", *_indented(body)])
-        return Source(self.name, (*self.buffers.values(), *self.symbols.values()), text)
+        return Source(self.name, (*buffers.values(), *symbols), text)
+
+    def choose_job(self, scope: Scope) -> Expr | None:
+        """Points the body's names at this program's job, and gives its number within that."""
+        if not self.launch.jobs:
+            return None
+        first, (length,) = self.names.fresh("first"), self.symbols.values()
+        for job in self.launch.jobs:
+            pairs = [(first, job.first), (length, job.length)]
+            lines = [f"{name} = tl.full((), {number}, tl.int32)" for name, number in pairs]
+            lines += (f"{self.buffers[own]} = {self.buffers[given]}" for own, given in job.buffers.items())
+            for line in [f"if tl.program_id(0) >= {job.first}:", *_indented(lines)] if job.first else lines:
+                scope.write(line)
+        return Expr(f"tl.program_id(0) - {first}", (), SUM)
 
     def where(self, item: Value | Store) -> Location | None:
         return None if self.anonymous else item.location

@@ -95,12 +95,12 @@ class Indexer:
     def _arange(self, axis: Axis) -> str:
         return f"tl.arange(0, {self.blocks[axis]}){'.to(tl.int64)' * self.launch.wide}"
 
-    def enter_grid(self, scope: Scope) -> None:
+    def enter_grid(self, scope: Scope, program: Expr | None = None) -> None:
         """Gives each grid axis its tile, from the program's number."""
         axes = [axis for axis in self.launch.grid if axis.tiles != 1]
         if not axes:
             return
-        program = Expr(f"tl.program_id(0){'.to(tl.int64)' * self.launch.wide}")
+        program = program or Expr(f"tl.program_id(0){'.to(tl.int64)' * self.launch.wide}")
         if len(axes) > 1:
             program = scope.assign(self.names.fresh("pid"), program)
         group = self.launch.options.get("group", 1) if axes[-2:] == list(self.launch.grid[-2:]) else 1

@@ -278,7 +278,13 @@ class Examples:
                 ends = [0, max(indexed[paths[n]] - 1, 0)]
             if ends and (ends := representable(ends[0], ends[1], leaf.dtype)) is None:
                 raise _Impossible(f"the range of {paths[n]} holds no {leaf.dtype}")
-            pattern = choose((*PATTERNS[:1] * 3, *PATTERNS[: None if n == awkward else 3]))
+            pattern = choose(
+                (
+                    *PATTERNS[:1] * 3,
+                    *PATTERNS[: None if n == awkward else 3],
+                    *["edges"] * 2 * bool(ranges[n]),
+                )
+            )
             layout = choose((*LAYOUTS[:1] * 3, *LAYOUTS))
             return _Made(
                 Recipe(leaf.dtype.name, shape, pattern, layout, ends, choose(range(64)) * len(leaves) + n)

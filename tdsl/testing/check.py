@@ -123,7 +123,7 @@ def check_examples(
         if failure is not None:
             example, error = failure
             if isinstance(error, NumericsError):
-                backend = next(backend for one, backend in failed_on if one is example)
+                backend = next(backend for one, backend in failed_on if repr(one) == repr(example))
                 truth = _truth(against, *example.make()) if against else None
                 error.script = scripts.for_check(function, example, backend, grad, against, truth)
                 error.args = (

@@ -9,9 +9,12 @@ from typing import TypeVar
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
-from hypothesis.strategies import SearchStrategy
+from hypothesis import strategies as st
 
 T = TypeVar("T")
+
+#: Hypothesis makes its simplest example over and over among this many first ones.
+_OPENING = 100
 
 
 class _Stop(BaseException):
@@ -19,15 +22,17 @@ class _Stop(BaseException):
 
 
 def search(
-    strategy: SearchStrategy[T],
+    strategy: st.SearchStrategy[T],
     attempt: Callable[[T], None],
     finished: Callable[[], bool],
     seed: int,
     shrink_seconds: float,
 ) -> tuple[T, Exception] | None:
-    """Tries examples until one raises, the strategy runs out, or `finished()` holds."""
+    """Tries examples until one raises, or `finished()` holds."""
     failures: list[tuple[T, Exception]] = []
     deadline = math.inf
+    marks: set[bytes] = set()
+    opening: set[str] = set()
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -39,12 +44,21 @@ def search(
         report_multiple_bugs=False,
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(strategy)
-    def test(example: T) -> None:
+    @hypothesis.given(st.binary(min_size=8, max_size=8), strategy)
+    def test(mark: bytes, example: T) -> None:
         nonlocal deadline
         if time.monotonic() > deadline or (not failures and finished()):
             raise _Stop
+        if not failures:
+            # Most of what Hypothesis makes are slight variations of its last example, which keep its mark.
+            repeated = mark in marks or (len(marks) < _OPENING and repr(example) in opening)
+            marks.add(mark)
+            opening.update([repr(example)] if len(marks) < _OPENING else [])
+            if repeated:
+                return
         try:
+            if failures and repr(example) == repr(failures[-1][0]):
+                raise failures[-1][1]
             attempt(example)
         except Exception as error:
             # Shrinking must not slip to another kind of failure.

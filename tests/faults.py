@@ -1,0 +1,113 @@
+"""Faults to seed into passes, schedules and printers. Each replaces some text in one function's source."""
+
+import importlib
+import inspect
+
+import textwrap
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    #: module:function or module:Class.method
+    place: str
+    old: str
+    new: str
+    #: The pass that bisect should name, or "kernel".
+    culprit: str
+    backend: str = "cpu"
+
+
+def seed(fault, monkeypatch):
+    """Swaps the function's code, so that every table and import that holds it gets the fault."""
+    module, path = fault.place.split(":")
+    function = importlib.import_module(module)
+    for name in path.split("."):
+        function = getattr(function, name)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert fault.old in source, f"{fault.place} has changed: seed this fault in another way"
+    source = source[source.index("def ") :].replace(fault.old, fault.new)
+    scope = {}
+    exec(f"from __future__ import annotations\n{source}", function.__globals__, scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+_ROUNDED_SUM = """result = self._value("reduce", (x,), x.dtype, (kind, tiled), drops=tiled) if tiled else x
+    rounds = kind == "sum" and x.dtype is dtypes.float32
+    return self.convert(self.convert(result, dtypes.float16), x.dtype) if rounds else result"""
+
+FAULTS = {
+    "a dropped cast": Fault(
+        "tdsl.passes.simplify:merge_converts",
+        "x.dtype.kind == middle.kind and np.can_cast(x.dtype.numpy, middle.numpy)",
+        "x.dtype.kind == middle.kind == 'float'",
+        "simplify",
+        "numpy",
+    ),
+    "0 - x taken for x": Fault(
+        "tdsl.passes.simplify:drop_identities", '("div", "sub")', "()", "simplify", "numpy"
+    ),
+    "a subtraction fused as an addition": Fault(
+        "tdsl.passes.simplify:form_fma", 'node.op == "add"', 'node.op in ("add", "sub")', "form_fma", "numpy"
+    ),
+    "arithmetic in 16 bits": Fault(
+        "tdsl.fp16.widen:_from_wide",
+        "return _Forms(wide, prims.convert(wide, dtype), not dtype.is_half)",
+        "return _from_narrow(prims.convert(wide, dtype))",
+        "widen",
+        "numpy",
+    ),
+    "a reversed scan run forwards": Fault(
+        "tdsl.passes.hoist:_Loop.remainder", 'self.node["reverse"]', "False", "hoist_loops", "numpy"
+    ),
+    "attention without its dropout": Fault(
+        "tdsl.passes.attention:_attend", "scale and viewed(scale)", "None", "recognise_attention", "numpy"
+    ),
+    "the wrong branch": Fault(
+        "tdsl.passes.branches:flatten_conds", "predicate, a, b", "predicate, b, a", "lower_control", "numpy"
+    ),
+    "a wrong gradient rule": Fault(
+        "tdsl.passes.gradient_rules:_sub", 'op("neg", g)', "g", "lower_control", "numpy"
+    ),
+    "accumulation in float16": Fault(
+        "tdsl.codegen.builder:Builder.reduce",
+        'return self._value("reduce", (x,), x.dtype, (kind, tiled), drops=tiled) if tiled else x',
+        _ROUNDED_SUM,
+        "kernel",
+    ),
+    "a split that loses the last tiles": Fault(
+        "tdsl.codegen.stage:share", "sizes.ceildiv(axis.tiles,", "sizes.floordiv(axis.tiles,", "kernel"
+    ),
+    "a wrong stride": Fault(
+        "tdsl.codegen.lower:Lowering._viewed",
+        'index[node["axis"]] * node["step"]',
+        'index[node["axis"]] * (1 if node["step"] == 2 else node["step"])',
+        "kernel",
+    ),
+    "a lost tail mask in C": Fault(
+        "tdsl.codegen.c.printer:Printer._reduce", "live = nest.live(reduced)", "live = None", "kernel"
+    ),
+    "truncating division in C": Fault(
+        "tdsl.codegen.c.syntax:operation",
+        "can_overflow =",
+        'text = f"({args[0]} / ({args[1]} | splat_{suffix(dtype)}(1)))" if op == "floordiv" else text\n'
+        "    can_overflow =",
+        "kernel",
+    ),
+    "a lost tail mask in Triton": Fault(
+        "tdsl.codegen.triton.printer:_Printer.masked",
+        "if mask is not None:",
+        "if False:",
+        "kernel",
+        "interpret",
+    ),
+    "TF32 operands in Triton": Fault(
+        "tdsl.codegen.triton.printer:_Printer.dot", "self.launch.tf32 and ", "", "kernel", "interpret"
+    ),
+    "truncating division in Triton": Fault(
+        "tdsl.codegen.triton.expressions:_spell",
+        'return call("div_down" if op == "floordiv" else "mod_down", a, b)',
+        'return infix(a, "//" if op == "floordiv" else "%", b, PRODUCT)',
+        "kernel",
+        "interpret",
+    ),
+}

@@ -1,0 +1,132 @@
+"""Tolerances admit every legal way to compute a result, and little else."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tdsl
+from comparing import sample
+from tdsl import nn
+from tdsl.testing.verify import Expectation, call
+
+
+def expect(function, *args, **options):
+    return Expectation(tdsl.jit(function, backend="numpy", **options), args, {})
+
+
+def one_by_one(terms):
+    return np.cumsum(terms, -1, dtype=np.float32)[..., -1]
+
+
+ORDERS = {
+    "forwards": one_by_one,
+    "backwards": lambda x: one_by_one(x[..., ::-1]),
+    "lanes": lambda x: one_by_one(one_by_one(x.reshape(*x.shape[:-1], -1, 16).swapaxes(-1, -2))),
+    "tiles": lambda x: one_by_one(one_by_one(x.reshape(*x.shape[:-1], 8, -1))),
+}
+RANDOM = np.random.default_rng(0)
+TERMS = {
+    "signed": RANDOM.standard_normal((32, 4096)),
+    "equal": RANDOM.random((32, 1)).repeat(4096, 1),
+    "alternating": (1000 + RANDOM.random((32, 4096))) * (-1) ** np.arange(4096),
+    "halves": (1 + RANDOM.random((32, 4096))) * np.sign(np.arange(4096) - 2047.5),
+}
+
+
+@pytest.mark.parametrize("kind", TERMS)
+def test_sums_and_contractions_may_be_taken_in_any_order(kind):
+    x = TERMS[kind].astype(np.float32)
+    expected = expect(lambda x, ones: (x.sum(axis=-1), x @ ones), x, np.ones(4096, np.float32))
+    for order in ORDERS.values():
+        expected.compare([order(x), order(x)])
+
+
+def test_a_sum_may_be_sorted_so_that_small_terms_vanish():
+    x = np.array([*[2e-8] * 100_000, 1], np.float32)
+    assert one_by_one(x[::-1]) == 1
+    expect(tdsl.sum, x).compare([np.array(1, np.float32)])
+
+
+def test_a_long_sum_is_still_held_to_a_thousandth_of_itself():
+    x = RANDOM.random(100_000).astype(np.float32)
+    with pytest.raises(tdsl.NumericsError):
+        expect(tdsl.sum, x).compare([np.array(x.sum() * 1.001, np.float32)])
+
+
+def test_float16_accumulation_and_tf32_operands_are_not_allowed():
+    a = sample(32, 64).numpy()
+    truncated = (a.view(np.int32) & -(1 << 13)).view(np.float32)
+    with pytest.raises(tdsl.NumericsError):
+        expect(lambda a: a @ a.T, a).compare([truncated @ truncated.T])
+    expect(lambda a: a @ a.T, a, tf32=True).compare([truncated @ truncated.T])
+    h = a.astype(np.float16)
+    with pytest.raises(tdsl.NumericsError):
+        expect(lambda h: h.sum(axis=-1), h).compare([np.cumsum(h, -1, dtype=np.float16)[:, -1]])
+
+
+def test_cancellation_widens_only_the_elements_that_it_touches():
+    x, big = np.float32([0.1, 0.1]), np.float32([1e6, 1])
+    expected = expect(lambda x, big: x + big - big, x, big)
+    expected.compare([x + big - big])
+    assert expected.bounds.tolerance[0][1] < 1e-5 < abs((x + big - big)[0] - 0.1)
+
+
+def test_the_approximate_exp_of_a_gpu_is_allowed():
+    x = np.linspace(-87, 88, 20_001, dtype=np.float32)
+    two_to_the = np.exp2((x * np.float32(math.log2(math.e))).astype(np.float64))
+    expect(tdsl.exp, x).compare([(two_to_the * (1 + 2.0**-22)).astype(np.float32)])
+
+
+def test_subnormals_may_be_flushed():
+    x = np.float32([1e-20])
+    expect(lambda x: x * x * 1e30, x).compare([np.float32([0])])
+
+
+def test_only_a_decision_that_rounding_could_tip_may_go_either_way():
+    x = np.float32([[0.1, 0.2, 0.3], [0.3, 0.2, 0.1], [0.1, 0.1, 0.1]])
+
+    def decide(x):
+        totals = x.sum(axis=1)
+        return tdsl.argmax(totals), totals > totals[0], tdsl.floor(totals * 5 + 1e-7)
+
+    expected = expect(decide, x)
+    right = [np.array(0), np.array([False, False, False]), np.float32([3, 3, 1])]
+    expected.compare(right)
+    expected.compare([np.array(1), np.array([False, True, False]), np.float32([2, 3, 1])])
+    with pytest.raises(tdsl.NumericsError, match=r"result\[1\]\[2\]"):
+        expected.compare([right[0], np.array([False, False, True]), right[2]])
+    with pytest.raises(tdsl.NumericsError, match=r"result\[2\]\[2\]"):
+        expected.compare([*right[:2], np.float32([3, 3, 2])])
+    with pytest.raises(tdsl.NumericsError):
+        expect(lambda x: tdsl.argmax(x[1:].sum(axis=1)), x).compare([np.array(1)])
+
+
+def test_a_tie_between_exact_values_has_one_answer():
+    with pytest.raises(tdsl.NumericsError):
+        expect(tdsl.argmax, np.float32([1, 3, 3])).compare([np.array(2)])
+
+
+def test_any_of_several_updates_of_one_place_may_be_kept():
+    expected = expect(
+        lambda x, i, v: x.at[i].set(v), np.zeros(2, "f"), np.array([0, 0, 0]), np.float32([5, 90, 6])
+    )
+    for kept in (5, 90, 6):
+        expected.compare([np.float32([kept, 0])])
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.float32([5, 1])])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_tolerance_stays_within_a_hundred_times_the_error_through_24_layers(dtype):
+    def deep(x, weights):
+        for w in weights:
+            x = x + nn.relu(nn.layer_norm(x, (64,)) @ w)
+        return x.astype(tdsl.float32)
+
+    args = sample(16, 64, dtype=dtype), [sample(64, 64, dtype=dtype, seed=n + 1) / 8 for n in range(24)]
+    function = tdsl.jit(deep, backend="numpy")
+    expected, results = Expectation(function, args, {}), call(function, args, {})
+    assert expected.compare(results).unchecked == 0
+    assert np.median(expected.bounds.tolerance[0] / np.abs(results[0] - expected.truth[0])) < 100

@@ -1,0 +1,88 @@
+"""What the fuzzer has found. The truth for each case is NumPy's."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tdsl
+from tdsl.codegen.configs import Space
+from tdsl.testing.fuzz import Case, Data, run_case
+
+A, B = tdsl.dims("A B")
+
+
+def case(parameters, *lines, sizes=None, **options):
+    """`parameters` maps a name to its dtype, its shape, and perhaps its kind of data and the limit of that."""
+    head, arguments = [f"{name}: {name}" for name in sizes or {}], dict(sizes or {})
+    for name, (dtype, shape, *kind) in parameters.items():
+        head.append(f"{name}: xp.{dtype}[{', '.join(map(str, shape)) or '()'}]")
+        arguments[name] = Data(dtype, tuple(arguments.get(n, n) for n in shape), *kind or ["normal"])
+    body = "".join(f"    {line}\n" for line in lines)
+    return Case(f"def program({', '.join(head)}):\n{body}", arguments, **options)
+
+
+@pytest.fixture
+def config(monkeypatch):
+    """Overrides the untuned config, where a kernel has these choices."""
+    guess, forced = Space.guess, {}
+
+    def overridden(space, sizes):
+        return {name: forced.get(name, value) for name, value in guess(space, sizes).items()}
+
+    monkeypatch.setattr(Space, "guess", overridden)
+    return forced
+
+
+CASES = {
+    "a gather whose result is empty": case(
+        {"x": ("float32", ("C", 33)), "i": ("int64", ("A", 0, 33), "indices", 5)},
+        "return xp.take_along_axis(xp.broadcast_to(x[:, None], (C, 0, 33)), i, axis=0),",
+        sizes={"A": 16, "C": 5},
+    ),
+    "attention keeps a cast that rounds more than its product": case(
+        {"q": ("float32", (20, 16))},
+        "return xp.astype(xp.astype(xp.nn.softmax(q @ q.mT / 9, -1), xp.float16), xp.float32) @ q,",
+    ),
+    "a carry is rounded as the operand of a contraction": case(
+        {"xs": ("bfloat16", (9, 9)), "w": ("bfloat16", (9, 9))},
+        "return xp.scan(lambda h, x: (xp.tanh(h @ w * 0.25), h), xs[0], xs, reverse=True)[0],",
+    ),
+    "the gradient of attention with one key in a row": case(
+        {"q": ("bfloat16", (2, 2, 2)), "v": ("bfloat16", (2, 2, 8))},
+        "return xp.nn.scaled_dot_product_attention(q, q, v, is_causal=True),",
+        order=1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_program_that_once_failed(name, backend):
+    run_case(CASES[name], backend, compiling=False)
+
+
+def test_split_attention_stores_its_statistics_once_for_each_row(backend, config):
+    config["split"] = 2
+    program = case({"x": ("float16", (16, 3))}, "return xp.nn.softmax(x @ x.mT / 4, -1) @ x,", order=1)
+    run_case(program, backend, compiling=False)
+
+
+def test_a_masked_load_of_one_element_gives_zero(backend, config):
+    config.update(outer=1, lane=1)
+    program = case({"x": ("float32", (3,))}, "return xp.pad(x, [(2, 1)]),")
+    run_case(program, backend, compiling=False)
+
+
+def test_a_sum_of_squares_in_one_pass_is_infinite_or_nan_where_numpy_is(backend, device, config):
+    config["inner"] = 2
+
+    @tdsl.jit(backend=backend)
+    def squares(x: tdsl.float32[A, B]):
+        return tdsl.sum((x - tdsl.max(x, axis=1, keepdims=True)) ** 2, axis=1), tdsl.var(x, axis=1)
+
+    inf = math.inf
+    x = np.array([[1, -inf, 2, 3, 4], [1, 2, inf, 3, 4], [-inf, 1, 2, inf, 0], [1, 2, 3, 4, 5]], np.float32)
+    about_max, variance = squares(torch.from_numpy(x).to(device))
+    np.testing.assert_array_equal(about_max.cpu(), [inf, math.nan, math.nan, 30])
+    np.testing.assert_array_equal(variance.cpu(), [math.nan, math.nan, math.nan, 2])

@@ -1,0 +1,87 @@
+"""verify on right and wrong calls, up to distilgpt2."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import tdsl
+from comparing import sample
+from examples import gpt2
+from tdsl.codegen.lower import Lowering
+from tdsl.ir import primitives
+from tdsl.testing import verify
+from tdsl.testing.verify import Expectation, call
+
+
+def test_the_report_gives_the_error_and_the_share_of_the_tolerance(backend, device):
+    x = torch.tensor([1.0, 2049.0], device=device)
+    report = verify(lambda x, by: {"y": (x * by).astype(tdsl.float16) / 3}, x, by=1.0, backend=backend)
+    assert report.max_error == pytest.approx(2048 / 3 - 682.5)
+    assert report.tolerance_used == pytest.approx((2048 / 3 - 682.5) / 0.25, rel=0.01)
+
+
+def test_donated_arguments_are_left_alone():
+    x = np.zeros(3, np.float32)
+    verify(tdsl.jit(lambda x: x.at[0].add(1), donate="x", backend="numpy"), x)
+    assert not x.any()
+
+
+def test_nan_and_infinity_must_be_where_the_reference_has_them():
+    x = torch.tensor([math.nan, math.inf, 300, 1]).half()
+    expected = Expectation(tdsl.jit(lambda x: x * x), (x,), {})
+    expected.compare([np.float16([math.nan, math.inf, math.inf, 1])])
+    for place, wrong in [(0, 0), (1, math.nan), (1, -math.inf), (2, 65504), (3, math.inf), (3, math.nan)]:
+        result = np.float16([math.nan, math.inf, math.inf, 1])
+        result[place] = wrong
+        with pytest.raises(AssertionError, match=rf"test_verify.py:\d+: the result\[{place}\] is"):
+            expected.compare([result])
+
+
+def test_a_result_lost_to_overflow_names_the_line_that_overflows():
+    def softmax(x):
+        powers = tdsl.exp(x)
+        return powers / tdsl.sum(powers)
+
+    with pytest.raises(tdsl.NumericsError, match=r"overflows float32 at .*: powers = tdsl.exp\(x\)"):
+        verify(softmax, torch.tensor([100.0, 99.0]), backend="numpy")
+
+
+def test_what_the_reference_rejects_is_the_callers_error():
+    with pytest.raises(tdsl.CheckError):
+        verify(lambda x, i: x[i], sample(3), torch.tensor([3]))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float16, 1.05), (torch.float32, 1.001)])
+def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, device, monkeypatch):
+    params, heads = gpt2.load(dtype=dtype, device=device)
+    args = params, torch.tensor([[464, 2068, 7586, 21831, 18045, 625, 262, 16931]], device=device), heads
+    # The work of each matrix product, of which one in float32 is half.
+    products, contract = [], primitives.MEANINGS["contract"]
+    with monkeypatch.context() as patch:
+        patch.setitem(
+            primitives.MEANINGS, "contract", lambda *a: products.append(a[1].itemsize / 8) or contract(*a)
+        )
+        expected = Expectation(gpt2.logits, args, {})
+    results = call(gpt2.logits, args, {})
+    assert expected.compare(results).unchecked == 0
+    assert np.median(expected.bounds.tolerance[0] / np.abs(results[0] - expected.truth[0])) < 100
+    assert sum(products) <= 10 * sum(node.op == "contract" for node in expected.graph.nodes)
+
+    apply, spoiled = Lowering._apply, gpt2.logits.with_options()
+    program = spoiled.program(spoiled.prepare(args).traced)
+    kernel = next(
+        k for k in program.flow.steps if any(".down.weight" in x.params.get("name", "") for x in k.inputs)
+    )
+    vars(kernel)["key"] = "the first MLP"  # so that the other blocks do not share it
+
+    def scaled(self, node, index, valid):
+        value = apply(self, node, index, valid)
+        if self.kernel is kernel and node.op == "add" and node.location.text.startswith("return x @ layer"):
+            return self.builder.op("mul", value, self.builder.const(factor, value.dtype))
+        return value
+
+    monkeypatch.setattr(Lowering, "_apply", scaled)
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare(call(spoiled, args, {}))

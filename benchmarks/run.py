@@ -20,7 +20,6 @@ import sys
 import tempfile
 import time
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -38,13 +37,18 @@ TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
 #: Twelve independent chains, so that no unit waits.
 FMA_LOOP = """
 #include "tdsl.h"
-float multiply_and_add(int steps) {
-  vf sums[12], x = splat_f(1.0f / steps);
-  UNROLLED for (int n = 0; n < 12; n++) sums[n] = splat_f(n);
-  while (steps--) UNROLLED for (int n = 0; n < 12; n++) sums[n] = fma_f(x, x, sums[n]);
-  UNROLLED for (int n = 1; n < 12; n++) sums[0] += sums[n];
-  return sums[0][0];
+#define TWELVE(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
+#define BEGIN(n) , sum##n = splat_f(n)
+#define STEP(n) sum##n = fma_f(x, x, sum##n);
+#define ADD(n) + sum##n
+static void multiply_and_add(void *given) {
+  i64 steps = ((struct job *)given)->call->programs;
+  vf x = splat_f(1.0f / steps) TWELVE(BEGIN);
+  while (steps--) { TWELVE(STEP) }
+  x = x TWELVE(ADD);
+  __asm__ volatile("" : : "m"(x));
 }
+void on_each_thread(const struct call *call) { run_job(multiply_and_add, &(struct job){call}); }
 """
 
 
@@ -174,9 +178,9 @@ def arithmetic_limit(device, dtype):
             "-",
         ]
         subprocess.run([*command, "-o", f"{folder}/fma.so"], input=FMA_LOOP.encode(), check=True)
-        loop = ctypes.CDLL(f"{folder}/fma.so").multiply_and_add
-    pool = ThreadPoolExecutor(threads)
-    return lambda: list(pool.map(loop, [steps] * threads)), 2 * 12 * instructions.width * steps * threads
+        loop = ctypes.CDLL(f"{folder}/fma.so").on_each_thread
+    call = (ctypes.c_int64 * 3)(ctypes.addressof(cpu._parallel), threads, steps)
+    return lambda: loop(call), 2 * 12 * instructions.width * steps * threads
 
 
 def measure(workload, dtype_name, device, options):

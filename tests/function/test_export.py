@@ -36,6 +36,17 @@ def running(xs: tdsl.float32[T, D]):
     return tdsl.scan(lambda h, x: (tdsl.tanh(h[::-1] + x),) * 2, xs[0], xs, reverse=True)
 
 
+@tdsl.jit
+def checked(xs: tdsl.int64[T]):
+    """A check keeps this scan from being one kernel."""
+
+    def step(total, x):
+        tdsl.require(total < 100, "too much")
+        return total + x, None
+
+    return tdsl.scan(step, 7, xs)[0]
+
+
 RUNNER = """
 import sys, torch
 sys.modules["tdsl"] = None
@@ -48,6 +59,7 @@ from torch.testing import assert_close
 from block import block
 from record import record
 from running import running
+from checked import checked
 
 def refuses(message, function, *args, **options):
     try:
@@ -71,6 +83,8 @@ refuses("exported for gated=True", block, x, weights, gated=False)
 table = torch.zeros(4, 3)
 assert record(table, torch.tensor([-1, 1])) is table
 assert table.tolist() == [[0, 0, 0], [1, -float("inf"), 3]] * 2
+assert checked(torch.arange(4)) == 13
+refuses("too much", checked, torch.tensor([200, 1]))
 refuses("out of range", record, table, torch.tensor([4]))
 
 xs = torch.randn(6, 5)
@@ -89,6 +103,7 @@ def test_exported_modules_need_no_tdsl_and_take_any_sizes(tmp_path):
     )
     record.lower(tdsl.float32[B, 3], tdsl.int64[T], target="cuda:80").export(tmp_path / "record.py")
     running.lower(tdsl.float32[T, D], target="hip:gfx942").export(tmp_path / "running.py")
+    checked.lower(tdsl.int64[T], target="cuda:90").export(tmp_path / "checked.py")
     (tmp_path / "runner.py").write_text(RUNNER)
     environment = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     ran = subprocess.run(

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-
 import textwrap
 from typing import NamedTuple
 

@@ -14,7 +14,7 @@ A, B = tdsl.dims("A B")
 
 
 def case(parameters, *lines, sizes=None, **options):
-    """`parameters` maps a name to its dtype, its shape, and perhaps its kind of data and the limit of that."""
+    """`parameters` maps a name to its dtype and shape, and perhaps its kind of data and its limit."""
     head, arguments = [f"{name}: {name}" for name in sizes or {}], dict(sizes or {})
     for name, (dtype, shape, *kind) in parameters.items():
         head.append(f"{name}: xp.{dtype}[{', '.join(map(str, shape)) or '()'}]")

@@ -59,7 +59,7 @@ class Bounds:
 
 
 def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: bool = False) -> Bounds:
-    """`graph` has only primitives, attention and scans, and has not been widened. Requirements are not checked."""
+    """`graph` has no gradients or branches, and has not been widened. Requirements are not checked."""
     graph = _without_attention(graph)
     sampler = _Sampler(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
@@ -259,7 +259,7 @@ class _Sampler:
         if not dtype.is_float:
             return runs
         if op in ("reduce", "cumulate", "contract", "scatter"):
-            noise = _noise(runs[0], self.random.integers(2**63))
+            noise = _noise(runs[0], int(self.random.integers(2**63)))
             noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
             size = _accumulated(node, runs[0], [x[0] for x in args]) / math.sqrt(2)
             return self._in_float32(node, _disturbed(runs, size, noise))

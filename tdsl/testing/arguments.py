@@ -63,7 +63,7 @@ class Example:
     problem: str = ""
 
     def make(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.map(lambda recipe: recipe.make(self.device))
+        return self.map(lambda recipe: recipe.make(self.device or "cpu"))
 
     def map(self, change: Callable[[Recipe], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         made = pytree.tree_map(lambda x: change(x.recipe) if isinstance(x, _Made) else x, self.recipes)
@@ -85,7 +85,7 @@ def _covers(key: str, path: str) -> bool:
 
 
 def _at(size: Size, values: Sizes) -> int:
-    return sizes.evaluate(size, {s: values.get(s.name, s.range[0]) for s in sizes.symbols(size)})  # type: ignore[misc]
+    return sizes.evaluate(size, {s: values.get(s.name, int(s.range[0])) for s in sizes.symbols(size)})
 
 
 @dataclass
@@ -99,6 +99,14 @@ class Examples:
     dtype: DType | None = None
 
     def __post_init__(self) -> None:
+        for key, ends in self.ranges.items():
+            pair = isinstance(ends, tuple | list) and len(ends) == 2
+            if not (
+                pair and all(isinstance(end, Dim) or (isinstance(end, Real) and end == end) for end in ends)
+            ):
+                raise ConfigError(
+                    f"ranges[{key!r}] must be (least, greatest), in numbers or sizes, not {ends!r}"
+                )
         stand_ins = self._stand_ins(lambda options: options[-1])
         leaves = dict(zip(self._paths(stand_ins), pytree.tree_leaves(stand_ins)))
         written = [n for x in leaves.values() for n in (x.sizes if isinstance(x, Spec) else [x])]
@@ -130,16 +138,13 @@ class Examples:
         ):
             raise ConfigError(f"sizes[{name!r}] must be a number or (least, greatest), not {limit!r}")
         least, most = self.spans[name]
-        self.spans[name] = max(least, ends[0]), min(most, ends[1])
+        self.spans[name] = max(least, int(ends[0])), min(most, int(ends[1]))
         if self.spans[name][0] > self.spans[name][1]:
             raise ConfigError(
                 f"sizes[{name!r}] = {limit!r} is impossible", f"{name} is from {least} to {most}."
             )
 
     def _check_range(self, key: str, ends: Any, leaves: list[Any]) -> None:
-        pair = isinstance(ends, tuple | list) and len(ends) == 2
-        if not (pair and all(isinstance(end, Dim) or (isinstance(end, Real) and end == end) for end in ends)):
-            raise ConfigError(f"ranges[{key!r}] must be (least, greatest), in numbers or sizes, not {ends!r}")
         for symbol in sizes.symbols(*(end.size for end in ends if isinstance(end, Dim))):
             if symbol.name not in self.spans:
                 raise ConfigError(f"ranges[{key!r}] uses {symbol}, which is no size of {self.name}")
@@ -158,7 +163,9 @@ class Examples:
 
     def _is_drawn(self, path: str, leaf: Any) -> bool:
         """A Python number is drawn if it has a range."""
-        return isinstance(leaf, Spec) or (isinstance(leaf, Real) and path not in self.fixed)
+        parameter = self.function.signature.python.parameters.get(path)
+        counts = parameter is not None and parameter.annotation in (int, "int")
+        return isinstance(leaf, Spec) or (path not in self.fixed and (isinstance(leaf, float) or counts))
 
     def _stand_ins(self, choose: Callable[[Any], Any]) -> dict[str, Any]:
         """Arguments for `trace`, with every dtype, rank and length chosen."""
@@ -196,12 +203,15 @@ class Examples:
             template, number = self.function.signature.templates.get(name), parameter.annotation
             if name in self.fixed:
                 found[name] = self.fixed[name]
+            elif template is None and name in self.ranges and number in (int, "int"):
+                low, high = self.ranges[name]
+                if not (isinstance(low, int) and isinstance(high, int)):
+                    raise ConfigError(f"ranges[{name!r}] must be two ints, since {name} is a static int")
+                found[name] = choose(range(low, max(low, high) + 1))
             elif template is None and parameter.default is not parameter.empty:
                 found[name] = parameter.default
             elif template is None and number in (float, "float"):
                 found[name] = 0.5
-            elif template is None and number in (int, "int") and name in self.ranges:
-                found[name] = int(choose(range(self.ranges[name][0], self.ranges[name][1] + 1) or [0]))
             elif parameter.kind is parameter.VAR_POSITIONAL and isinstance(template, tuple):
                 found |= {f"{name}[{n}]": made(item, f"{name}[{n}]") for n, item in enumerate(template)}
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -260,17 +270,12 @@ class Examples:
         indexed, awkward = _index_limits(traced, values), choose(range(len(leaves)))
 
         def made(n: int, leaf: Any) -> Any:
-            ends = ranges[n] and [_at(x.size, values) if isinstance(x, Dim) else x for x in ranges[n]]
+            ends: Any = tuple(_at(x.size, values) if isinstance(x, Dim) else x for x in ranges[n] or ())
             if isinstance(leaf, Dim):
                 return _at(leaf.size, values)
             if isinstance(leaf, float) and ends and paths[n] not in self.fixed:
-                return (
-                    Recipe(
-                        "float64", (), choose(PATTERNS[:3]), range=(ends[0], ends[1]), seed=choose(range(64))
-                    )
-                    .make()
-                    .item()
-                )
+                number = Recipe("float64", (), choose(PATTERNS[:3]), range=ends, seed=choose(range(64)))
+                return number.make().item()
             if not isinstance(leaf, Spec) or leaf.dtype is None:
                 return leaf
             shape = tuple(_at(size.size, values) if isinstance(size, Dim) else size for size in leaf.sizes)
@@ -278,17 +283,10 @@ class Examples:
                 ends = [0, max(indexed[paths[n]] - 1, 0)]
             if ends and (ends := representable(ends[0], ends[1], leaf.dtype)) is None:
                 raise _Impossible(f"the range of {paths[n]} holds no {leaf.dtype}")
-            pattern = choose(
-                (
-                    *PATTERNS[:1] * 3,
-                    *PATTERNS[: None if n == awkward else 3],
-                    *["edges"] * 2 * bool(ranges[n]),
-                )
-            )
-            layout = choose((*LAYOUTS[:1] * 3, *LAYOUTS))
-            return _Made(
-                Recipe(leaf.dtype.name, shape, pattern, layout, ends, choose(range(64)) * len(leaves) + n)
-            )
+            patterns = PATTERNS[: None if n == awkward else 3] + ("edges",) * (2 if ranges[n] else 0)
+            pattern, layout = choose(PATTERNS[:1] * 3 + patterns), choose(LAYOUTS[:1] * 3 + LAYOUTS)
+            seed = choose(range(64)) * len(leaves) + n
+            return _Made(Recipe(leaf.dtype.name, shape, pattern, layout, ends or None, seed))
 
         recipes = pytree.unflatten(structure, itertools.starmap(made, enumerate(leaves)))
         return Example(recipes, positional, self._device(invocation), _cost(traced.graph, values))

@@ -83,7 +83,8 @@ def check_examples(
         raise ConfigError(f"examples must be a whole number from 1, not {count!r}")
     if against is not None and not callable(against):
         raise ConfigError(f"against must be a function of NumPy arrays, not {against!r}")
-    function, failed_on = drawn.function, []
+    function = drawn.function
+    failed_on: list[tuple[Example, str | None]] = []
 
     @cache
     def variant(backend: str | None) -> Function:

@@ -116,7 +116,9 @@ xp = _Plain(
         softmax=_softmax,
         scaled_dot_product_attention=_attention,
         conv1d=_conv1d,
-        max_pool1d=lambda x, *window: _windows(x, *window, fill=-math.inf).max(-1),
+        max_pool1d=lambda x, width, stride, padding: _windows(x, width, stride, padding, 1, -math.inf).max(
+            -1
+        ),
         avg_pool1d=lambda x, *window: _windows(x, *window).mean(-1),
     ),
 )

@@ -50,8 +50,9 @@ def rebuilt(graph: Graph, symbols: Sequence[Sym], conditions: Sequence[Any], **o
     def function(*args: Any) -> Any:
         outputs, effects = control.inline(graph, [x.node for x in args[: len(graph.inputs)]])
         trace.current().effects.extend(effects)
-        for key in conditions:
-            trace.current().conditions[key] = Condition(*key, "a size does not fit", outputs[0].location)
+        for left, relation, right in conditions:
+            needed = Condition(left, relation, right, "a size does not fit", outputs[0].location)
+            trace.current().conditions[left, relation, right] = needed
         return tuple(map(Tensor, outputs))
 
     names = {s: sizes.symbol(s.name, *s.range, role="name") for s in symbols}
@@ -218,7 +219,11 @@ class _Script:
 
     def _options(self, function: Function, donate: Sequence[Any]) -> str:
         settings, options = function.settings, function.options
-        chosen = {"backend": settings.backend, "tune": settings.tune, "disable": sorted(settings.disable)}
+        chosen: dict[str, Any] = {
+            "backend": settings.backend,
+            "tune": settings.tune,
+            "disable": sorted(settings.disable),
+        }
         chosen |= {"donate": tuple(donate), "checks": options.checks, "tf32": options.tf32}
         return ", ".join(f"{key}={value!r}" for key, value in chosen.items())
 

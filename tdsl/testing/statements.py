@@ -183,7 +183,8 @@ def reshape(w: Writer) -> None:
             continue
         ((scale, atoms),) = terms
         part = next((n for n in (4, 2, 3) if scale % n == 0 and scale > n), 1)
-        factors += [n for n in (scale // part, part, *sorted(atoms, key=str)) if n != 1]
+        factors += [n for n in (scale // part, part) if n != 1]
+        factors += sorted(atoms, key=str)
     shape: list[Size] = []
     for factor in w.shuffled(factors) if w.one_in(4) else factors:
         if shape and not w.one_in(2):

@@ -5,8 +5,8 @@ import os
 import sys
 
 import pytest
-
 from faults import FAULTS, seed
+
 from tdsl.testing import fuzz
 
 MODELS = """

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from comparing import sample
 
 import tdsl
-from comparing import sample
 from tdsl import nn
 from tdsl.fp16 import audit
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
+from comparing import sample
 
 import tdsl
-from comparing import sample
 from tdsl import nn
 from tdsl.testing.verify import Expectation, call
 

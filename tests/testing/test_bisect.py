@@ -4,10 +4,10 @@ import runpy
 
 import pytest
 import torch
-
-import tdsl
 from comparing import sample
 from faults import FAULTS, Fault, seed
+
+import tdsl
 from tdsl.passes import pipeline
 from tdsl.testing import bisect
 

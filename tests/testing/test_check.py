@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from faults import FAULTS, seed
 from hypothesis import given, settings
 
 import tdsl
-from faults import FAULTS, seed
 from tdsl import floating, nn
 from tdsl.testing import arguments, check
 
@@ -82,17 +82,17 @@ def test_arguments_cover_sizes_dtypes_layouts_and_awkward_values():
 
 
 def test_ranges_and_sizes_are_inclusive_and_may_name_sizes():
-    def f(p: floating[B, V], y: tdsl.int32[B], z: tdsl.float32[B], rate: float):
+    def f(p: floating[B, V], y: tdsl.int32[B], z: tdsl.float32[B], rate: float, n: int = 9):
         return p
 
-    ranges = {"p": (1e-6, 1), "y": (0, V - 1), "z": (-math.inf, math.inf), "rate": (0.25, 0.5)}
+    ranges = {"p": (1e-6, 1), "y": (0, V - 1), "z": (-math.inf, math.inf), "rate": (0.25, 0.5), "n": (1, 2)}
     found = drawn(f, 400, ranges=ranges, sizes={"V": (2, 6), "B": (1, 9)})
     assert {p.shape[1] for p, *_ in found} == {2, 3, 4, 5, 6}
-    for p, y, _, rate in found:
+    for p, y, _, rate, n in found:
         assert 1e-6 <= p.double().min() <= p.max() <= 1 and 0 <= y.min() <= y.max() < p.shape[1]
-        assert 0.25 <= rate <= 0.5
+        assert 0.25 <= rate <= 0.5 and n in (1, 2)
     assert any(p.max() == 1 for p, *_ in found)
-    assert {"nan", "inf", "-inf"} <= {str(value) for _, _, z, _ in found for value in z.tolist()}
+    assert {"nan", "inf", "-inf"} <= {str(value) for _, _, z, *_ in found for value in z.tolist()}
 
 
 def test_sizes_meet_the_conditions_that_tracing_found():

@@ -4,9 +4,9 @@ import operator
 import runpy
 
 import pytest
+from faults import FAULTS, seed
 
 import tdsl
-from faults import FAULTS, seed
 from tdsl.ir import control
 from tdsl.ir.primitives import MEANINGS
 from tdsl.passes import pipeline

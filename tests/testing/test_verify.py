@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
+from comparing import sample
 
 import tdsl
-from comparing import sample
 from examples import gpt2
 from tdsl.codegen.lower import Lowering
 from tdsl.ir import primitives

@@ -63,7 +63,7 @@ def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Ma
 def _contraction(space: Space, geometry: Geometry, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
     batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
     if min(m, n) > 2 and 1 in space.choices["dot"]:
-        rows, columns = 512, 128
+        rows, columns = 512, 128 if m > 64 else 256
         while batch * -(-m // rows) * -(-n // columns) < 4 * space.target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
         return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1}

@@ -77,7 +77,7 @@ class Context:
         """
         if lane.tile % self.width and lane.tiles != 1:
             return None
-        vector = sizes.symbol(f"({lane.name} / W)", 0, None, "index")
+        vector = sizes.symbol(f"({lane.name} >> {self.width.bit_length() - 1})", 0, None, "index")
         within = sizes.symbol("lane", 0, self.width - 1, "index")
         return sizes.substitute(expression, {lane.index: vector * self.width + within}), within
 
@@ -133,6 +133,7 @@ class Nest:
         self.keep = keep
         self.levels = [_Level(None)]
         self.early = early
+        self.branches = False
 
     @property
     def lines(self) -> list[str]:
@@ -147,6 +148,14 @@ class Nest:
             self.lines.append(f"const vi live = IOTA < (i32)({self.context.count(axis)} - {axis.name}_i);")
         yield
         inner = self.levels.pop().lines
+        if (
+            self.branches
+            and axis
+            and axis is self.lane
+            and not axis.has_tail
+            and axis.tile <= 8 * self.context.width
+        ):
+            header = f"UNROLLED {header}"  # which decides the branches
         self.lines.extend([f"{header} {{".lstrip(), *(f"  {line}" for line in inner), "}"])
 
     def loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
@@ -184,6 +193,7 @@ class Nest:
             (first, masks), (second, more) = map(self._split, value.args)
             return first + second, masks + more
         agreed = self.context.uniform(value, self.lane) if value.op == "test" else None
+        self.branches |= agreed is not None and self.lane in value.axes
         return ([], [value]) if agreed is None else ([f"{self._spell(agreed, value)} >= 0"], [])
 
     def vector(self, value: Value) -> str:

@@ -302,8 +302,8 @@ class Printer:
         if a.op == "load" and len(a.args) == 1 and not a.args[0].args and a.dtype.itemsize >= 4:
             offset = a.args[0].param[0]
             row, step = slope(offset, m.index), slope(offset, k.index)
-            # Going down columns is as good as along rows only while they stay in the cache.
-            if row is not None and (step == 1 or (row == 1 and isinstance(step, int) and abs(step) <= 128)):
+            # A stride along k is as good as none only while it is short, and the tile stays in the cache.
+            if row is not None and isinstance(step, int) and abs(step) <= (128 if row == 1 else 32):
                 corner = sizes.substitute(offset, {m.index: m.start, k.index: k.start})
                 return f"{self.context.names[a.param]} + {', '.join(map(self.context.scalar, (corner, row, step)))}"
         values = self._prepare([a])

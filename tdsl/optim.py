@@ -70,9 +70,6 @@ class Optimiser:
         """The next parameters and state. `lr`, a number or a tensor, replaces the optimiser's own."""
         if not isinstance(state, State) or set(state.slots) != set(self._slots):
             raise TraceError("the state is not this optimiser's", "Make it with opt.init(params).", at=here())
-        if isinstance(lr, Real) and trace.active.get() is None:  # as a constant, each rate would compile
-            lr = _zeros(state.steps, (), dtypes.float64) + lr
-            lr = lr if isinstance(lr, torch.Tensor) else np.asarray(lr)
         return _step(self, params, grads, state, lr)
 
 

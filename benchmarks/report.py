@@ -3,7 +3,8 @@
 import statistics
 
 HEADER = (
-    "| Workload | dtype | Kernels | tdsl, ms | torch eager | torch.compile | JAX | Speed-up | Target | Share of limit |\n"
+    "| Workload | dtype | Kernels | tdsl, ms | torch eager | torch.compile | JAX "
+    "| Speed-up | Target | Share of limit |\n"
     "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|"
 )
 

@@ -32,7 +32,7 @@ from tdsl.codegen.c import HEADERS
 from tdsl.runtime import cpu
 
 PEERS = ("eager", "compile", "jax", "max-autotune")
-#: The error allowed, as a share of a result's largest element. Peers round 16-bit intermediates, tdsl does not.
+#: The error allowed, as a share of a result's largest element. Only the peers round their intermediates.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
 #: Twelve independent chains, so that no unit waits.
 FMA_LOOP = """

@@ -96,6 +96,10 @@ def jax_layer_norm(jax):
     return lambda x, w, b: (jax.nn.standardize(x.astype("float32"), epsilon=1e-5) * w + b).astype(x.dtype)
 
 
+def logits_and_labels(dtype, times=1):
+    return [normal(256 * times, 50257, dtype=dtype), torch.randint(50257, (256 * times,))]
+
+
 def cross_entropy(logits, labels):
     picked = tdsl.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
     return tdsl.mean(tdsl.logsumexp(logits, axis=-1) - picked)
@@ -342,7 +346,7 @@ WORKLOADS = [
     ),
     Workload(
         "cross-entropy with gradient", "memory", 2, 1.7,
-        lambda dtype, times=1: [normal(256 * times, 50257, dtype=dtype), torch.randint(50257, (256 * times,))],
+        logits_and_labels,
         tdsl.value_and_grad(cross_entropy), torch_cross_entropy, jax_cross_entropy,
     ),
     Workload(
@@ -395,7 +399,8 @@ WORKLOADS = [
     ),
     Workload("GRU", "loop", 2, 2.5, gru_arguments, tdsl_gru, torch_gru, jax_gru, gru_flops(1)),
     Workload(
-        "GRU with gradient", "loop", 8, 2.5, lambda dtype, times=1: gru_arguments(dtype, times, cotangent=True),
+        "GRU with gradient", "loop", 8, 2.5,
+        lambda dtype, times=1: gru_arguments(dtype, times, cotangent=True),
         lambda *args: with_gradient(tdsl, tdsl_gru, *args),
         torch_gradient(torch_gru, *range(6)),
         lambda jax, *args: with_gradient(jax, lambda *rest: jax_gru(jax, *rest), *args),

@@ -73,13 +73,9 @@ def main(length=512):
     block(*args)
     print(f"  {block.cache_info()}")
     report = tdsl.testing.verify(block, *args)
-    print(
-        f"Against NumPy in float64: error {report.max_error:.1e}, {report.tolerance_used:.0%} of the tolerance."
-    )
+    print(f"Against NumPy: error {report.max_error:.1e}, {report.tolerance_used:.0%} of the tolerance.")
     ours, theirs = milliseconds([block, torch_block], args)
-    print(
-        f"{length} tokens in {dtype}: tdsl {ours:.2f} ms, torch {theirs:.2f} ms, a ratio of {theirs / ours:.2f}."
-    )
+    print(f"{length} tokens in {dtype}: tdsl {ours:.2f} ms, torch {theirs:.2f} ms ({theirs / ours:.2f}×).")
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ class Builder:
         return max(map(abs, sizes.interval(expression, self.bounds)))
 
     def as_index(self, value: Value) -> Size:
-        """An int64 value as an expression. What comes from memory becomes a symbol, so `i + iota` is affine."""
+        """An int64 value as an expression. What is loaded becomes a symbol, so `i + iota` is affine."""
         if (expression := self._symbolic(value)) is not None and self._small(expression):
             return expression
         if value.op == "add" and any(self._symbolic(arg) is not None for arg in value.args):
@@ -133,7 +133,7 @@ class Builder:
         return self._fold_index(name, args) or self._value(name, args, dtype)
 
     def _fold_index(self, name: str, args: Sequence[Value]) -> Value | None:
-        """Arithmetic on positions stays an expression, which is cheaper than int64 lanes and can be analysed."""
+        """Arithmetic on positions stays an expression, which beats int64 lanes and can be analysed."""
         if name not in ("add", "sub", "mul", "lt", "le") or args[0].dtype is not dtypes.int64:
             return None
         a, b = map(self._symbolic, args)
@@ -182,7 +182,7 @@ class Builder:
         return self._value("prefix", (x,), x.dtype, (kind, axis), adds=[axis]) if axis.tile > 1 else x
 
     def product(self, a: Value, b: Value, acc: Value, inner: Sequence[Axis], dots: int) -> Value:
-        """acc + the sum of a * b over the tiles of `inner`: a dot, if it is one with tiles of at least `dots`."""
+        """acc + the sum of a * b over the tiles of `inner`; a dot, if it is one with tiles of `dots` up."""
         rows, columns = ([axis for axis in x.axes if axis not in inner] for x in (a, b))
         axes = [*rows, *_ordered(inner), *columns]
         fits = (
@@ -220,7 +220,7 @@ class Builder:
         carried: Sequence[Iterable[Axis]] = (),
         span: tuple[Size, Size] | None = None,
     ) -> list[Value]:
-        """Runs `step`, which may store, for each tile of `axis`. Each carry varies over its `carried` axes."""
+        """Runs `step`, which may store, for each tile of `axis`. Each carry varies over its `carried`."""
         lo, hi = span or (0, axis.extent)
         carries = [
             Value("carry", (), init.dtype, _ordered(axes), frozenset({axis, *axes}), None, self.location)

@@ -32,7 +32,7 @@ class LoopGeometry:
         assert kernel.loop is not None
         self.kernel, self.loop = kernel, kernel.loop
         body = self.loop.body
-        #: For each value that a stage reads or writes, the kernel's own input or output, or the scratch, that holds it.
+        #: For each value that a stage reads or writes, the input, output or scratch that holds it.
         self.places = dict(zip(body.inputs[1:], (*self.loop.outputs, *self.loop.reads)))
         self.places |= {start.outputs[0]: carry for start, carry in zip(self.loop.starts, self.loop.outputs)}
         kernels = (*self.loop.starts, *self.loop.stages, *self.loop.ends)
@@ -53,7 +53,7 @@ class LoopGeometry:
         self.aligning = frozenset().union(*(stage.aligning for stage in self.stages))
 
     def _follow(self, probes: Sequence[Geometry], leading: Node, axis: int) -> list[int] | None:
-        """Each stage's own axis for `axis` of `leading`, if every write and every read of it keeps to one row."""
+        """Each stage's own axis for `axis` of `leading`, if all its writes and reads keep to one row."""
         axis_of = {leading: axis}
         rows: dict[int, int] = {}
         for _ in probes:
@@ -84,7 +84,7 @@ class LoopGeometry:
         return max(stage.count(values, *roles) for stage in self.stages)
 
     def suits(self, values: Mapping[Sym, int], target: Target) -> bool:
-        """Whether one kernel beats a launch for each stage of each step. Depends only on the sizes' buckets."""
+        """Whether one kernel beats a launch for each stage of each step. Only the sizes' buckets count."""
 
         def most(size: Size) -> int:
             return sizes.evaluate(

@@ -112,7 +112,7 @@ class Lowering:
         return self.known[node]
 
     def value(self, node: Node, index: Shape, valid: Value | None = None) -> Value:
-        """The element of `node` at `index`. Where `valid` is false nothing is loaded, and the value is arbitrary."""
+        """The element of `node` at `index`. Where not `valid` it is arbitrary, and nothing is loaded."""
         if node in self.kernel.layouts or node in self.known:
             return self.member(node)
         key = (node, index, valid)

@@ -32,7 +32,7 @@ def byte_size(node: Node) -> Size:
 
 
 class Layout:
-    """Each value has an *owner*, the first value in its memory: an input, a result, a flag or an intermediate."""
+    """Each value has an *owner*, the first value in its memory: an input, result, flag or intermediate."""
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow

@@ -45,7 +45,7 @@ def find_compiler() -> list[str] | None:
 
 
 def host_instruction_sets() -> list[InstructionSet]:
-    """Those that this processor runs, the widest first. $ATEN_CPU_CAPABILITY lowers torch's and ours alike."""
+    """Those that this processor runs, the widest first. $ATEN_CPU_CAPABILITY lowers them, as for torch."""
     wide = {"AVX512": [AVX512, AVX2], "AVX2": [AVX2]}
     return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), PORTABLE]
 

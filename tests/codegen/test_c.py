@@ -36,7 +36,7 @@ EDGES = [
 
 
 def everything(xp, x, h, w, n):
-    """Each kind of load, store, conversion and cross-lane operation that an instruction set spells its own way."""
+    """Each load, store, conversion and cross-lane operation that instruction sets spell differently."""
 
     def cast(x, name):
         return x.to(getattr(torch, name)) if xp is torch else x.astype(name)

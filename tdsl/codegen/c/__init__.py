@@ -48,7 +48,9 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
 
     def declared(one: Launch) -> list[str]:
         return [
-            f"{'const ' * (b not in one.written and not b.by_value)}{b.dtype}_t {'*' * (not b.by_value)}{names[b]}"
+            f"{b.dtype}_t {names[b]}"
+            if b.by_value
+            else f"{'const ' * (b not in one.written)}{b.dtype}_t *{names[b]}"
             for b in one.buffers
         ]
 

@@ -95,7 +95,7 @@ def best_lane(
 
 
 def repeated(values: Sequence[Value], known: Container[Value], order: Sequence[Axis]) -> list[Value]:
-    """Dear values that a nest would compute again in each turn of an outer loop that they do not depend on."""
+    """Dear values that a nest would compute again in each turn of an outer loop that they ignore."""
     costs: dict[Value, int] = {}
     found: dict[Value, None] = {}
     for value in values:

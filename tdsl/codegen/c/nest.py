@@ -159,7 +159,7 @@ class Nest:
         self.lines.extend([f"{header} {{".lstrip(), *(f"  {line}" for line in inner), "}"])
 
     def loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
-        """Emits `body` inside loops over `axes`: twice over, if the lanes' axis can end in part of a vector."""
+        """Emits `body` inside loops over `axes`: twice, if the lanes' axis can end in part of a vector."""
         if not axes:
             return body()
         axis, rest = axes[0], axes[1:]

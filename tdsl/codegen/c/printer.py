@@ -101,7 +101,7 @@ class Printer:
         return array
 
     def _prepare(self, roots: Sequence[Value]) -> list[Value]:
-        """Emits all that needs a nest of its own before one can compute `roots`; gives what that one touches."""
+        """Emits the nests that must come before one that computes `roots`; gives what that one touches."""
         for value in lanes.cone(roots, self.arrays):
             if value.op in lanes.OWN_NEST and value not in self.arrays:
                 with self._hoisted(value.scope):
@@ -243,7 +243,7 @@ class Printer:
         return array
 
     def _prefetch(self, nest: Nest, axes: Sequence[Axis]) -> None:
-        """While the arithmetic is busiest, asks for the rows that this program will write and the next will read."""
+        """In the busiest loop, asks for the rows that this program will write and the next will read."""
         row = self.launch.grid[-1]
         accesses = [(v.param, v.args[0], False) for v in self.launch.values if v.op == "load"]
         for buffer, offset, writing in [*accesses, *((s.buffer, s.offset, True) for s in self.launch.stores)]:
@@ -305,7 +305,8 @@ class Printer:
             # A stride along k is as good as none only while it is short, and the tile stays in the cache.
             if row is not None and isinstance(step, int) and abs(step) <= (128 if row == 1 else 32):
                 corner = sizes.substitute(offset, {m.index: m.start, k.index: k.start})
-                return f"{self.context.names[a.param]} + {', '.join(map(self.context.scalar, (corner, row, step)))}"
+                placed = ", ".join(map(self.context.scalar, (corner, row, step)))
+                return f"{self.context.names[a.param]} + {placed}"
         values = self._prepare([a])
         lane = lanes.best_lane(self.context, values, self.arrays, (m, k))
         array = self.arrays.get(a)

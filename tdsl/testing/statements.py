@@ -218,6 +218,14 @@ def cut(w: Writer) -> None:
         w.let(f"{x}{_on(axis, text)}", _with(x.shape, axis, size), x.dtype)
 
 
+@statement(1)
+def interleaved(w: Writer) -> None:
+    x, count = w.pick(NUMBER, least=1, most=3), w.choose((2, 4, 8))
+    y = w.beside((*x.shape, count), [x.dtype.kind], whole=True)
+    terms = " ".join(f"{w.choose('+-')} {y}[..., {n}]" for n in w.shuffled(range(count)))
+    w.let(f"{x} {terms}", x.shape, promoted(x, y))
+
+
 @statement(3)
 def extend(w: Writer) -> None:
     x = w.pick(NUMBER, least=1)

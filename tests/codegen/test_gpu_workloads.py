@@ -21,8 +21,6 @@ TARGETS = ["cuda:80", "cuda:90", "hip:gfx942"]
 DTYPES = ["float16", "float32"]
 #: Their rows do not begin at multiples of 16 bytes, or they read windows.
 UNALIGNED = re.compile("long rows|cross-entropy|convolution")
-#: Its short sum is unrolled, so each of the 16 coordinates is a load of its own.
-LOADS_BY_ELEMENT = "Gaussian kernel sum"
 
 
 @functools.cache
@@ -93,10 +91,7 @@ def test_compiled_code_fits_loads_widely_and_uses_tensor_cores(name, dtype, targ
                     kernel.name
                 )
         if target.startswith("cuda") and not UNALIGNED.search(name):
-            narrow = narrow_loads(kernel, resources.asm)
-            if narrow and name == LOADS_BY_ELEMENT:
-                pytest.xfail("an unrolled sum does not load 128 bits at once")
-            assert not narrow, kernel.name
+            assert not narrow_loads(kernel, resources.asm), kernel.name
 
 
 @pytest.mark.parametrize("name", ["bias + GELU", "softmax", "residual + RMS norm", "layer norm gradient"])

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton import helpers
-from tdsl.codegen.triton.expressions import SUM, Axes, Expr
+from tdsl.codegen.triton.expressions import ATOM, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, assigned_at, identifier
+from tdsl.codegen.triton.neighbours import side_by_side
 from tdsl.codegen.triton.scopes import Indexer, Scope
 from tdsl.ir import dtypes
 from tdsl.ir.dtypes import DType
@@ -64,6 +65,7 @@ class _Printer:
         }
         self.symbols = {s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(symbols)}
         self.indexer = Indexer(launch, names, self.symbols)
+        self.neighbours = side_by_side(launch)
         #: The loads printed since the last barrier.
         self.unsettled: set[Value] = set()
         self.users: dict[Value, list[Value | Store | Loop]] = defaultdict(list)
@@ -144,9 +146,9 @@ class _Printer:
         axes = ex.union(store.axes)
         pointer, mask = self.access(store.buffer, store.offset, store.valid, axes, scope)
         value = self.operand(store.value, scope)
-        if len(f"{pointer}{value}{mask}") > 90 and not value.text.isidentifier():
+        if len(f"{pointer}{value}{mask or ''}") > 84 and not value.text.isidentifier():
             value = scope.assign(self.names.fresh(self.stems[store.buffer]), value, self.where(store))
-        arguments = f"{pointer}, {value.over(axes)}{mask}"
+        arguments = f"{pointer}, {value.over(axes)}" + (f", mask={mask}" if mask else "")
         line = (
             f'tl.atomic_add({arguments}, sem="relaxed")' if store.mode == "add" else f"tl.store({arguments})"
         )
@@ -154,8 +156,8 @@ class _Printer:
 
     def access(
         self, buffer: Buffer, offset: Value, valid: Value | None, axes: Axes, scope: Scope
-    ) -> tuple[Expr, str]:
-        """The pointers of a load or store over `axes`, and its mask argument if it needs one."""
+    ) -> tuple[Expr, Expr | None]:
+        """The pointers of a load or store over `axes`, and its mask if it needs one."""
         index, text = self.get(offset, scope), self.buffers[buffer]
         if index.number != 0:
             text = f"{text} + {index.over(axes).bound(SUM)}"
@@ -163,7 +165,7 @@ class _Printer:
         if index.axes != axes:
             pointer = Expr(f"tl.broadcast_to({pointer}, {self.indexer.shape(axes)})", axes)
         mask = self.indexer.mask(axes, scope, *([] if valid is None else [self.get(valid, scope)]))
-        return pointer, "" if mask is None else f", mask={mask.over(axes)}"
+        return pointer, mask and mask.over(axes)
 
     def loop(self, loop: Loop, scope: Scope) -> None:
         self.need(loop.inits, scope)
@@ -260,11 +262,35 @@ class _Printer:
                 pending += value.args
         for value in sorted(missing, key=lambda value: (value.op != "result", value.serial)):
             home = scope.home(value.scope)
-            if value not in home.known:  # a loop printed meanwhile may have needed it
-                x = self.expression(value, home)
-                if not self.inlined(value, x):
-                    x = home.assign(self.names.fresh(self.stem(value)), x, self.where(value))
-                home.known[value] = x
+            if value in home.known:  # a loop printed meanwhile has needed it
+                continue
+            if value in self.neighbours:
+                self.load_together(self.neighbours[value], home)
+                continue
+            x = self.expression(value, home)
+            if not self.inlined(value, x):
+                x = home.assign(self.names.fresh(self.stem(value)), x, self.where(value))
+            home.known[value] = x
+
+    def load_together(self, loads: Sequence[Value], scope: Scope) -> None:
+        """One wide load, with a last dimension for the neighbours, which is halved until they are apart."""
+        first, where = loads[0], self.where(loads[0])
+        self.need(first.args, scope)
+        self.unsettled.update(loads)
+        pointer, mask = self.access(first.param, first.args[0], _valid(first), first.axes, scope)
+        widen = f"[{':, ' * len(first.axes)}None]"
+        pointers = f"{pointer.bound(ATOM)}{widen} + tl.arange(0, {len(loads)})"
+        text = _load(first.dtype, pointers, Expr(mask.bound(ATOM) + widen) if mask and mask.axes else mask)
+        shape = [*(self.indexer.blocks[axis] for axis in first.axes), *"2" * (len(loads).bit_length() - 1)]
+        text = f"tl.reshape({text}, ({', '.join(shape)}))" if len(loads) > 2 else text
+        parts = [(scope.assign(self.names.fresh(self.stem(first)), Expr(text), where).text, loads)]
+        for name, held in parts:
+            if len(held) == 1:
+                scope.known[held[0]] = Expr(name, first.axes, zero_tails=frozenset(first.axes))
+                continue
+            even, odd = (self.names.fresh(self.stem(first)) for _ in range(2))
+            scope.write(f"{even}, {odd} = tl.split({name})", where)
+            parts += [(even, held[::2]), (odd, held[1::2])]
 
     def inlined(self, value: Value, x: Expr) -> bool:
         users = self.users[value]
@@ -313,10 +339,9 @@ class _Printer:
                 )
             case "load":
                 self.unsettled.add(value)
-                valid = args[1] if len(args) > 1 else None
-                pointer, mask = self.access(value.param, args[0], valid, value.axes, scope)
-                other = f", other={0.0 if value.dtype.is_float else 0}" if mask else ""
-                return Expr(f"tl.load({pointer}{mask}{other})", value.axes, zero_tails=frozenset(value.axes))
+                pointer, mask = self.access(value.param, args[0], _valid(value), value.axes, scope)
+                text = _load(value.dtype, pointer.text, mask)
+                return Expr(text, value.axes, zero_tails=frozenset(value.axes))
             case "convert":
                 return ex.convert(self.get(args[0], scope), args[0].dtype, value.dtype)
             case "bitcast":
@@ -375,6 +400,15 @@ class _Printer:
         if a.dtype is dtypes.float64:
             arguments.append("out_dtype=tl.float64")
         return Expr(f"tl.dot({', '.join(arguments)})", (m, n))
+
+
+def _valid(load: Value) -> Value | None:
+    return load.args[1] if len(load.args) > 1 else None
+
+
+def _load(dtype: DType, pointers: str, mask: Expr | None) -> str:
+    masking = f", mask={mask}, other={0.0 if dtype.is_float else 0}" if mask else ""
+    return f"tl.load({pointers}{masking})"
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

@@ -36,6 +36,9 @@ def config(monkeypatch):
 
 
 CASES = {
+    "a reduction over one element": case(
+        {"x": ("float32", (1,))}, "return xp.min(x, axis=0, keepdims=True),", disable=("simplify",)
+    ),
     "a gather whose result is empty": case(
         {"x": ("float32", ("C", 33)), "i": ("int64", ("A", 0, 33), "indices", 5)},
         "return xp.take_along_axis(xp.broadcast_to(x[:, None], (C, 0, 33)), i, axis=0),",
@@ -66,6 +69,13 @@ def test_split_attention_stores_its_statistics_once_for_each_row(backend, config
     config["split"] = 2
     program = case({"x": ("float16", (16, 3))}, "return xp.nn.softmax(x @ x.mT / 4, -1) @ x,", order=1)
     run_case(program, backend, compiling=False)
+
+
+@pytest.mark.parametrize("kind", ["sum", "prod"])
+def test_a_running_total_over_several_tiles_of_several_rows_compiles(kind, config):
+    config.update(outer=2, lane=2, inner=64, warps=1)
+    program = case({"x": ("float32", (2, 144))}, f"return xp.cumulative_{kind}(x, axis=1),")
+    run_case(program, "interpret")
 
 
 def test_a_masked_load_of_one_element_gives_zero(backend, config):

@@ -42,7 +42,7 @@ def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
 
 def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Mapping[str, int]:
     kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
-    columns = geometry.runs[-1].role == "outer"
+    columns = bool(geometry.runs) and geometry.runs[-1].role == "outer"
     if not geometry.dense:
         config = {"outer": 256, "inner": 256}
     elif columns:

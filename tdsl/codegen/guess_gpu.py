@@ -69,7 +69,9 @@ def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
     kept, reduced = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
     if geometry.runs and geometry.runs[-1].role == "outer":
         # Narrower tiles make more programs, which is cheaper than a split while it is enough.
-        outer = max(min(power_of_two(kept + 1) // power_of_two(2 * target.units), 64), 16)
+        # Where arithmetic outweighs traffic, still more of them share it out evenly.
+        wanted = power_of_two((2 if geometry.dense else 4) * target.units)
+        outer = max(min(power_of_two(kept + 1) // wanted, 64), 16)
         if _split(_tiles(kept, outer), outer * reduced, target) > 1:
             outer = 64
         outer = max(outer, 1024 // power_of_two(reduced))

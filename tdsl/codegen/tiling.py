@@ -53,17 +53,6 @@ def _joined(runs: Sequence[Run], keep_long: bool) -> list[Run]:
     return [*runs[:-count], reduce(Run.then, runs[-count:])] if runs else []
 
 
-def _channels_last(runs: Sequence[Run]) -> list[Run] | None:
-    """For a sum over channels and a window's few places: the places as one run, then the channels.
-
-    With the channels alone in the tile, padding is masked once for all of them.
-    """
-    lengths = [sizes.interval(run.extent)[1] for run in runs]
-    if len(runs) < 2 or lengths[0] < 16 or max(lengths[1:]) >= 8:
-        return None
-    return [reduce(Run.then, runs[1:]), runs[0]]
-
-
 def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping[Run, int]) -> Tiles:
     """The runs in `given` have those tiles already, and stay as they are."""
     kernel = geometry.kernel
@@ -85,8 +74,6 @@ def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping
         role: _joined(free(role), kernel.family == "attend" or not target.is_gpu)
         for role in ("m", "inner", "n")
     }
-    if not target.is_gpu and config["dot"]:
-        sides["inner"] = _channels_last(sorted(free("inner"), key=lambda run: run.axes)) or sides["inner"]
     for run in (run for run, tile in given.items() if tile > 1 and run.role in sides):
         sides[run.role].append(run)
     m, k, n = (runs[-1] if runs else None for runs in sides.values())

@@ -33,6 +33,8 @@ class Array:
     axes: tuple[Axis, ...]
     lengths: tuple[int, ...]
     panel: int = 0
+    #: One of `axes`, and another whose positions go round and round it.
+    cycle: tuple[Axis, Axis] | None = None
 
     def stride(self, axis: Axis) -> int:
         if axis not in self.axes:
@@ -44,7 +46,10 @@ class Array:
     @property
     def address(self) -> str:
         """Of the element at the loops' current position."""
-        terms = [f"{axis.name}_i * {self.stride(axis)}".removesuffix(" * 1") for axis in self.axes]
+        positions = {axis: f"{axis.name}_i" for axis in self.axes}
+        if self.cycle:
+            positions[self.cycle[0]] = f"{self.cycle[1].name} % {self.cycle[0].tile}"
+        terms = [f"{at} * {self.stride(axis)}".removesuffix(" * 1") for axis, at in positions.items()]
         if self.panel:
             last = terms.pop()
             terms += [f"{last} / {self.panel} * {self.panel * self.lengths[0]}", f"{last} % {self.panel}"]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from tdsl.codegen.c import lanes, syntax
+from tdsl.codegen.c import lanes, periods, syntax
 from tdsl.codegen.c.nest import Array, Context, Nest
 from tdsl.codegen.geometry import slope
 from tdsl.ir import primitives as prims
@@ -19,6 +19,7 @@ from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
+_IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
 
 
 @dataclass
@@ -78,13 +79,17 @@ class Printer:
 
     def _micro_tile(self, m: Axis, n: Axis, dtype: DType) -> tuple[int, int, int]:
         """The rows and vectors of sums that stay in registers, and the elements across them."""
-        per_vector = self.context.width * 4 // dtype.itemsize
-        most = 4 if self.registers == 32 else 2
-        vectors = min(most, _round_up(n.tile, self.context.width) // per_vector)
-        vectors -= vectors * per_vector % self.context.width // per_vector
-        limit = min((self.registers - 2 - vectors) // vectors, 8)
-        rows = min(range(limit, limit // 2, -1), key=lambda rows: _round_up(m.tile, rows) * (1 + 0.25 / rows))
-        return rows, vectors, vectors * per_vector
+        width = self.context.width
+        per_vector = width * 4 // dtype.itemsize
+        across = range(width, min(_round_up(n.tile, width), 4 * per_vector) + 1, width)
+        shapes = [(rows, columns // per_vector, columns) for columns in across for rows in range(1, 9)]
+
+        def cycles(shape: tuple[int, int, int]) -> float:
+            rows, vectors, columns = shape
+            step = max(rows * vectors, _IN_FLIGHT) + (rows + 1.5 * vectors) / 5  # loads are not quite free
+            return -(-m.tile // rows) * -(-n.tile // columns) * step
+
+        return min((s for s in shapes if (s[0] + 1) * s[1] < self.registers), key=cycles)
 
     def _allocate(self, axes: Sequence[Axis], dtype: DType, panel: int = 0) -> Array:
         lengths = [axis.tile for axis in axes]
@@ -113,7 +118,10 @@ class Printer:
         self, roots: Sequence[Value], order: Sequence[Axis], lane: Axis | None, keeping: bool = True
     ) -> Iterator[Nest]:
         """First puts into scratch what the nest would read across the grain, or compute many times."""
-        for value in lanes.repeated(lanes.cone(roots, self.arrays), self.arrays, order):
+        found = periods.periodic_masks(lanes.cone(roots, self.arrays), self.arrays, lane)
+        cycles = {mask: self._one_period(mask, *along, lane) for mask, along in found.items()}
+        known = self.arrays.new_child(cycles)
+        for value in lanes.repeated(lanes.cone(roots, known), known, order):
             with self._hoisted(value.scope):
                 array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
                 self._fill([(array, value)], keeping=False)
@@ -133,10 +141,20 @@ class Printer:
                 kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
             return kept.get(value)
 
-        nest = Nest(self.context, lane, dict(self.arrays), keep, self._early)
+        nest = Nest(self.context, lane, {**self.arrays, **cycles}, keep, self._early)
         yield nest
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
         self.blocks[-1].arrays.update(kept)
+
+    def _one_period(self, mask: Value, axis: Axis, period: int, lane: Axis | None) -> Array:
+        """A table of `mask`, for a nest that has `lane` in its lanes."""
+        phase = Axis(self.context.fresh("phase"), period, period, axis.order)
+        first = periods.moved_to(mask, axis, phase)
+        with self._hoisted(first.scope):
+            self.lines.append(f"const i64 {phase.start.name} = 0;")
+            array = self._allocate(lanes.loop_order(first.axes, (), lane), mask.dtype)
+            self._fill([(array, first)], keeping=False)
+        return replace(array, cycle=(phase, axis))
 
     def _early(self, offset: Value) -> Size | None:
         """How far past `offset` to fetch: to the next tile of the loop, or of the grid. Once is enough.
@@ -168,7 +186,8 @@ class Printer:
             return self._transpose(value, array, across)
         # Dividing a vector of positions is dear, and need not be repeated for each row.
         divides = any(v.op == "test" and not v.args and self.context.along(v, lane) is None for v in values)
-        axes = (*axes[-1:], *axes[:-1]) if divides else axes
+        if divides and not periods.periodic_masks(values, self.arrays, lane):
+            axes = (*axes[-1:], *axes[:-1])
         with self._nest(roots, axes, lane, keeping) as nest:
 
             def body() -> None:
@@ -286,16 +305,20 @@ class Printer:
             packed = self.blocks[-1].packed
             if (value, first, last) not in packed or packed[value, first, last].panel != panel:
                 array = packed[value, first, last] = self._allocate((first, last), value.dtype, panel)
-                if panel and (
-                    last.has_tail or last.tile % panel
-                ):  # stale subnormals would be slow to multiply
-                    count, strip = self.context.count(last), panel * array.lengths[0]
-                    clear = f"{array.name} + {count} / {panel} * {strip}, 0, {strip * array.dtype.itemsize}"
-                    self.lines.append(f"if ({count} % {panel}) __builtin_memset({clear});")
+                if panel and (last.has_tail or last.tile % panel):
+                    self._clear_tail(array)
                 self._fill([(array, value)], keeping=False)
                 if value in self.shared and set(value.axes) == {first, last}:
                     self.blocks[-1].arrays.setdefault(value, array)
             return packed[value, first, last]
+
+    def _clear_tail(self, array: Array) -> None:
+        """A dot multiplies whole panels, and would be slow on stale subnormals."""
+        last, strip = array.axes[-1], array.panel * array.lengths[0]
+        count, size = self.context.count(last), strip * array.dtype.itemsize
+        with self._hoisted({last}):
+            start = f"{array.name} + {count} / {array.panel} * {strip}"
+            self.lines.append(f"if ({count} % {array.panel}) __builtin_memset({start}, 0, {size});")
 
     def _left_operand(self, a: Value, m: Axis, k: Axis) -> str:
         """Its address and its strides along m and k. A plain load is read where it lies."""

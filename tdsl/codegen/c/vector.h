@@ -132,7 +132,7 @@ PACKING(int64, vl, vl)
 PACKING(float32, vf, vf)
 PACKING(float64, vd, vd)
 
-/* Masked moves touch no memory in the lanes that are off, and load 0 there. */
+/* Masked moves write nothing and never fault in the lanes that are off, and load 0 there. */
 #define READ_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(&x, p, sizeof x); else EACH(l) x[l] = m[l] ? p[l] : 0
 #define WRITE_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(p, &x, sizeof x); else EACH(l) if (m[l]) p[l] = x[l]
 #define BYTES(p, x) (*(char(*)[sizeof x])(p))
@@ -147,13 +147,21 @@ PACKING(float64, vd, vd)
 #define WRITE_32(x, p, m) WRITE_MASKED("vmovdqu32", x, p, m)
 #else
 #define READ_8 READ_LANES
-#define READ_16 READ_LANES
 #define WRITE_8 WRITE_LANES
 #define WRITE_16 WRITE_LANES
 #define WRITE_32 WRITE_LANES
 #if W == 8
+/* AVX2 masks no load of 16-bit lanes. A page with one of the lanes in it can be read whole. */
+#define READ_16(x, p, m) \
+  if (bits_of(m) && (u64)(p) % 4096 <= 4096 - sizeof x) { \
+    vu16 halves; \
+    __asm__("vextracti128 $1, %t1, %0; vpackssdw %0, %x1, %0; vpand %2, %0, %0" \
+            : "=&x"(halves) : "x"(m), "m"(BYTES(p, x))); \
+    x = (__typeof__(x))halves; \
+  } else EACH(l) x[l] = m[l] ? p[l] : 0
 #define READ_32(x, p, m) __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(BYTES(p, x)), "x"(m))
 #else
+#define READ_16 READ_LANES
 #define READ_32 READ_LANES
 #endif
 #endif

@@ -217,6 +217,10 @@ class _Printer:
             old = scope.known[carry]
             if reduce is None:
                 new = self.operand(update, scope)
+                if any(x.op == "reduce" and x.args[0].op in ("load", "where") for x in update.args):
+                    # Triton would move the reduction out of the loop, though something else reads the carry.
+                    always = ex.infix(scope.known[loop.axis.start], ">=", Expr("0"), ex.COMPARISON)
+                    new = ex.call("tl.where", always, new, old)
             else:
                 new = ex.elementwise(update.op, carry.dtype, old, self.reducible(reduce, scope))
             steps.append((old.text, self.filled(new, carry.dtype, old.axes), self.where(update)))

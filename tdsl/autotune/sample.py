@@ -70,7 +70,8 @@ class Sampler:
             operands = []
             for arg in args:
                 operands.append((yield arg, index))
-            return MEANINGS[op](node, *operands)
+            result = MEANINGS[op](node, *operands)
+            return np.asarray(result).astype(node.dtype.numpy) if node.dtype.is_half else result
         if op == "const":
             return node["value"]
         if op == "permute":

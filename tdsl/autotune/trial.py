@@ -15,7 +15,8 @@ from tdsl.codegen.configs import Space
 from tdsl.ir import dtypes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.graph import Node
-from tdsl.ir.kernel import by_value
+from tdsl.ir.kernel import Kernel, by_value
+from tdsl.ir.primitives import CONTRACTIONS
 from tdsl.ir.sizes import Size, Sym, evaluate
 from tdsl.ir.tile import Buffer
 from tdsl.runtime.backend import Backend
@@ -23,12 +24,27 @@ from tdsl.runtime.built import Built
 
 #: The error allowed, relative to an element plus the typical element, by the narrowest float involved.
 _TOLERANCES = {dtypes.bfloat16: 2**-5, dtypes.float16: 2**-8, dtypes.float32: 2**-12, dtypes.float64: 2**-30}
+_ROUNDINGS = ("floor", "ceil", "round", "fmod", "copysign")
 _SAMPLED_WORK = 1 << 19
 _MOST_SAMPLES = 1024
+#: Where rounding can tip a comparison, one element in so many may differ by any amount.
+_TIPPED = 10_000
 
 
 def _host_bytes() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def _has_steps(kernel: Kernel) -> bool:
+    """Whether a result can jump with the last bit of a sum, whose order a config chooses."""
+    summed: set[Node] = set()
+    for node in kernel.nodes:
+        sums = node.op in (*CONTRACTIONS, "cumulate") or (node.op == "reduce" and node["kind"] == "sum")
+        if not summed.isdisjoint(node.args) and (not node.dtype.is_float or node.op in _ROUNDINGS):
+            return True
+        if node.dtype.is_float and (sums or not summed.isdisjoint(node.args)):
+            summed.add(node)
+    return kernel.loop is not None and any(map(_has_steps, kernel.loop.stages))
 
 
 def _poison(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,16 +164,19 @@ class Trial:
         return reference
 
     def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
-        if not got.is_floating_point():
-            return torch.equal(got.view(torch.uint8), expected.view(torch.uint8))
+        excused = 1 + len(got) // _TIPPED if len(got) >= 100 and _has_steps(self.kernel) else 0
+        if not got.is_floating_point():  # a poisoned bool is neither true nor false
+            bits = torch.uint8 if got.dtype is torch.bool else got.dtype
+            return int((got.view(bits) != expected.view(bits)).sum()) <= excused
         wide = torch.promote_types(expected.dtype, torch.float32)
         got, expected = got.to(wide), expected.to(wide)
         some = expected[:: max(len(expected) // 4099, 1)].double()
         typical = some.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
         allowed = self.tolerance * typical + torch.finfo(torch.float32).tiny
-        return torch.equal(got, expected) or torch.allclose(
-            got, expected, self.tolerance, allowed, equal_nan=True
-        )
+        if torch.equal(got, expected):
+            return True
+        wrong = ~torch.isclose(got, expected, self.tolerance, allowed, equal_nan=True)
+        return int(wrong.sum()) <= excused and not got[wrong].isnan().any()
 
     def fault(self, built: Built) -> str | None:
         """What is wrong with a candidate, if anything.

@@ -71,4 +71,4 @@ def _contraction(space: Space, geometry: Geometry, sizes: Mapping[Sym, int]) -> 
     along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
     if along_k == ["inner"]:
         return {"dot": 0, short: 2, long: 8, "k": 4096, "prefetch": 1}
-    return {"dot": 0, short: 2, long: 1024 if max(m, n) > 1024 else 512, "k": 16}
+    return {"dot": 0, short: 2, long: 1024 if max(m, n) > 1024 else 512, "k": 8}

@@ -90,6 +90,16 @@ def _bounds(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
     return start, start + (last + 1) * value.itemsize
 
 
+def apart(tensors: Sequence[torch.Tensor]) -> bool:
+    """A quick test that no two of these contiguous tensors overlap."""
+    reach = 0
+    for start, length in sorted([(x.data_ptr(), x.nbytes) for x in tensors]):
+        if start < reach:
+            return False
+        reach = start + length
+    return True
+
+
 def overlapping(values: Sequence[Any]) -> set[int]:
     """The positions of the tensors and arrays that may share memory with another."""
     spans = sorted(

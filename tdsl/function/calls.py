@@ -84,6 +84,10 @@ class Route:
         self._changes = [
             (n, change) for n, x in enumerate(inputs) if (change := _preparation(x, traced, n, device))
         ]
+        tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor | np.ndarray)}
+        dense = all(isinstance(x, _Tensor) and x.is_contiguous() and not x.is_neg() for x in tensors.values())
+        #: The tensors among the inputs, if only an overlap can keep a donation from being taken as it is.
+        self._plain = list(tensors) if dense and set(wanted).isdisjoint(self._donated) else []
         # Among other devices or arrays, a tensor's size decides whether it is a key, which goes anywhere.
         mixed = len({getattr(x, "device", device) for x in inputs}) > 1
         self._ranks = {
@@ -104,7 +108,7 @@ class Route:
 
     def call(self, details: list[Any]) -> Call:
         traced, positions = self._traced, self._traced.positions
-        extra, changes, donated = self._extra, self._changes, self._donated
+        extra, changes, donated, plain = self._extra, self._changes, self._donated, self._plain
         known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
         run = self._program.bind(known, self._device)
         run = _giving_numpy(run) if self._numpy else run
@@ -112,7 +116,9 @@ class Route:
 
         def prepared(values: list[Any]) -> Any:
             inputs = [values[i] for i in positions] + extra
-            if donated:
+            if donated and plain and arrays.apart([inputs[n] for n in plain]):
+                increment_version([inputs[n] for n in donated])
+            elif donated:
                 _donate(inputs, donated)
             for n, change in changes:
                 inputs[n] = change(inputs[n])

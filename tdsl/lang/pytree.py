@@ -84,7 +84,7 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    return join(kind, keys, [_unflatten(child, leaves) for child in children])
+    return join(kind, keys, [_unflatten(x, leaves) if x else next(leaves) for x in children])
 
 
 def flatten_like(structure: Structure, tree: Any, path: str = "tree") -> list[Any]:

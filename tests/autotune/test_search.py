@@ -127,6 +127,21 @@ def test_a_fast_but_faulty_candidate_is_dropped_and_reported(fault, monkeypatch,
     assert len(recwarn) == (fault != "does not compile")
 
 
+def test_right_candidates_are_kept_where_rounding_can_tip_a_comparison(monkeypatch, caplog):
+    only_candidates(monkeypatch, {"k": 4}, {"k": 16})
+    script_cpu(monkeypatch, lambda config: config["k"])
+
+    @tdsl.jit
+    def signs(x, w):
+        return (x / 3).astype(tdsl.float16) @ w > 0
+
+    x, w = torch.randn(2000, 64), torch.randn(64, 1000).half()
+    with caplog.at_level("INFO", "tdsl.autotune"):
+        signs(x, w)
+    assert "dropped" not in caplog.text
+    assert signs.lower(x, w).kernels[-1].config["k"] == 4
+
+
 def test_the_workspace_limit_rules_out_candidates_and_entries(monkeypatch, folders):
     only_candidates(monkeypatch, {"split": 4})
     script_cpu(monkeypatch, lambda config: 1 / config["split"])

@@ -32,6 +32,8 @@ class State(NamedTuple):
     slots: dict[str, list[Any]]
 
 
+torch.serialization.add_safe_globals([State])  # so that torch.load takes a checkpoint that holds one
+
 #: (parameter, gradient, weight decay, *slots) -> (parameter, *slots)
 Update = Callable[..., Sequence[Tensor]]
 

@@ -64,3 +64,6 @@ class LossScale:
         # From 0 or infinity there would be no way back.
         factor = lang.where((wanted >= 2.0**-126) & (wanted <= 2.0**127), wanted, factor)
         return pytree.unflatten(pytree.flatten(self)[1], [factor, lang.where(grows, 0, streak)])
+
+
+torch.serialization.add_safe_globals([LossScale])

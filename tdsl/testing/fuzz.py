@@ -52,6 +52,8 @@ _BATCH = 1000
 _LARGEST_TILE, _LARGEST_SPLIT = 64, 4
 #: The interpreter takes about a millisecond for each tile.
 _MOST_INTERPRETED_TILES = 48
+#: A GPU's code is unrolled over a thread's share of a tile, and can take minutes to compile.
+_MOST_PER_THREAD = 32
 
 
 class _RandomTuner(Tuner):
@@ -73,9 +75,10 @@ class _RandomTuner(Tuner):
 
     def _draft(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
         chance = random.Random(f"{self.seed} {space.kernel.family} {len(space.kernel.nodes)}")
-        for _ in range(8 if self.seed else 0):
+        for _ in range(12 if self.seed else 0):
             one = draft(space, _any_config(space, chance), sizes)
-            if self.backend.native or _tiles(one, sizes) <= _MOST_INTERPRETED_TILES:
+            few = self.backend.native or _tiles(one, sizes) <= _MOST_INTERPRETED_TILES
+            if few and (not space.target.is_gpu or _per_thread(one) <= _MOST_PER_THREAD):
                 break
         else:
             one = draft(space, space.guess(sizes), sizes)
@@ -96,6 +99,15 @@ def _any_config(space: Space, chance: random.Random) -> Config:
 def _tiles(one: Draft, sizes: Mapping[Sym, int]) -> int:
     launch = one.schedule.launches[0]
     return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
+
+
+def _per_thread(one: Draft) -> float:
+    values = (value for launch in one.schedule.launches for value in launch.values)
+    tiles = (
+        math.prod(a.tile for a in v.param) / 16 if v.op == "dot" else math.prod(a.tile for a in v.axes)
+        for v in values
+    )
+    return max(tiles, default=1) / (one.config["warps"] * one.space.target.warp_size)
 
 
 class _RandomProgram(Program):

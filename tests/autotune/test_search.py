@@ -127,19 +127,31 @@ def test_a_fast_but_faulty_candidate_is_dropped_and_reported(fault, monkeypatch,
     assert len(recwarn) == (fault != "does not compile")
 
 
-def test_right_candidates_are_kept_where_rounding_can_tip_a_comparison(monkeypatch, caplog):
-    only_candidates(monkeypatch, {"k": 4}, {"k": 16})
-    script_cpu(monkeypatch, lambda config: config["k"])
-
-    @tdsl.jit
-    def signs(x, w):
-        return (x / 3).astype(tdsl.float16) @ w > 0
-
-    x, w = torch.randn(2000, 64), torch.randn(64, 1000).half()
+def test_right_candidates_are_kept_where_a_cast_decides_a_comparison(monkeypatch, caplog):
+    only_candidates(monkeypatch, {"k": 16})
+    script_cpu(monkeypatch, lambda config: config.get("k", 1))
+    function, x = tdsl.jit(lambda x: (x / 3).astype(tdsl.float16) @ tdsl.eye(64) > x / 3), torch.randn(64, 64)
     with caplog.at_level("INFO", "tdsl.autotune"):
-        signs(x, w)
+        function(x)
     assert "dropped" not in caplog.text
-    assert signs.lower(x, w).kernels[-1].config["k"] == 4
+    assert function.lower(x).kernels[-1].config["k"] == 16
+
+
+@pytest.mark.parametrize(("flipped", "agrees"), [(2, True), (3, False)])
+def test_rounding_may_tip_only_a_few_comparisons_of_a_sum(flipped, agrees):
+    (step,) = tdsl.jit(lambda x: x @ x > 0).lower(tdsl.float32[100, 100]).steps
+    got, expected = torch.arange(10_000) < flipped, torch.zeros(10_000, dtype=torch.bool)
+    assert Trial(step.space, {}, CpuBackend())._agree(got, expected) == agrees
+
+
+def test_a_function_may_name_its_own_tuning_cache(monkeypatch, folders):
+    only_candidates(monkeypatch, {"inner": 32})
+    script_cpu(monkeypatch, lambda config: 1 if config["inner"] == 32 else 2)
+    x = torch.randn(64, 100)
+    tdsl.jit(softmax)(x)
+    shipped = (folders.cache / "tuning").rename(folders.root / "shipped")
+    plans = [tdsl.jit(softmax, tune="off", tuning_cache=folder).lower(x) for folder in (shipped, None)]
+    assert [plan.kernels[0].config["inner"] == 32 for plan in plans] == [True, False]
 
 
 def test_the_workspace_limit_rules_out_candidates_and_entries(monkeypatch, folders):

@@ -70,15 +70,6 @@ def test_a_donated_step_with_a_changing_rate_is_traced_once(backend, device, dty
 
 
 @pytest.mark.parametrize("make", [np.array, torch.tensor])
-def test_a_checkpoint_loads_with_torchs_defaults(tmp_path):
-    opt, params = optim.adam(), {"w": torch.ones(3)}
-    params, state = opt.step(params, params, opt.init(params))
-    torch.save((state, tdsl.fp16.LossScale(8.0)), tmp_path / "checkpoint.pt")
-    loaded, scale = torch.load(tmp_path / "checkpoint.pt")
-    assert scale.scale(torch.tensor(2.0)) == 16
-    assert opt.step(params, params, loaded)[0]["w"].equal(opt.step(params, params, state)[0]["w"])
-
-
 def test_a_step_runs_outside_a_trace(make):
     opt, params = optim.sgd(momentum=0.5), make([1.0, 2.0])
     state = opt.init(params)
@@ -105,3 +96,12 @@ def test_mistakes_are_reported_at_their_line(mistake, error, words):
     with pytest.raises(error, match=words) as caught:
         tdsl.jit(mistake).trace(PARAMS)
     assert caught.value.location.file == __file__
+
+
+def test_a_checkpoint_loads_with_torchs_defaults(tmp_path):
+    opt, params = optim.adam(), {"w": torch.ones(3)}
+    params, state = opt.step(params, params, opt.init(params))
+    torch.save((state, tdsl.fp16.LossScale(8.0)), tmp_path / "checkpoint.pt")
+    loaded, scale = torch.load(tmp_path / "checkpoint.pt")
+    assert scale.scale(torch.tensor(2.0)) == 16
+    assert opt.step(params, params, loaded)[0]["w"].equal(opt.step(params, params, state)[0]["w"])

@@ -16,7 +16,8 @@ test-triton-3.6: export PYTHONPATH := $(abspath $(VENV)/triton-3.6)
 test-triton-3.6: $(VENV)/with-test $(VENV)/triton-3.6
 	$(BIN)/python -c "import triton; assert triton.__version__.startswith('3.6.'), triton.__version__"
 	$(BIN)/python -m pytest -q -n auto --dist worksteal \
-		tests/codegen/test_triton.py tests/runtime/test_triton_backend.py tests/function/test_export.py
+		tests/codegen/test_triton.py tests/runtime/test_triton_backend.py tests/function/test_export.py \
+		tests/test_regressions.py
 
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .

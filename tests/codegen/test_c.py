@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import platform
 import shutil
 import subprocess
@@ -177,6 +178,17 @@ def test_names_and_source_lines_stay_text(tmp_path, own_cache):
     function, x = tdsl.jit(scope["switch"], specs=[spec] * 4), torch.arange(3)
     assert function(x, x, x, x).tolist() == [7, 11, 17]
     assert "#error broken out" in function.lower(x, x, x, x).kernels[0].source
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.float64])
+def test_masked_loads_stay_off_the_pages_around_a_tensor(dtype):
+    page = mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, 3 * page), dtype=torch.uint8)
+    for start in (0, 2 * page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + start), page, 0) == 0
+    x = memory[page : 2 * page].view(dtype).fill_(3)
+    padded = tdsl.jit(lambda x: tdsl.pad(x, [(21, 19)]))(x)
+    assert padded.equal(torch.nn.functional.pad(x, (21, 19)))
 
 
 def test_threads_change_no_bit_of_the_result():

@@ -31,6 +31,10 @@ def attention(xp, q, k, v):
     return softmax(xp, xp.where(visible, q @ k.mT / 4, -math.inf)) @ v
 
 
+def convolved(xp, x, w):
+    return (tdsl.nn if xp is tdsl else torch.nn.functional).conv2d(x / 8, w, padding=1)
+
+
 def scan(xp, step, h, xs):
     if xp is tdsl:
         return tdsl.scan(step, h, xs)
@@ -54,6 +58,7 @@ PROGRAMS = {
     "rows and columns": (rows_and_columns, [(23, 41), (23, 41)]),
     "cumulate": (lambda xp, x: xp.cumsum(x, axis=1) * x, [(3, 45, 5)]),
     "contract": (lambda xp, a, b: xp.tanh((a / 8) @ b.mT), [(2, 19, 45), (2, 35, 45)]),
+    "convolve": (convolved, [(2, 7, 5, 9), (11, 7, 2, 3)]),
     "attend": (attention, [(2, 21, 20), (2, 45, 20), (2, 45, 18)]),
     "loop": (recurrent, [(19, 21), (3, 19, 21), (21, 21)]),
     "elementwise loop": (decaying, [(3, 37), (4, 3, 37)]),

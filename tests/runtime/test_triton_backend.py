@@ -12,6 +12,7 @@ import torch
 from stand_in import stand_in
 from tiles import K, M, N, builder, compiled, interpret, matmul, softmax
 
+import tdsl
 from tdsl.codegen.target import gpu_target
 from tdsl.ir import dtypes
 from tdsl.ir.errors import CompileError
@@ -37,6 +38,19 @@ def test_only_the_aligned_variant_loads_128_bits_at_once():
     launch = softmax(1, 1024)
     assert "ld.global.v4" in compiled(launch, aligned=True).resources.asm
     assert "ld.global.v4" not in compiled(launch).resources.asm
+
+
+@pytest.mark.parametrize(("count", "load"), [(2, "b32"), (4, "v2.b32"), (8, "v4.b32")])
+def test_interleaved_slices_are_one_wide_load(count, load):
+    def mix(x):
+        return sum(x[:, n::count] * (n + 1) for n in range(count))
+
+    x = torch.arange(5 * 3072).remainder(31).reshape(5, 3072).half()
+    function = tdsl.jit(mix, backend="interpret")
+    assert function(x).equal(mix(x))
+    plan = function.lower(x, target="cuda:90")
+    assert plan.kernels[0].source.count("tl.load") == 1
+    assert set(re.findall(r"ld\.global[.\w]*", plan.compile()[0].asm)) == {f"ld.global.{load}"}
 
 
 def test_spills_are_reported():

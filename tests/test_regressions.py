@@ -36,6 +36,11 @@ def config(monkeypatch):
 
 
 CASES = {
+    "a carry that only its loop converts": case(
+        {"h": ("float16", (6,)), "xs": ("float16", (3, 6))},
+        "return xp.scan(lambda h, x: (h + xp.sin(x), None), h, xs)[0],",
+        disable=("fuse",),
+    ),
     "a reduction over one element": case(
         {"x": ("float32", (1,))}, "return xp.min(x, axis=0, keepdims=True),", disable=("simplify",)
     ),
@@ -82,6 +87,12 @@ def test_a_masked_load_of_one_element_gives_zero(backend, config):
     config.update(outer=1, lane=1)
     program = case({"x": ("float32", (3,))}, "return xp.pad(x, [(2, 1)]),")
     run_case(program, backend, compiling=False)
+
+
+def test_squares_about_a_maximum_are_exact_far_from_zero(backend, device, config):
+    config["inner"] = 4
+    x = 100_000 + torch.arange(77.0, device=device) % 3
+    assert tdsl.jit(lambda x: tdsl.sum((x - x.max()) ** 2), backend=backend)(x) == 26 * 4 + 26
 
 
 def test_a_sum_of_squares_in_one_pass_is_infinite_or_nan_where_numpy_is(backend, device, config):

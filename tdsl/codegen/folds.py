@@ -220,7 +220,10 @@ def _one_pass_form(node: Node, geometry: Geometry) -> type[Fold] | None:
         return None
     if term.op == "exp":
         return SumOfExp
-    return SumOfSquares if term.op == "mul" and term.args[1] is difference else None
+    # The tiles' means are rounded, which would spoil the exact differences from a centre such as a maximum.
+    behind = geometry.kernel.members_behind(difference.args[1])
+    rounded = all(other["kind"] == "sum" for other in behind if other.op == "reduce")
+    return SumOfSquares if term.op == "mul" and term.args[1] is difference and rounded else None
 
 
 def plan_passes(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:

@@ -84,7 +84,15 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
         if not (fuse and _can_inline(node, expression)) or (readers[node] > 1 and dear and node.size != 1):
             anchors.add(node)
-    return anchors
+    return anchors - _only_starts(graph)
+
+
+def _only_starts(graph: Graph) -> set[Node]:
+    """The first values of carries that their loops make by themselves, and that nothing else reads."""
+    scans = [node for node in graph.nodes if node.op == "scan"]
+    starts = {x for scan in scans for x in scan.args} - {*graph.outputs}
+    starts -= {x for scan in scans for x in stored_arguments(scan)}
+    return {x for x in starts if all(user.op == "scan" for user in graph.users[x])}
 
 
 def _streamed(graph: Graph) -> set[Node]:

@@ -38,7 +38,7 @@ def config(monkeypatch):
 CASES = {
     "a carry that only its loop converts": case(
         {"h": ("float16", (6,)), "xs": ("float16", (3, 6))},
-        "return xp.scan(lambda h, x: (h + xp.sin(x), None), h, xs)[0],",
+        "return xp.scan(lambda h, x: (h + xp.sin(x), x), h, xs, reverse=False)[0],",
         disable=("fuse",),
     ),
     "a reduction over one element": case(

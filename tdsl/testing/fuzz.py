@@ -52,6 +52,8 @@ _BATCH = 1000
 _LARGEST_TILE, _LARGEST_SPLIT = 64, 4
 #: The interpreter takes about a millisecond for each tile.
 _MOST_INTERPRETED_TILES = 48
+#: For the C compiler: no optimising, and the header's functions are called rather than inlined.
+_QUICKLY = ("-O0", "-Dalways_inline=unused")
 #: A GPU's code is unrolled over a thread's share of a tile, and can take minutes to compile.
 _MOST_PER_THREAD = 32
 
@@ -120,7 +122,7 @@ class _RandomProgram(Program):
             chance, known = random.Random(self.seed), cpu.host_instruction_sets()
             chosen = chance.choice([*known[:1] * 5, *known])
             # Our source is under test more than the compiler's optimiser, which takes most of the time.
-            chosen = replace(chosen, flags=(*chosen.flags, chance.choice(["-O2", *["-Og"] * 7])))
+            chosen = replace(chosen, flags=(*chosen.flags, *chance.choice([(), *[_QUICKLY] * 7])))
             tuner.binaries = Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
         return tuner
 

@@ -36,6 +36,17 @@ def config(monkeypatch):
 
 
 CASES = {
+    "a reduction over one element beside one over all": case(
+        {"x": ("float32", (1, 19))},
+        "return xp.max(x), x / (xp.sum(xp.abs(x), axis=0, keepdims=True) + 1)",
+        disable=("simplify",),
+    ),
+    "the gradient of attention whose values have no width": case(
+        {"q": ("float32", (3, 2)), "v": ("float32", (3, "C"))},
+        "return xp.nn.softmax(q @ q.mT * 100, -1) @ v,",
+        sizes={"C": 0},
+        order=1,
+    ),
     "a carry that only its loop converts": case(
         {"h": ("float16", (6,)), "xs": ("float16", (3, 6))},
         "return xp.scan(lambda h, x: (h + xp.sin(x), x), h, xs, reverse=False)[0],",

@@ -44,6 +44,8 @@ def refusal(
         return f"one kernel cannot both {' and '.join(sorted(kinds))}"
     if "cumulate" in kinds and len(reduced) > 1:
         return "each cumulation needs a kernel"
+    if not all(reduced.values()):
+        return "it reduces over a single element"
     everything, inner = set(domain), set(inner_axes(domain, reduced, matching))
     rows = everything - inner if "reduce" in kinds else everything
     late: set[Node] = set()  # reductions across the rows, and what is computed from them

@@ -357,6 +357,9 @@ def _attention_weights(attention: Node) -> Node:
     """The softmax again, from the scores and each row's log-sum-exp; 0 in a row that a mask has emptied."""
     scores, total = attention.args[0], prims.attend_statistic(attention)
     shift = _if(op("ne", total, -math.inf), total)
+    width = sizes.product(attention.shape[total.ndim :])
+    if not sizes.at_most(1, width):  # with no result to compute, no program stores the total
+        shift = op("where", op("lt", 0, prims.size_value(width)), shift, math.inf)
     return op("exp", op("sub", scores, unreduce(shift, [scores.ndim - 1], scores.shape)))
 
 

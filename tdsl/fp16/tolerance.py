@@ -256,6 +256,8 @@ class _Sampler:
             return self._contested(node, runs, args[0]) if len(runs) > 1 and dtype.kind != "bool" else runs
         if op == "scatter" and node["mode"] == "set":
             return runs if node["unique"] else self._raced(node, runs, args)
+        if op == "gather" and dtype.kind != "bool" and runs.size and args[0].size:
+            return _misread(node, runs, args[0][0], args[1:])
         if not dtype.is_float:
             return runs
         if op in ("reduce", "cumulate", "contract", "scatter"):
@@ -372,6 +374,16 @@ class _Sampler:
         runs = _all_runs(runs)
         runs[2] = runs[2] ^ (reach > 0) if node.dtype.kind == "bool" else runs[2] + reach.astype(runs.dtype)
         return runs
+
+
+def _misread(node: Node, runs: np.ndarray, table: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray:
+    """An index in doubt may name any place, and not only those that these few runs happened on."""
+    doubt = np.any([(index != index[0]).any(0) for index in indices], 0)
+    if doubt.any():
+        finite = np.nan_to_num(table.astype(np.float64), posinf=0, neginf=0)
+        push = np.multiply.outer(doubt, np.ptp(finite, tuple(node["axes"])) / 4)
+        runs[4] += (push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
+    return runs
 
 
 def _added(node: Node, *args: np.ndarray) -> np.ndarray:

@@ -103,6 +103,12 @@ def test_only_a_decision_that_rounding_could_tip_may_go_either_way():
         expect(lambda x: tdsl.argmax(x[1:].sum(axis=1)), x).compare([np.array(1)])
 
 
+def test_an_index_in_doubt_may_read_any_of_its_candidates():
+    x, table = torch.ones(64, 3), torch.zeros(64).index_fill(0, torch.tensor(41), 100)
+    expected = Expectation(tdsl.jit(lambda x, table: table[tdsl.argmax(x.sum(1) / 7)]), (x, table), {})
+    expected.compare([np.float32(100)])
+
+
 def test_a_tie_between_exact_values_has_one_answer():
     with pytest.raises(tdsl.NumericsError):
         expect(tdsl.argmax, np.float32([1, 3, 3])).compare([np.array(2)])

@@ -36,6 +36,11 @@ def config(monkeypatch):
 
 
 CASES = {
+    "the gradient of a bias that attention cancels": case(
+        {"q": ("float32", (19, 5)), "bias": ("float32", (19, 1))},
+        "return xp.nn.softmax(q @ q.mT + bias, -1) @ q,",
+        order=1,
+    ),
     "a reduction over one element beside one over all": case(
         {"x": ("float32", (1, 19))},
         "return xp.max(x), x / (xp.sum(xp.abs(x), axis=0, keepdims=True) + 1)",

@@ -90,10 +90,20 @@ class Expectation:
         lowered = lower_control(self.graph if plain else recognise_attention(self.graph))
         self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
         if control.contains(lowered, "attend"):
+            self._allow_for_cancelled_terms(function.options.tf32)
             for exact, tolerance in zip(self.truth, self.bounds.tolerance):
                 tolerance[np.isnan(exact)] = math.inf  # attention need not pass on a NaN that is masked
         paths = pytree.paths(traced.structure, "the result")
         self.names = [path for path, result in zip(paths, traced.results) if result is Tensor]
+
+    def _allow_for_cancelled_terms(self, tf32: bool) -> None:
+        """Attention drops what is added to a whole row, where the reference leaves a rounding error."""
+        triples = zip(self.truth, self.bounds.exact, self.bounds.tolerance)
+        with np.errstate(all="ignore"):
+            if any(a.dtype.kind == "f" and (np.abs(a - b) > room / 2).any() for a, b, room in triples):
+                spelled = bounds(lower_control(self.graph), self.inputs, self.invocation.sizes, tf32)
+                for tolerance, other in zip(self.bounds.tolerance, spelled.tolerance):
+                    np.maximum(tolerance, other, out=tolerance)
 
     def compare(
         self, results: Sequence[np.ndarray], truth: Sequence[np.ndarray] | None = None, finite: bool = True

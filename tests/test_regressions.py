@@ -36,6 +36,9 @@ def config(monkeypatch):
 
 
 CASES = {
+    "the gradient of steps that are finer than a finite difference": case(
+        {"x": ("float32", (3,))}, "return xp.round(x * 1e12),", order=1
+    ),
     "the gradient of a bias that attention cancels": case(
         {"q": ("float32", (19, 5)), "bias": ("float32", (19, 1))},
         "return xp.nn.softmax(q @ q.mT + bias, -1) @ q,",
@@ -97,6 +100,15 @@ def test_a_running_total_over_several_tiles_of_several_rows_compiles(kind, confi
     config.update(outer=2, lane=2, inner=64, warps=1)
     program = case({"x": ("float32", (2, 144))}, f"return xp.cumulative_{kind}(x, axis=1),")
     run_case(program, "interpret")
+
+
+def test_float64_is_rounded_to_float16_only_once(backend, device):
+    halfway = np.array([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 65520])
+    x = np.concatenate([*(halfway * (1 + n * 2**-40) for n in (-1, 0, 1)), [0, 1e-300, 1e300, math.inf]])
+    x = np.concatenate([x, -x, [math.nan]])
+    found = tdsl.jit(lambda x: x.astype(tdsl.float16), backend=backend)(torch.from_numpy(x).to(device))
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(found.cpu(), x.astype(np.float16))
 
 
 def test_a_masked_load_of_one_element_gives_zero(backend, config):

@@ -15,6 +15,7 @@ import numpy as np
 from tdsl.ir import control, dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
+from tdsl.ir.formulas import op
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.location import at
 
@@ -62,7 +63,8 @@ def _widen(graph: Graph, inputs: Sequence[Node]) -> tuple[list[_Forms], tuple[No
 def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
     dtype, wide_dtype = node.dtype, dtypes.widened(node.dtype)
     if node.op in ("convert", "astype"):
-        forms = _from_wide(prims.convert(args[0].wide, wide_dtype), dtype)
+        twice = node.op == "astype" and (args[0].wide.dtype, dtype) == (dtypes.float64, dtypes.float16)
+        forms = _from_wide(_to_odd(args[0].wide) if twice else prims.convert(args[0].wide, wide_dtype), dtype)
         return _from_narrow(forms.narrow) if node.op == "astype" else forms
     if node.op == "bitcast":
         return _from_narrow(node.on(args[0].narrow))
@@ -84,6 +86,17 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
     if node.op == "pad":
         narrow = replace(narrow, params={**node.params, "value": _rounded(node["value"], dtype)})
     return _Forms(wide, narrow, False)
+
+
+def _to_odd(x: Node) -> Node:
+    """float64 as the float32 that, if it is inexact, has an odd last bit: rounding again is then as once."""
+    near = prims.convert(x, dtypes.float32)
+    back = prims.convert(near, x.dtype)
+    past, inexact = (
+        prims.convert(flag, dtypes.int32)
+        for flag in (op("lt", op("abs", x), op("abs", back)), op("ne", back, x))
+    )
+    return prims.bitcast(op("or", op("sub", prims.bitcast(near, dtypes.int32), past), inexact), near.dtype)
 
 
 def _rounded(value: float, dtype: DType) -> float:

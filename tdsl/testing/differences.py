@@ -107,7 +107,7 @@ def check_gradients(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int
 
 
 class _Frozen:
-    """Replays the first evaluation's roundings and stopped values, as differentiation sees them."""
+    """Replays the first evaluation's roundings, steps and stopped values, as differentiation sees them."""
 
     def __init__(self) -> None:
         self.first: dict[tuple[Node, int], np.ndarray] = {}
@@ -115,7 +115,9 @@ class _Frozen:
 
     def __call__(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
         rounds = node.op == "astype" and node.dtype.is_float and node.args[0].dtype.is_float
-        if not (rounds or "frozen" in node.params):
+        # Steps that are much finer than the difference taken would look like a slope.
+        truncates = node.op == "astype" and node.dtype.kind == "int"
+        if not (rounds or truncates or node.op in ("floor", "ceil", "round") or "frozen" in node.params):
             return value
         self.visits[node] += 1
         kept = self.first.setdefault((node, self.visits[node]), value - args[0] if rounds else value)

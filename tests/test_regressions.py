@@ -36,6 +36,11 @@ def config(monkeypatch):
 
 
 CASES = {
+    "a cast to float32 keeps the doubt of its argument": case(
+        {"x1": ("float32", (7, 70))},
+        "return xp.astype(x1 - xp.logsumexp(x1, axis=(1,), keepdims=True), xp.float32),",
+        seed=6,
+    ),
     "the gradient of steps that are finer than a finite difference": case(
         {"x": ("float32", (3,))}, "return xp.round(x * 1e12),", order=1
     ),

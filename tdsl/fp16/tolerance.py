@@ -342,8 +342,8 @@ class _Sampler:
         step = 2 * _half_step(runs[0], dtype) if node.op == "astype" and dtype.is_float else 1
         push = np.fmin(_DOUBT * _spread(runs), step) * np.sign(_noise(runs[0], 4)[1])
         runs = _all_runs(runs)
-        runs[2] += push
-        runs[3] -= push
+        for run, way in ((2, push), (3, -push)):  # a run's own noise must not undo its push
+            runs[run] = np.where((runs[run] - runs[0]) * way < 0, runs[0], runs[run]) + way
         return runs
 
     def _tipped(self, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -116,6 +116,12 @@ def test_float64_is_rounded_to_float16_only_once(backend, device):
         np.testing.assert_array_equal(found.cpu(), x.astype(np.float16))
 
 
+def test_an_axis_that_is_a_multiple_of_its_tile_may_be_empty(backend, device, config):
+    config["inner"] = 16
+    total = tdsl.jit(lambda x: tdsl.sum(x + 1), specs=[tdsl.float32[A, 16]], backend=backend)
+    assert [total(torch.ones(rows, 16, device=device)).item() for rows in (1, 0)] == [32, 0]
+
+
 def test_a_masked_load_of_one_element_gives_zero(backend, config):
     config.update(outer=1, lane=1)
     program = case({"x": ("float32", (3,))}, "return xp.pad(x, [(2, 1)]),")

@@ -39,6 +39,10 @@ class Builder:
     def most(self, size: Size) -> float:
         return sizes.interval(size, self.bounds)[1]
 
+    def covers(self, axis: Axis) -> bool:
+        """Whether `axis` can be whole. One with no tail is not masked, so it must never be empty."""
+        return self.most(axis.extent) <= axis.tile and (axis.has_tail or sizes.at_most(1, axis.extent))
+
     def axis(self, name: str, extent: Size, tile: int) -> Axis:
         """A new axis, ordered after those made before it."""
         taken = {axis.name for axis in self.axes}

@@ -95,7 +95,7 @@ class Lowering:
         axis = build.axis("d", extent, self.depth(extent))
         a, b = self.factors(node, index, sizes.unflatten(axis.index, shape))
         zero = build.const(0, node.dtype)
-        if build.most(extent) <= axis.tile:
+        if build.covers(axis):
             return build.product(a, b, zero, [axis], self.dots)
         carried = [other for other in (*a.scope, *b.scope) if other is not axis]
         return build.loop(

@@ -71,7 +71,7 @@ class Stage:
         )
 
     def uncovered(self, axes: Sequence[Axis]) -> list[Axis]:
-        return [axis for axis in axes if axis.tile == 1 or self.build.most(axis.extent) > axis.tile]
+        return [axis for axis in axes if axis.tile == 1 or not self.build.covers(axis)]
 
     def visit(
         self,

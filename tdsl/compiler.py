@@ -99,9 +99,13 @@ class Program:
         if (chosen, target) not in self._arrangements:
             layout = Layout(fold_loops(self.flow, chosen))
             numbers: dict[object, int] = {}
-            shared = [numbers.setdefault((k.key, k.symbols), len(numbers)) for k in layout.kernels]
-            firsts = dict(reversed(list(zip(shared, layout.kernels))))
-            spaces = [Space(firsts[number], target, self.tf32) for number in range(len(numbers))]
+            spaces: list[Space] = []
+            shared = []
+            for kernel in layout.kernels:
+                aliases = layout.aliases(kernel)
+                shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases), len(numbers)))
+                if len(spaces) < len(numbers):
+                    spaces.append(Space(kernel, target, self.tf32, aliases))
             self._arrangements[chosen, target] = _Arrangement(spaces, Launcher(layout, shared, self.symbols))
         return self._arrangements[chosen, target]
 

@@ -66,7 +66,7 @@ class Plan:
     def steps(self) -> list[Step]:
         steps = []
         for kernel in self.layout.kernels:
-            space = Space(kernel, self.backend.target, self.program.tf32)
+            space = Space(kernel, self.backend.target, self.program.tf32, self.layout.aliases(kernel))
             config = self.tuner.config(space, self.sizes)
             bounds = bucket_bounds({symbol: self.sizes[symbol] for symbol in kernel.symbols})
             steps.append(Step(space, config, space.schedule(config, bounds)))

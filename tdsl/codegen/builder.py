@@ -136,6 +136,10 @@ class Builder:
             return args[1] if args[0].param else args[2]
         return self._fold_index(name, args) or self._value(name, args, dtype)
 
+    def weight(self, x: Value) -> Value:
+        """exp(x) in attention, where x is a rounded score and the hot loop has no instruction to spare."""
+        return self._value("exp", (x,), x.dtype, "weight")
+
     def _fold_index(self, name: str, args: Sequence[Value]) -> Value | None:
         """Arithmetic on positions stays an expression, which beats int64 lanes and can be analysed."""
         if name not in ("add", "sub", "mul", "lt", "le") or args[0].dtype is not dtypes.int64:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from tdsl.codegen import guess_cpu, guess_gpu
@@ -12,7 +13,7 @@ from tdsl.codegen.schedule import Bounds, Config, Schedule, schedule, schedule_b
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import power_of_two
 from tdsl.ir.dtypes import DType
-from tdsl.ir.kernel import Kernel
+from tdsl.ir.kernel import Aliases, Kernel
 from tdsl.ir.sizes import Sym
 
 
@@ -33,9 +34,10 @@ def bucket_bounds(sizes: Mapping[Sym, int]) -> Bounds:
 class Space:
     """The ways to run one kernel on one target."""
 
-    def __init__(self, kernel: Kernel, target: Target, tf32: bool = False) -> None:
+    def __init__(self, kernel: Kernel, target: Target, tf32: bool = False, aliases: Aliases = ()) -> None:
         self.kernel = kernel
         self.target = target
+        self.aliases = aliases
         self.tf32 = tf32 and kernel.family in ("contract", "attend", "loop")
 
     @cached_property
@@ -101,7 +103,11 @@ class Space:
 
     def schedule(self, config: Config, bounds: Bounds) -> Schedule:
         if isinstance(self.geometry, LoopGeometry):
-            return schedule_loop(self.geometry, config, self.target, bounds, self.tf32)
-        if self.kernel.batch:
-            return schedule_batch(self.kernel, config, self.target)
-        return schedule(self.geometry, config, self.target, bounds, self.tf32)
+            made = schedule_loop(self.geometry, config, self.target, bounds, self.tf32)
+        elif self.kernel.batch:
+            made = schedule_batch(self.kernel, config, self.target)
+        else:
+            made = schedule(self.geometry, config, self.target, bounds, self.tf32)
+        outputs = made.buffers[len(self.kernel.inputs) :]
+        pairs = {(outputs[output], made.buffers[read]) for output, read in self.aliases}
+        return replace(made, launches=tuple(launch.aliasing(pairs) for launch in made.launches))

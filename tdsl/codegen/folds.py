@@ -78,9 +78,12 @@ class Fold:
         finite = self.build.op("lt", self.build.op("abs", peak), self.number(math.inf))
         return self.build.op("where", finite, peak, self.number(0))
 
+    def exp(self, x: Value) -> Value:
+        return self.build.op("exp", x)
+
     def rescaled(self, weight: Value, old: Value, new: Value) -> Value:
         """weight * exp(old - new)"""
-        factor = self.build.op("exp", self.build.op("sub", old, new))
+        factor = self.exp(self.build.op("sub", old, new))
         return factor if weight is self.number(1) else self.build.op("mul", weight, factor)
 
 
@@ -100,6 +103,9 @@ class Attention(Fold):
 
     def empty(self) -> State:
         return [self.number(-math.inf), self.number(0), self.number(0)]
+
+    def exp(self, x: Value) -> Value:
+        return self.build.weight(x)
 
     def carried(self, outer: Sequence[Axis]) -> list[Sequence[Axis]]:
         rows = [axis for axis in outer if axis in self.lowering.factors(self.node)[0].scope]

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from tdsl.codegen.builder import Builder
 from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.graph import Node
+from tdsl.ir.graph import Node, ancestors
 from tdsl.ir.kernel import Kernel, by_value
 from tdsl.ir.sizes import Shape, Size
 from tdsl.ir.tile import Axis, Buffer, Value
@@ -153,10 +153,21 @@ class Lowering:
             return self._transient(node, index)
         if node.op == "reduce":
             return self._unrolled(node, index, valid)
+        if node.op == "where" and (test := self.value(x, index, valid)).op == "test" and not test.scope:
+            # The sizes alone decide, and where they say no, what it would read may never have been stored.
+            chosen = self.value(node.args[1], index, build.all_of(valid, test))
+            return build.op("where", test, chosen, self.value(node.args[2], index, valid))
         args = [self.value(arg, index, valid) for arg in node.args]
         if node.op in ("convert", "bitcast"):
             return (build.convert if node.op == "convert" else build.bitcast)(args[0], node.dtype)
+        if node.op == "exp" and self.kernel.family == "attend" and self._of_scores(node):
+            return build.weight(args[0])
         return build.op(node.op, *args)
+
+    def _of_scores(self, node: Node) -> bool:
+        """Whether this kernel computes `node` from attention's scores, as its gradient does the weights."""
+        stored = {*self._inputs, *self.kernel.layouts}
+        return any(map(prims.is_transient, ancestors([node], stop=stored.__contains__)))
 
     def _viewed(self, node: Node, index: Shape) -> Shape:
         (x,) = node.args

@@ -32,7 +32,7 @@ _MARGIN, _DOUBT = 16, 8
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
 _CURVED = {"exp", "expm1", "sigmoid", "tanh", "erf"}
-#: One operation's noise, in roundoffs. A GPU's exp rounds x·log2(e) first, so loses more as |x| grows.
+#: One operation's noise, in roundoffs. Attention's exp on a GPU rounds x·log2(e), so loses more as |x| grows.
 _ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
 
 #: For a function with a pole, a jump or an end to its domain: the distance of its arguments from there.

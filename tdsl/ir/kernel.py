@@ -16,6 +16,8 @@ from tdsl.ir.primitives import VIEWS
 from tdsl.ir.sizes import Shape, Size, Sym
 
 Family = Literal["map", "reduce", "cumulate", "contract", "attend", "loop"]
+#: The positions of each output and input of a kernel that lie in the same memory.
+Aliases = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,13 +10,14 @@ ignore that tail; other values may hold anything there.
 
 Values are pure and are not listed anywhere: a printer emits one when a statement first needs it,
 in the innermost open loop whose axis is in its `scope`. Stores that follow one another in a body
-happen after all of them have read their operands, so a kernel may update a buffer in place.
+happen after all of them have read their operands, so a kernel may update a buffer in place, under
+its own name or under another that the launch's `aliases` give.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -84,6 +85,7 @@ class Value:
     convert   x                 rounds to nearest even; a float to an int truncates
     bitcast   x
     (an elementwise op)         never on 16-bit floats, but for `where`
+    exp       x                 "weight" for one of attention's, which may round x once more
     reduce    x                 (kind, axes); x is broadcast to any of these that it lacks
     prefix    x                 (kind, axis): the inclusive running sum or product within the tile
     dot       a, b, acc         (m, k, n): acc + the sum over k of a * b; a varies over at most m
@@ -182,6 +184,8 @@ class Launch:
     #: With jobs, the grid is one axis, whose extent is a symbol for the current job's length, and the
     #: body's buffers stand for the arguments that the job names. Each job counts its tiles from 0.
     jobs: tuple[Job, ...] = ()
+    #: Pairs of the body's buffers, an output and an input, that calls put in the same memory.
+    aliases: frozenset[tuple[Buffer, Buffer]] = frozenset()
 
     @property
     def programs(self) -> Size:
@@ -196,6 +200,16 @@ class Launch:
             return self
         symbols = tuple(sizes.symbols(self.grid[0].extent))
         return replace(self, buffers=tuple(self.jobs[0].buffers), symbols=symbols, jobs=())
+
+    def aliasing(self, arguments: Collection[tuple[Buffer, Buffer]]) -> Launch:
+        """The launch for calls in which these pairs of its arguments share their memory."""
+        in_body = (
+            (output, read)
+            for job in self.jobs
+            for output, read in itertools.permutations(job.buffers, 2)
+            if (job.buffers[output], job.buffers[read]) in arguments
+        )
+        return replace(self, aliases=frozenset(in_body if self.jobs else arguments)) if arguments else self
 
     @cached_property
     def written(self) -> set[Buffer]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tdsl.ir import sizes
 from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Flow, Kernel, Repeat
+from tdsl.ir.kernel import Aliases, Flow, Kernel, Repeat
 from tdsl.ir.sizes import Size, Sym
 
 ALIGNMENT = 256
@@ -99,6 +99,14 @@ class Layout:
             slots[node], room[slot] = slot, max(room[slot], needed)
             freed_after[last].append(slot)
         return slots
+
+    def aliases(self, kernel: Kernel) -> Aliases:
+        readers = defaultdict(list)
+        for position, node in enumerate(kernel.inputs):
+            readers[self.owners[node]].append(position)
+        return tuple(
+            (n, read) for n, node in enumerate(kernel.outputs) for read in readers[self.owners[node]]
+        )
 
     def peak_bytes(self, values: Mapping[Sym, int]) -> int:
         """The most that intermediates and results hold at one time."""

@@ -123,7 +123,10 @@ _FUNCTIONS = {
     "shr": "shift_right",
 }
 #: Triton's plain division and square root of float32 are approximate, and x / x must be 1.
-_FLOAT32_FUNCTIONS = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "tanh": "tanh"}
+_FLOAT32_FUNCTIONS = {
+    **{"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt"},
+    **{"exp": "precise_exp", "tanh": "tanh"},
+}
 _INTEGER_FUNCTIONS = {"maximum": "tl.maximum", "minimum": "tl.minimum", "pow": "int_pow"}
 _TAKE_BARE_NUMBERS = {*_OPERATORS, "div", "where", "fma", "maximum", "minimum"}
 
@@ -170,6 +173,9 @@ def _spell(op: str, dtype: DType, *args: Expr) -> Expr:
         return Expr(f"{'-' if op == 'neg' else '~'}{a.bound(ATOM)}", a.axes, PRODUCT)
     if op == "div":
         return infix(a, "/", b, PRODUCT)
+    if op == "sigmoid" and dtype is dtypes.float32:
+        below = infix(Expr("1.0"), "+", _spell("exp", dtype, _spell("neg", dtype, a)), SUM)
+        return infix(Expr("1.0"), "/", below, PRODUCT)
     if op == "rsqrt":
         return infix(Expr("1.0"), "/", call("tl.sqrt", a), PRODUCT)
     if op in ("shl", "shr") and b.number is not None and 0 <= b.number < 8 * dtype.itemsize:

@@ -18,6 +18,13 @@ def multiply(a, b):
 def mul_zero(a, b):
     return tl.where(a == 0, a, a * b)
 
+def precise_exp(x):
+    # tl.exp rounds x * log2(e), which costs up to 60 units of the last place. `lost` puts them back.
+    t = x * 1.442695
+    lost = tl.fma(t, 1.9046542e-09, tl.fma(t, -0.6931472, x))
+    e = tl.exp2(t)
+    return tl.where(tl.abs(t) < 128.0, tl.fma(e, lost, e), e)
+
 def tanh(x):
     # 1 - e cancels near 0, where the series takes over.
     e = tl.exp(-2.0 * tl.abs(x))
@@ -42,11 +49,13 @@ def floor_mod(a, b):
     return tl.where(b == 0, 0, a - floor_div(a, b) * b)
 
 def shift_left(a, n):
-    return tl.where((n >= 0) & (n < a.dtype.primitive_bitwidth), a << n, 0)
+    # Without the mask, LLVM leaves the test to the GPU's shift, which sees only the low 32 bits of n.
+    BITS: tl.constexpr = a.dtype.primitive_bitwidth
+    return tl.where((n >= 0) & (n < BITS), a << (n & (BITS - 1)), 0)
 
 def shift_right(a, n):
     BITS: tl.constexpr = a.dtype.primitive_bitwidth
-    return tl.where((n >= 0) & (n < BITS), a >> n, a >> (BITS - 1) >> 1)
+    return tl.where((n >= 0) & (n < BITS), a >> (n & (BITS - 1)), a >> (BITS - 1) >> 1)
 
 def int_pow(a, n):
     base, rest = tl.broadcast(a, n)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 import textwrap
 from collections import defaultdict
@@ -133,14 +132,12 @@ class _Printer:
     def may_overwrite_unread(self, stores: Sequence[Store]) -> bool:
         """Whether one thread could store where another has yet to load.
 
-        Several threads each load their own copy of a tile that is smaller than the program, and a result
-        may have been given the memory of an argument of its type and size.
+        Triton chooses anew for each load and store which threads take an element, and may give it to several.
         """
-        threads = 64 * self.launch.options.get("warps", 4)
         loads = self.unsettled | {x for x in walk(stores) if isinstance(x, Value) and x.op == "load"}
-        small = (load for load in loads if math.prod(axis.tile for axis in load.axes) < threads)
-        read = {load.param for load in loads} | {(load.dtype, load.param.size) for load in small}
-        return any({store.buffer, (store.buffer.dtype, store.buffer.size)} & read for store in stores)
+        read = {load.param for load in loads}
+        read |= {output for output, given in self.launch.aliases if given in read}
+        return any(store.buffer in read for store in stores)
 
     def store(self, store: Store, scope: Scope) -> None:
         axes = ex.union(store.axes)
@@ -358,6 +355,8 @@ class _Printer:
                     return self.operand(args[0], scope)
                 x = self.filled(self.operand(args[0], scope), value.dtype, ex.union(args[0].axes, (axis,)))
                 return ex.prefix(kind, value.dtype, x, axis)  # the tail comes last, and so affects nothing
+            case "exp" if value.param == "weight":
+                return ex.call("tl.exp", self.operand(args[0], scope))
             case "dot":
                 return self.dot(value, scope)
             case "result":

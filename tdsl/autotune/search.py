@@ -103,8 +103,11 @@ class Search:
         self.seen: set[object] = set()
         self.dropped: list[Dropped] = []
 
-    def run(self, untuned: Built, starts: Sequence[Config], deadline: float) -> Outcome:
-        """`starts` are tried first. The untuned config is timed even if the deadline has passed."""
+    def run(self, untuned: Built, starts: Sequence[Config], deadline: float | None) -> Outcome:
+        """`starts` are tried first. With no deadline, only the untuned config is timed.
+
+        Setting up may have taken all of the time, so the search goes on until it has timed some rival.
+        """
         one = draft(self.space, untuned.config, self.sizes)
         first = leader = _Runner(one, untuned, self.trial.runner(untuned))
         self.seen.add(identity(one))
@@ -112,8 +115,9 @@ class Search:
             self._offer(config, lambda _: 0.0)
         unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0
         # On some data, right code and NumPy differ. Then the first candidate that agrees is trusted.
-        doubtful = time.monotonic() < deadline and self.trial.fault(untuned) is not None
-        while (began := time.monotonic()) + 0.7 * last_round < deadline:
+        doubtful = deadline is not None and self.trial.fault(untuned) is not None
+        while deadline is not None and (timed == 1 or time.monotonic() + 0.7 * last_round < deadline):
+            began = time.monotonic()
             if leader in unexpanded or (not self.queue and unexpanded and (patience := patience - 1)):
                 parent = leader if leader in unexpanded else min(unexpanded, key=lambda runner: runner.score)
                 unexpanded.remove(parent)
@@ -158,16 +162,22 @@ class Search:
         drafts = [heapq.heappop(self.queue)[2] for _ in range(min(max(compilers(), 4), len(self.queue)))]
         rivals = []
         for one, built in zip(drafts, build(drafts, self.binaries, save=False)):
-            try:
-                if isinstance(built, Exception):
-                    raise built
-                if _spills(built) > _spills(leader.built):
-                    raise CompileError(f"it spills {_spills(built)} bytes of registers")
-                built = vendor.substituted(built, self.backend.device)
-                rivals.append(_Runner(one, built, self.trial.runner(built)))
-            except CompileError as error:
-                self.dropped.append(Dropped(one.config, str(error).splitlines()[0]))
+            rival = self._runner(one, built, leader) if isinstance(built, Built) else str(built)
+            if isinstance(rival, str):
+                self.dropped.append(Dropped(one.config, rival.splitlines()[0]))
+            else:
+                rivals.append(rival)
         return rivals
+
+    def _runner(self, one: Draft, built: Built, leader: _Runner) -> _Runner | str:
+        """Or why it may not race."""
+        if _spills(built) > _spills(leader.built):
+            return f"it spills {_spills(built)} bytes of registers"
+        built = vendor.substituted(built, self.backend.device)
+        try:
+            return _Runner(one, built, self.trial.runner(built))
+        except CompileError as error:
+            return str(error)
 
     def _race(self, leader: _Runner, rivals: Sequence[_Runner], doubtful: bool) -> _Runner:
         """The new leader: the fastest that is clearly faster and right. A doubtful one yields to any."""

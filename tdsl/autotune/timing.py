@@ -18,6 +18,9 @@ Stopwatch = Callable[[Sequence[Work]], list[float]]
 _SHORTEST_SAMPLE = 2e-4
 _LONGEST_ROUND = 0.06
 
+#: Times what a launch on a GPU costs the host.
+host_clock = time.perf_counter
+
 
 def _cpu_seconds(works: Sequence[Work]) -> list[float]:
     seconds = []
@@ -39,15 +42,20 @@ def stopwatch(backend: Backend) -> Stopwatch:
         larger_than_l2 = driver.get_empty_cache_for_benchmark()
 
     def gpu_seconds(works: Sequence[Work]) -> list[float]:
+        """A GPU waits for a host that is slower than it. What the cheapest launch costs, all must pay."""
+        on_host = []
         with gpu.device(backend.device):
             events = [(gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)) for _ in works]
             for work, (start, end) in zip(works, events):
                 driver.clear_cache(larger_than_l2)  # which also keeps the GPU busy while we launch
                 start.record()
+                began = host_clock()
                 work()
+                on_host.append(host_clock() - began)
                 end.record()
             events[-1][1].synchronize()
-        return [max(start.elapsed_time(end) / 1e3, 1e-9) for start, end in events]
+        least = min(on_host)
+        return [max(a.elapsed_time(b) / 1e3, host - least, 1e-9) for (a, b), host in zip(events, on_host)]
 
     return gpu_seconds
 

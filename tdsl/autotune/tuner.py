@@ -184,9 +184,7 @@ class Tuner:
         return predict(schedule, sizes, space.target) >= _TOO_SMALL[policy][space.target.is_gpu]
 
     def _search_if_worthwhile(self, space: Space, sizes: Sizes, policy: str) -> None:
-        if policy not in BUDGETS or self.results.kind is None:
-            return
-        if self.backend.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if policy not in BUDGETS or self.results.kind is None or self.backend.capturing():
             return
         budget = BUDGETS[policy]
         with _searching:
@@ -206,7 +204,7 @@ class Tuner:
 
     def search(self, space: Space, sizes: Sizes, seconds: float) -> Outcome | None:
         """None if it fails, as when there is no room for a second copy of the kernel's data."""
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds if seconds > 0 else None
         untuned = self.untuned(space, sizes)
         starts = [entry.config for entry in self.usable(space, sizes)[:3]]
         self.counts.tunings += 1

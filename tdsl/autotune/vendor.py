@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -129,15 +130,20 @@ class _Gemm:
             views.append((position, extents[position] * dtype.itemsize, layout))
         multiply = torch.mm if len(shape) == 2 else torch.bmm
 
-        def run(context: Any, *addresses: int) -> None:
-            if flags.fp32_precision not in ("none", "ieee") and dtype.itemsize == 4 and not self.launch.tf32:
-                return own(context, *addresses)  # the user has told torch to round float32 operands
-            a, b, out = (
+        @lru_cache(maxsize=256)  # the same addresses come again and again, and a view owns nothing
+        @torch.inference_mode(False)  # or they could serve only such calls
+        def tensors(*addresses: int) -> list[torch.Tensor]:
+            return [
                 torch.empty(0, dtype=dtype.torch, device=device).set_(
                     torch._C._construct_storage_from_data_pointer(addresses[position], device, size), *layout
                 )
                 for position, size, layout in views
-            )
+            ]
+
+        def run(context: Any, *addresses: int) -> None:
+            if dtype.itemsize == 4 and not self.launch.tf32 and flags.fp32_precision not in ("none", "ieee"):
+                return own(context, *addresses)  # the user has told torch to round float32 operands
+            a, b, out = tensors(*addresses)
             if dtype.is_half:
                 with _full_precision_sums():
                     multiply(a, b, out=out)

@@ -34,10 +34,9 @@ def distinct(requests: Iterable[Request]) -> list[Request]:
     for request in requests:
         space, settings = request.space, request.tuner.settings
         folders = str(settings.tuning_cache), str(settings.cache_dir)
+        kernel = space.target.name, space.kernel.key, space.tf32
         if request.tuner.backend.native:
-            found[
-                space.target.name, space.kernel.key, space.tf32, size_list(space, request.sizes), folders
-            ] = request
+            found[kernel, size_list(space, request.sizes), space.aliases, folders] = request
     return [found[key] for key in sorted(found)]
 
 
@@ -94,21 +93,23 @@ def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[R
     deadline = time.monotonic() + (float("inf") if budget is None else budget)
     large = [bool(r.tuner.results.kind) and r.tuner.worthwhile(r.space, r.sizes, "full") for r in requests]
     share = BUDGETS["full"] if budget is None else min(BUDGETS["full"], budget / max(sum(large), 1))
-    settled = [_settled(request, share * worth) for request, worth in zip(requests, large)]
-    left = sum(worth and entry is None for worth, entry in zip(large, settled))
-    for request, worth, entry in zip(requests, large, settled):
+    due = [worth and _settled(request, share) is None for request, worth in zip(requests, large)]
+    for position, (request, worth) in enumerate(zip(requests, large)):
         tuner, space, sizes = request.tuner, request.space, request.sizes
         if tuner.results.kind is None:
             yield compile_only(request)
             continue
+        entry = _settled(request, share * worth)  # kernels that differ only in their aliases share one
         report = Report(request, "kept", entry)
         if entry is None:
+            left = 1 + sum(due[position + 1 :])
             seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
-            left -= worth
+            # One that the budget did not reach is kept as not searched, so that the next run does it.
+            allowed = BUDGETS["full"] if not worth else share if seconds > 0 else 0
             if (outcome := tuner.search(space, sizes, seconds)) is None:
                 report = Report(request, "compiled", notes=["it could not be timed"])
             else:
-                entry = tuner.entry(space, sizes, outcome, share if worth else BUDGETS["full"])
+                entry = tuner.entry(space, sizes, outcome, allowed)
                 status = "tuned" if outcome.timed > 1 else "measured"
                 report = Report(request, status, entry, outcome.timed, outcome.dropped)
                 if trouble := tuner.results.save(space, entry, shared=True):

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import torch
 import typer
 
 from tdsl.cli import output
@@ -17,7 +16,7 @@ from tdsl.fp16.auditing import Finding, audit
 from tdsl.ir.errors import CheckError, ConfigError, NumericsError
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
-from tdsl.runtime import settings
+from tdsl.runtime import choose, settings
 
 if TYPE_CHECKING:  # Hypothesis is slow to load, and other commands do without it
     from tdsl.testing.arguments import Examples
@@ -130,12 +129,9 @@ def _fuzz(count: int, seed: int, backend: str | None, path: Path | None) -> Resu
     from tdsl.testing import fuzz
 
     backend = settings.resolve(backend=backend).backend
+    device = choose.default_device(backend)
     if backend == "auto":
-        backend = "triton" if torch.cuda.is_available() else "cpu"
-    if backend == "triton" and not torch.cuda.is_available():
-        raise ConfigError(
-            "the triton back end needs a GPU", "--backend interpret runs its kernels on the CPU."
-        )
+        backend = choose.backend_for_device(backend, device).name
     with _counting(f"random programs on {backend}", count) as progress:
         outcome = fuzz.fuzz(count, seed, backend, progress)
     failures = int(outcome.case is not None)

@@ -26,6 +26,7 @@ from tdsl.ir.errors import ConfigError, Error
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.dims import Dim
+from tdsl.runtime import choose
 from tdsl.runtime.settings import suggestion
 
 MOST_COMBINATIONS = 10_000
@@ -147,13 +148,7 @@ class Subject:
 
     @property
     def device(self) -> torch.device:
-        backend = self.function.settings.backend
-        if backend == "triton" and not torch.cuda.is_available():
-            raise ConfigError(
-                "the triton back end needs a GPU", "--backend interpret runs its kernels on the CPU."
-            )
-        on_gpu = backend in ("auto", "triton") and torch.cuda.is_available()
-        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        return choose.default_device(self.function.settings.backend)
 
     def combinations(self) -> list[Values]:
         return [dict(zip(self.assignments, row)) for row in itertools.product(*self.assignments.values())]

@@ -42,11 +42,41 @@ def dense(value: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tenso
     """A contiguous, aligned tensor on `device`: the value itself if it is one."""
     tensor = to_torch(value) if isinstance(value, np.ndarray) else value
     tensor = tensor.to(device).resolve_neg().contiguous()
-    return tensor if device.type == "cpu" else aligned(tensor)
+    return aligned(tensor) if on_gpu(device) else tensor
+
+
+def on_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def written_back(result: torch.Tensor, donated: torch.Tensor | np.ndarray) -> torch.Tensor:
+    """Puts a result that took over the `dense` form of `donated` into `donated` itself, if that can hold it.
+
+    Gives `donated` where that is as good a result, and otherwise `result`.
+    """
+    if _may_overlap_itself(donated):
+        return result
+    if isinstance(donated, torch.Tensor):
+        with torch.inference_mode(donated.is_inference()):
+            donated.copy_(result)
+        return donated if donated.is_contiguous() and donated.device == result.device else result
+    if donated.flags.writeable and _bounds(donated) != _bounds(result):
+        donated[...] = to_numpy(result)
+    return result
+
+
+def _may_overlap_itself(value: torch.Tensor | np.ndarray) -> bool:
+    """As a broadcast does, or a sliding window."""
+    strides, reach = (value.strides, value.itemsize) if isinstance(value, np.ndarray) else (value.stride(), 1)
+    for stride, size in sorted(zip(map(abs, strides), value.shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def integer(value: Any, name: str, dtype: DType) -> int:

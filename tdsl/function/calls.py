@@ -11,7 +11,6 @@ import torch
 from torch.autograd.graph import increment_version
 
 from tdsl.function import arrays
-from tdsl.function.autograd import Run
 from tdsl.function.tracing import Invocation, Traced
 from tdsl.ir import dtypes
 from tdsl.lang import pytree
@@ -111,8 +110,7 @@ class Route:
         extra, changes, donated, plain = self._extra, self._changes, self._donated, self._plain
         known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
         run = self._program.bind(known, self._device)
-        run = _giving_numpy(run) if self._numpy else run
-        pack = traced.packer(known)
+        pack = _giving_numpy(traced.packer(known)) if self._numpy else traced.packer(known)
 
         def prepared(values: list[Any]) -> Any:
             inputs = [values[i] for i in positions] + extra
@@ -120,9 +118,18 @@ class Route:
                 increment_version([inputs[n] for n in donated])
             elif donated:
                 _donate(inputs, donated)
+            copies = {}
             for n, change in changes:
-                inputs[n] = change(inputs[n])
-            return pack(run(*inputs))
+                given = inputs[n]
+                inputs[n] = change(given)
+                if inputs[n] is not given and n in donated:
+                    copies[id(inputs[n])] = given
+            results = run(*inputs)
+            if copies:
+                results = tuple(
+                    arrays.written_back(x, copies[id(x)]) if id(x) in copies else x for x in results
+                )
+            return pack(results)
 
         ready = len(positions) == len(details) and not (extra or changes or donated)
         return (lambda values: pack(run(*values))) if ready else prepared
@@ -179,7 +186,7 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
         or value.is_neg()
     ):
         return lambda x: arrays.dense(x, device)
-    return None if device.type == "cpu" else arrays.aligned
+    return arrays.aligned if arrays.on_gpu(device) else None
 
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
@@ -193,5 +200,5 @@ def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
     increment_version([inputs[n] for n in donated if isinstance(inputs[n], torch.Tensor)])
 
 
-def _giving_numpy(run: Run) -> Callable[..., Any]:
-    return lambda *inputs: [arrays.to_numpy(x) for x in run(*inputs)]
+def _giving_numpy(pack: Callable[[Sequence[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
+    return lambda results: pack([arrays.to_numpy(x) for x in results])

@@ -18,7 +18,7 @@ from tdsl.function import arrays
 from tdsl.function.autograd import Differentiable, Run
 from tdsl.function.jit import EAGER, Function, by_serial
 from tdsl.function.tracing import Traced
-from tdsl.ir import sizes
+from tdsl.ir import control, sizes
 from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.graph import Graph
 from tdsl.lang import pytree
@@ -37,6 +37,10 @@ class _Entry:
             x if isinstance(x, torch.Tensor) else arrays.to_torch(x) for x, _, _ in traced.captures
         ]
         self.bound: dict[Any, Run] = {}
+        #: Whether a call reads a check or a number on the host, which a replayed CUDA graph would not do.
+        self.reads = any(node["by_value"] for node in traced.graph.inputs) or (
+            function.options.checks and control.contains(traced.graph, "require")
+        )
         tensors, lengths = itertools.count(), itertools.count(-len(self.size_results(False)))
         #: For each leaf of the result, a position among the operator's outputs or a constant.
         self.results = [
@@ -98,7 +102,7 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     entry = getattr(_entries, name)
     tensors += entry.captured
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
-    outputs = torch.ops.tdsl.call(name, tensors, ints, wanted, False)
+    outputs = _operator_for(entry, tensors)(name, tensors, ints, wanted, False)
     leaves = [
         x if how == "constant" else outputs[x] if how == "tensor" else outputs[x].shape[0]
         for how, x in entry.results
@@ -199,8 +203,14 @@ def _device(entry: _Entry, tensors: list[torch.Tensor]) -> torch.device:
     return arrays.common_device([(node["name"], x) for node, x, counts in pairs if counts])
 
 
-@torch.library.custom_op("tdsl::call", mutates_args=())
-def _operator(
+def _operator_for(entry: _Entry, tensors: list[torch.Tensor]) -> Any:
+    """A tag belongs to an operator, so the calls that no CUDA graph may hold have one of their own."""
+    on_gpu = [arrays.on_gpu(x.device) for x in tensors]
+    uncapturable = any(on_gpu) and (entry.reads or not all(on_gpu))
+    return torch.ops.tdsl.call_and_wait if uncapturable else torch.ops.tdsl.call
+
+
+def _run(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
     entry = getattr(_entries, name)
@@ -226,7 +236,6 @@ def _operator(
     return list(entry.bound[key](*inputs))
 
 
-@_operator.register_fake
 def _fake(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
@@ -258,11 +267,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
     function = getattr(_entries, ctx.name).differentiable(ctx.wanted)
     tensors = [*ctx.saved_tensors, *(given[i] for i in function.flowing)]
-    found = dict(zip(ctx.wanted, torch.ops.tdsl.call(ctx.name, tensors, ctx.ints, ctx.wanted, True)))
+    call = _operator_for(getattr(_entries, ctx.name), tensors)
+    found = dict(zip(ctx.wanted, call(ctx.name, tensors, ctx.ints, ctx.wanted, True)))
     gradients = [
         found[i].to(tensors[i].device) if i in found else None for i in range(len(function.graph.inputs))
     ]
     return None, gradients, None if ctx.ints else [], None, None
 
 
-_operator.register_autograd(_backward, setup_context=_save)
+for _name, _tags in (("call", ()), ("call_and_wait", (torch.Tag.cudagraph_unsafe,))):
+    _operator = torch.library.custom_op(f"tdsl::{_name}", _run, mutates_args=(), tags=_tags)
+    _operator.register_fake(_fake)
+    _operator.register_autograd(_backward, setup_context=_save)

@@ -96,7 +96,10 @@ class _Module:
         self.configs = {step.space.kernel: step for step in plan.steps}
 
     def text(self) -> str:
-        body = [*self.arguments(), *self.work(), "", f"return {self.result()}"]
+        arguments, work = list(self.arguments()), "\n".join([*self.work(), "", f"return {self.result()}"])
+        # Triton launches on the current GPU, wherever the tensors are. torch takes -1 for none.
+        guard = f'with torch.cuda.device({self.device} if {self.device}.type == "cuda" else -1):'
+        body = [*arguments, "", guard, *(f"    {line}" for line in work.lstrip().split("\n"))]
         target = self.plan.backend.target.name
         function = [f"def {self.name}{self.signature()}:", *(f"    {line}".rstrip() for line in body)]
         definitions = "\n\n\n".join([*self.definitions, "\n".join(function)])
@@ -191,6 +194,10 @@ class _Module:
         """Each intermediate is freed after its last use, so that torch's allocator can reuse it."""
         layout, flags = self.layout, self.names.fresh("failed")
         if layout.flags:
+            yield from _refusal(
+                f'{self.device}.type == "cuda" and torch.cuda.is_current_stream_capturing()',
+                "a CUDA graph cannot capture this function's checks: export it with checks=False",
+            )
             yield f"{flags} = torch.zeros({len(layout.flags)}, dtype=torch.int32, device={self.device})"
             self.places |= {node: f"{flags}[{n}:]" for n, node in enumerate(layout.flags)}
         last_use = {node: step for step in layout.flow.steps for node in self.owners(step)}

@@ -70,3 +70,6 @@ class Backend(Protocol):
 
     def stream(self) -> Any:
         """The current stream's handle on a GPU, else None."""
+
+    def capturing(self) -> bool:
+        """Whether that stream is recording a CUDA graph, so that nothing may wait for it."""

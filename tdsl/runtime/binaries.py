@@ -131,7 +131,8 @@ class Binaries:
             files = self.backend.compile(variant)
             return _Held(self.backend.load(variant, files), files if self.backend.native else None)
         except CompileError as error:
-            return error
+            # A traceback holds every caller's frame, and with them a search's tensors, in a cycle.
+            return CompileError(str(error))
 
     def _hold(self, path: Path, held: _Held, save: bool) -> None:
         _held[path, str(self.backend.device)] = held

@@ -24,6 +24,17 @@ def backend_for_device(name: str, device: torch.device) -> Backend:
     )
 
 
+def default_device(name: str) -> torch.device:
+    """Where to make tensors for this `backend` setting."""
+    if name in ("auto", "triton") and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "triton":
+        raise ConfigError(
+            "the triton back end needs a GPU", "--backend interpret runs its kernels on the CPU."
+        )
+    return torch.device("cpu")
+
+
 def backend_for_target(name: str) -> Backend:
     """One that compiles for `name`, and can also run if that is this machine."""
     if name == "cpu":

@@ -102,6 +102,9 @@ class CpuBackend:
     def stream(self) -> Any:
         return None
 
+    def capturing(self) -> bool:
+        return False
+
 
 @cache
 def load_library(code: bytes) -> ctypes.CDLL:

@@ -45,6 +45,9 @@ class InterpretBackend:
     def stream(self) -> Any:
         return None
 
+    def capturing(self) -> bool:
+        return False
+
 
 class InterpretedBinary:
     resources = Resources()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tdsl.ir import sizes
-from tdsl.ir.errors import CheckError
+from tdsl.ir.errors import CheckError, ConfigError
 from tdsl.ir.kernel import Kernel, Repeat, by_value
 from tdsl.ir.sizes import Sym
 from tdsl.runtime.arena import LARGE_RESULT, Layout, aligned, ask_for_huge_pages, host_arena
@@ -60,11 +60,19 @@ class Launcher:
         key = (tuple(map(_wiring, builds)), on_gpu, bool(offsets[-1]), large)
         if key not in self.factories:
             scope: dict[str, Any] = {"torch": torch, "reserve": host_arena.reserve, "fail": self._fail}
-            scope["huge"] = ask_for_huge_pages
+            scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
             exec(compile("\n".join(self._source(*key, len(offsets))), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"]
         launches = [launch for built in builds for launch in built.bind(values)]
-        return self.factories[key](backend.device, backend.stream, *shapes, *steps, *offsets, *launches)
+        of_backend = backend.device, backend.stream, backend.capturing
+        return self.factories[key](*of_backend, *shapes, *steps, *offsets, *launches)
+
+    def _refuse_capture(self) -> None:
+        raise ConfigError(
+            "this line has a check, whose outcome cannot be read while a CUDA graph is being captured",
+            "Pass checks=False to tdsl.jit.",
+            at=self.layout.flags[0].location,
+        )
 
     def _fail(self, flags: Sequence[int]) -> None:
         node = self.layout.flags[list(flags).index(1)]
@@ -80,8 +88,10 @@ class Launcher:
         ]
         given += [*(f"offset{n}" for n in range(offsets)), *(name for names in launches for name in names)]
         tensors = {node: f"x{n}" for n, node in enumerate(flow.inputs)}
-        yield f"def bind(device, stream, {', '.join(given)}):"
+        yield f"def bind(device, stream, capturing, {', '.join(given)}):"
         yield f"  def run({', '.join(tensors.values())}):"
+        if layout.flags and on_gpu:
+            yield "    if capturing(): refuse()"
         for n, node in enumerate(layout.results):
             twin = next((x for x in flow.inputs[:8] if x.type == node.type and not by_value(x)), None)
             made = (

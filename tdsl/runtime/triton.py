@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -142,16 +142,16 @@ class TritonBackend:
     def stream(self) -> Any:
         return internals().driver().get_current_stream(self.index)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Makes this device the current one, which the driver needs to load and to launch."""
-        driver = internals().driver()
-        previous = driver.get_current_device()
-        driver.set_current_device(self.index)
-        try:
-            yield
-        finally:
-            driver.set_current_device(previous)
+    def capturing(self) -> bool:
+        with self.current():
+            return bool(internals().driver().get_device_interface().is_current_stream_capturing())
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Makes this device the current one, which the driver needs to load and to launch.
+
+        Unlike `set_device`, going back makes no context on a device that the process has never used.
+        """
+        return internals().driver().get_device_interface().device(self.index)
 
 
 class TritonBinary:
@@ -191,15 +191,15 @@ class TritonBinary:
                 f"kernel {self.launch.name} needs {programs} programs, more than a GPU can launch"
             )
         (launch, handles), backend = self._on_device(), self.backend
-        current_device, index = internals().driver().get_current_device, backend.index
+        gpus, index = internals().driver().get_device_interface(), backend.index
 
         def run(stream: Any, *buffers: Any) -> None:
             launch(programs, 1, 1, stream, *handles, *buffers, *sizes)
 
         def run_on_its_device(stream: Any, *buffers: Any) -> None:
-            if current_device() == index:
+            if gpus.current_device() == index:
                 return run(stream, *buffers)
             with backend.current():
                 return run(stream, *buffers)
 
-        return run if index == 0 and torch.cuda.device_count() < 2 else run_on_its_device
+        return run if index == 0 and gpus.device_count() < 2 else run_on_its_device

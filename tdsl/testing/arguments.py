@@ -24,6 +24,7 @@ from tdsl.ir.sizes import Size
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.dims import Dim
+from tdsl.runtime import choose
 from tdsl.runtime.settings import suggestion
 from tdsl.testing.tensors import LAYOUTS, PATTERNS, Recipe, representable
 from tdsl.testing.verify import jitted
@@ -296,8 +297,7 @@ class Examples:
         own = [*invocation.values, *(capture.value for capture in invocation.traced.captures)]
         if any(isinstance(x, torch.Tensor) and x.ndim for x in own):
             return invocation.device()
-        on_gpu = self.function.settings.backend in ("auto", "triton") and torch.cuda.is_available()
-        return torch.device("cuda" if on_gpu else "cpu")
+        return choose.default_device(self.function.settings.backend)
 
     def _sizes(
         self, choose: Callable[[Any], Any], graph: Graph, needs: list[tuple[Size, str]], known: Sizes

@@ -145,7 +145,7 @@ def prepared(case: Case, backend: str, compiling: bool = True) -> tuple[Function
     for _ in range(case.order):
         function = with_gradients(function)
     function.seed = case.tuning
-    device = torch.device("cuda" if backend == "triton" else "cpu")
+    device = choose.default_device(backend)
     return function, [arrays.dense(x, device) if isinstance(x, np.ndarray) else x for x in case.values()]
 
 

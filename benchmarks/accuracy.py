@@ -10,6 +10,7 @@ import torch
 
 import tdsl
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.runtime import choose
 
 FAR = 3e38
 #: For each function, the least and the greatest of each argument.
@@ -33,10 +34,10 @@ def points(low, high, count, random):
     return random.permutation(np.concatenate([spread, near])).astype(np.float32)
 
 
-def measure(backend, count):
+def measure(backend, count, names=DOMAINS):
     """The greatest distance from NumPy's float64 result, in steps of float32 there."""
-    random, device = np.random.default_rng(0), "cuda" if backend == "triton" else "cpu"
-    data = {name: [points(*ends, count, random) for ends in domain] for name, domain in DOMAINS.items()}
+    random, device = np.random.default_rng(0), choose.default_device(backend)
+    data = {name: [points(*ends, count, random) for ends in DOMAINS[name]] for name in names}
     every = tdsl.jit(
         lambda data: {k: getattr(tdsl, k)(*x) for k, x in data.items()}, backend=backend, tune="off"
     )

@@ -1,26 +1,28 @@
-"""Checks and times everything on a GPU, in under eight minutes, installing and downloading nothing.
+"""Checks, tunes and times tdsl on a GPU, the most important things first. It installs and downloads nothing.
 
-    python -m benchmarks.gpu
+    python -m benchmarks.gpu [--minutes 9]
 
-It runs the kernel tests, tunes the examples and runs the benchmark. The archive is written again after each
-step, so a run that is stopped still leaves what it had.
+The archive is written again after each step, and a run that finds it goes on with what has not passed.
 """
+
+from __future__ import annotations
 
 import argparse
 import importlib.util
 import json
+import math
 import os
 import re
+import shutil
 import signal
-import subprocess
 import sys
-import tarfile
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from benchmarks import report
+from benchmarks.steps import ROOT, Record, Step, file_name
+
 NEEDED = (
     "torch",
     "triton",
@@ -33,154 +35,179 @@ NEEDED = (
     "hypothesis",
     "pytest",
 )
-#: Each stage's seconds.
-TESTS, TUNING, BENCHMARK = 170, 115, 170
-#: The tests that take the `backend` fixture, and those written for a GPU.
-ON_THE_GPU = "(triton and not test_triton) or test_on_gpu"
+SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+HEADLINE = (
+    *("distilgpt2, 128-token prompt", "distilgpt2, training step", "distilgpt2, decoding step"),
+    *("softmax", "residual + RMS norm", "matmul + bias + GELU", "causal attention"),
+    "causal attention with gradient",
+)
+#: Fixed, so that a run on another machine knows which have passed.
+SHARDS = 12
+#: The seconds that a step may take.
+LIMIT = 240
+PYTHON = sys.executable
 
 
-class Session:
-    def __init__(self, folder, archive):
-        self.results, self.archive, self.summary = folder / "gpu-results", archive, {}
-        self.results.mkdir()
-        self.environment = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("TDSL_")},
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-            "PYTHONUNBUFFERED": "1",
-            "HF_HUB_OFFLINE": "1",
-            "TDSL_CACHE_DIR": str(folder / "cache"),
-            "TDSL_TUNING_CACHE": str(self.results / "tuning_cache"),
-            "TEST_CACHE_DIR": str(folder / "tests"),
-        }
-
-    def run(self, name, arguments, deadline, **environment):
-        """Runs Python, with its output in NAME.log. Gives the exit status, or None if time ran out."""
-        with open(self.results / f"{name}.log", "w") as log:
-            process = subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=ROOT,
-                env=self.environment | environment,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            try:
-                return process.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                return None
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
-
-    def log(self, name):
-        return (self.results / f"{name}.log").read_text(errors="replace")
-
-    def record(self, stage, **facts):
-        self.summary[stage] = facts
-        print(f"{stage}: {json.dumps(facts)}", flush=True)
-        (self.results / "summary.json").write_text(json.dumps(self.summary, indent=1) + "\n")
-        partial = self.archive.with_name(self.archive.name + ".partial")
-        with tarfile.open(partial, "w:gz") as archive:
-            archive.add(self.results, self.results.name)
-        partial.replace(self.archive)
-
-
-def kernel_tests(session, seconds, device="cuda", chosen=ON_THE_GPU, pattern="test_*.py"):
-    """A process for each file, so that a kernel that spoils its CUDA context takes no other file with it."""
-    deadline = time.monotonic() + seconds
-    files = [
-        path for path in (ROOT / "tests").rglob(pattern) if re.search(r"\bbackend\b|cuda", path.read_text())
-    ]
-    files.sort(key=lambda path: (path.name != "test_on_gpu.py", -path.read_text().count("backend")))
-
-    def run(path):
-        name = "-".join(path.relative_to(ROOT).with_suffix("").parts)
-        words = (
+def first_look(rehearsal: str | None) -> Iterator[Step]:
+    yield Step("doctor", [PYTHON, "-m", "tdsl", "doctor"], LIMIT)
+    yield Step("demo", [PYTHON, *_demo(rehearsal)], LIMIT, {"TDSL_TUNE": "off" if rehearsal else "quick"})
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    for tool in SANITIZERS[: 1 if rehearsal else None]:
+        command = [
+            program or "",
+            "--tool",
+            tool,
+            "--error-exitcode",
+            "1",
+            PYTHON,
             "-m",
-            "pytest",
-            path,
-            "--device",
-            device,
-            "-k",
-            chosen,
-            "-v",
-            "--tb=short",
-            "-pno:cacheprovider",
-        )
-        return name, session.run(name, words, deadline, OMP_NUM_THREADS="1")
+            "benchmarks.families",
+        ]
+        # torch's allocator would hide an overrun, and a read of what was never written, in its large blocks.
+        environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        yield Step(tool, command, LIMIT, environment, None if program else "there is no compute-sanitizer")
 
-    with ThreadPoolExecutor(min(os.cpu_count(), 16)) as pool:
-        statuses = dict(pool.map(run, files))
-    verdicts = [
-        x
-        for name in statuses
-        for x in re.findall(r"^(\S+::.*) (PASSED|FAILED|ERROR) ", session.log(name), re.M)
+
+def _demo(rehearsal: str | None, *between: str) -> list[str]:
+    return ["examples/demo.py", *((*between, "--length", "8", "--turns", "1") if rehearsal else ())]
+
+
+def rows(names: Sequence[str], folder: Path, rehearsal: str | None) -> Iterator[Step]:
+    """A process for each, so that one that spoils its CUDA context takes no other with it."""
+    sizes = ["--tiny", "--peers", "eager"] if rehearsal else ["--peers", "eager", "compile"]
+    for dtype in ("float16",) if rehearsal else ("float16", "float32"):
+        for name in names:
+            path = folder / "gpu-results" / f"row-{file_name(name)}-{dtype}.json"
+            command = [
+                PYTHON,
+                "-m",
+                "benchmarks.run",
+                "--only",
+                f"^{re.escape(name)}$",
+                "--dtypes",
+                dtype,
+                *sizes,
+            ]
+            command += [
+                "--seconds",
+                "0.4",
+                "--json",
+                path,
+                "--turns",
+                folder / "turns",
+                "--limit",
+                str(LIMIT),
+            ]
+            yield Step(f"{name}, {dtype}", command, math.inf, {"TORCHINDUCTOR_COMPILE_THREADS": "4"})
+
+
+def checks(rehearsal: str | None) -> Iterator[Step]:
+    pytest = [PYTHON, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", "--gpu", rehearsal or "real"]
+    pytest += ["tests/runtime/test_on_gpu.py"] if rehearsal else []
+    for shard in range(1, 2 if rehearsal else SHARDS + 1):
+        yield Step(f"tests {shard}/{SHARDS}", [*pytest, "--shard", f"{shard}/{SHARDS}"], LIMIT)
+    points = ["--points", "1000"] if rehearsal else []
+    yield Step("accuracy", [PYTHON, "-m", "benchmarks.accuracy", "--backends", "triton", *points], LIMIT)
+    for seed in range(1, 2 if rehearsal else 4):
+        fuzz = ["check", "--backend", "triton", "--examples", "2" if rehearsal else "40", "--seed", str(seed)]
+        yield Step(f"fuzz {seed}", [PYTHON, "-m", "tdsl", *fuzz], LIMIT)
+
+
+def tuning(rehearsal: str | None) -> Iterator[Step]:
+    warm = [PYTHON, "-m", "tdsl", "warm", "--budget", "1" if rehearsal else "40", "--script"]
+    yield Step("warm the demo", [*warm, *_demo(rehearsal, "--")], LIMIT)
+    yield Step(
+        "warm GPT-2", [*warm, "benchmarks/generate.py", *(["--", "--tiny"] if rehearsal else [])], LIMIT
+    )
+
+
+def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]]:
+    from benchmarks.run import ROWS, TINY_ROWS
+
+    names = [row.name for row in (TINY_ROWS if rehearsal else ROWS)]
+    headline, others = [x for x in HEADLINE if x in names], [x for x in names if x not in HEADLINE]
+
+    def batches(names: Sequence[str]) -> list[list[Step]]:
+        """A batch is compiled side by side, and then timed one row at a time."""
+        steps = list(rows(names, folder, rehearsal))
+        size = math.ceil(len(steps) / math.ceil(len(steps) / workers))
+        return [steps[first : first + size] for first in range(0, len(steps), size)]
+
+    looked, checked, tuned = (list(stage(rehearsal)) for stage in (first_look, checks, tuning))
+    return [looked, *batches(headline), checked, tuned, *batches(others)]
+
+
+def environment(folder: Path, rehearsal: str | None) -> dict[str, str]:
+    paths = [str(ROOT), rehearsal and str(ROOT / "tests" / "emulator" / "site"), os.environ.get("PYTHONPATH")]
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("TDSL_")},
+        **({"EMULATED_GPU": rehearsal} if rehearsal else {}),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TDSL_CACHE_DIR": str(folder / "cache"),
+        "TDSL_TUNING_CACHE": str(folder / "gpu-results" / "tuning_cache"),
+        "TEST_CACHE_DIR": str(folder / "tests"),
+    }
+
+
+def gather_figures(record: Record, steps: Sequence[Step]) -> list[str]:
+    """Joins the figures of the rows that have passed, and gives them as a table."""
+    paths = (record.results / f"row-{file_name(step.name)}.json" for step in steps if record.passed(step))
+    parts = [json.loads(path.read_text(encoding="utf-8")) for path in paths if path.exists()]
+    if not parts:
+        return []
+    measured = [row for part in parts for row in part["rows"]]
+    (record.results / "figures.json").write_text(json.dumps({**parts[0], "rows": measured}, indent=1) + "\n")
+    record.save()
+    return [
+        report.HEADER,
+        *map(report.line, measured),
+        "",
+        *report.summary(measured),
+        str(parts[0]["machine"]),
     ]
-    failed = [test for test, verdict in verdicts if verdict != "PASSED"]
-    broken = [name for name, status in statuses.items() if status not in (None, 0, 1, 5)]  # 5: none chosen
-    unfinished = [name for name, status in statuses.items() if status is None]
-    passed = len(verdicts) - len(failed)
-    session.record(
-        "tests",
-        ok=passed > 0 and not failed + broken,
-        passed=passed,
-        failed=failed + broken,
-        unfinished=unfinished,
-    )
 
 
-def tune_examples(session, seconds):
-    """GPT-2 takes part only if its weights are already on this machine."""
-    deadline = time.monotonic() + seconds
-    found = "from examples import gpt2; gpt2.find(gpt2.MODEL, 'model.safetensors')"
-    scripts = {"demo": ["examples/demo.py"]}
-    if session.run("find-gpt2", ["-c", found], deadline) == 0:
-        scripts["gpt2"] = ["examples/gpt2.py", "--", "--dtype=float16"]
-    for position, (name, script) in enumerate(scripts.items()):
-        share = (deadline - time.monotonic()) / (len(scripts) - position)
-        words = "-m", "tdsl", "warm", "--budget", f"{max(share - 35, 0):.0f}", "--script", *script
-        status = session.run(f"warm-{name}", words, time.monotonic() + share)
-        session.record(f"warm {name}", ok=not status, finished=status is not None)
-
-
-def benchmark(session, seconds):
-    """The rows come most important first, and each is saved as it is measured."""
-    figures = session.results / "figures.json"
-    words = "-m", "benchmarks.run", "--device", "cuda", "--json", figures, "--budget", str(seconds - 20)
-    status = session.run(
-        "benchmark", [*words, "--seconds", "0.3", "--peers", "eager", "compile"], time.monotonic() + seconds
-    )
-    print(session.log("benchmark")[-6000:])
-    rows = len(json.loads(figures.read_text())["rows"]) if figures.exists() else 0
-    session.record("benchmark", ok=not status and rows > 0, rows=rows, finished=status is not None)
-
-
-def main(argv=None):
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--output", type=Path, default=Path("gpu-results.tar.gz"), help="the archive to write"
-    )
+    parser.add_argument("--output", type=Path, help="the archive; by default gpu-results.tar.gz")
+    parser.add_argument("--minutes", type=float, default=9, help="when to stop")
+    parser.add_argument("--only", default="", help="a regular expression that the steps' names must contain")
+    parser.add_argument("--again", action="store_true", help="also run the steps that have passed")
+    parser.add_argument("--rehearse", metavar="TARGET", help="run on the emulator, at tiny sizes")
     options = parser.parse_args(argv)
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        sys.exit(f"{sys.executable} lacks {', '.join(missing)}, and this command installs nothing.")
+        sys.exit(f"{PYTHON} lacks {', '.join(missing)}, and this command installs nothing.")
     import torch
 
-    if not torch.cuda.is_available():
-        sys.exit(
-            "This needs a GPU, and torch finds none. `make test` checks all that can be checked without one."
-        )
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(Path(folder), options.output)
-        status = session.run("doctor", ["-m", "tdsl", "doctor"], time.monotonic() + 15)
-        session.record("doctor", ok=not status, device=torch.cuda.get_device_name())
-        kernel_tests(session, TESTS)
-        tune_examples(session, TUNING)
-        benchmark(session, BENCHMARK)
-    print(f"The logs, figures and tuning results are in {options.output}.")
-    sys.exit(0 if all(stage["ok"] for stage in session.summary.values()) else 1)
+    if not (options.rehearse or torch.cuda.is_available()):
+        sys.exit("This needs a GPU, and torch finds none. `make test-ptx` runs the kernels on an emulator.")
+    archive = options.output or Path(f"gpu-results{'-rehearsal' * bool(options.rehearse)}.tar.gz")
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    workers = min(len(os.sched_getaffinity(0)), 16)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        every = stages(folder, workers, options.rehearse)
+        chosen = [[step for step in stage if re.search(options.only, step.name)] for stage in every]
+        if not (steps := [step for stage in chosen for step in stage]):
+            parser.error(f"no step's name contains {options.only!r}")
+        record = Record(folder, archive, environment(folder, options.rehearse), 60 * options.minutes)
+        for step in steps if options.again else ():
+            record.outcomes.pop(step.name, None)
+        try:
+            record.run(chosen, workers)
+        except KeyboardInterrupt:
+            print("Stopped.")
+        print("", *gather_figures(record, [step for stage in every for step in stage]), "", sep="\n")
+    left = [step for step in steps if not record.passed(step)]
+    print(*map(record.line, left), f"{len(steps) - len(left)} of {len(steps)} steps have passed.", sep="\n")
+    print(f"The logs, figures and tuning entries are in {archive}.", "Run this again to go on." * bool(left))
+    sys.exit(bool(left))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

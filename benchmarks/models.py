@@ -11,23 +11,25 @@ from benchmarks.workloads import Workload, adamw, normal, torch_adamw
 from examples import gpt2
 
 WIDTH, HEADS, LAYERS, VOCABULARY, TOKENS = 768, 12, 6, 50257, 128
+#: The width, layers and vocabulary of a model that suits the emulator.
+TINY = 96, 1, 50
 
 
-def weights(dtype):
+def weights(dtype, width=WIDTH, layers=LAYERS, vocabulary=VOCABULARY):
     def dense(rows, columns):
         return gpt2.Affine(
             normal(rows, columns, dtype=dtype, scale=0.02), normal(columns, dtype=dtype, scale=0.02)
         )
 
     def norm():
-        return gpt2.Affine(torch.ones(WIDTH, dtype=dtype), torch.zeros(WIDTH, dtype=dtype))
+        return gpt2.Affine(torch.ones(width, dtype=dtype), torch.zeros(width, dtype=dtype))
 
     def block():
-        attention = norm(), dense(WIDTH, 3 * WIDTH), dense(WIDTH, WIDTH)
-        return gpt2.Block(*attention, norm(), dense(WIDTH, 4 * WIDTH), dense(4 * WIDTH, WIDTH))
+        attention = norm(), dense(width, 3 * width), dense(width, width)
+        return gpt2.Block(*attention, norm(), dense(width, 4 * width), dense(4 * width, width))
 
-    tables = (normal(rows, WIDTH, dtype=dtype, scale=0.02) for rows in (VOCABULARY, 1024))
-    return gpt2.Params(*tables, [block() for _ in range(LAYERS)], norm())
+    tables = (normal(rows, width, dtype=dtype, scale=0.02) for rows in (vocabulary, 1024))
+    return gpt2.Params(*tables, [block() for _ in range(layers)], norm())
 
 
 class TorchParts:
@@ -35,7 +37,7 @@ class TorchParts:
     embed = staticmethod(F.embedding)
 
     def norm(self, layer, x):
-        return F.layer_norm(x, (WIDTH,), *layer)
+        return F.layer_norm(x, x.shape[-1:], *layer)
 
     def dense(self, layer, x):
         return F.linear(x, layer.weight.T, layer.bias)

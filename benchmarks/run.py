@@ -8,29 +8,42 @@ figure is the median time of the fastest peer over that of tdsl.
 
 import argparse
 import ctypes
+import fcntl
 import functools
 import importlib.util
 import json
 import math
 import platform
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+import traceback
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import tdsl
 from benchmarks import report
-from benchmarks.models import MODELS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.models import MODELS, TINY, weights
+from benchmarks.workloads import WORKLOADS, matrices
 from tdsl.codegen.c import HEADERS
 from tdsl.runtime import cpu
 
+ROWS = [*WORKLOADS, *MODELS]
+_TINY_ARGUMENTS = {
+    "softmax": matrices((5, 100)),
+    "matmul": matrices((20, 32), (32, 48)),
+    "distilgpt2, 128-token prompt": lambda dtype, _: [weights(dtype, *TINY), torch.arange(8)[None]],
+}
+#: A few rows at sizes that suit the emulator. Their times mean nothing.
+TINY_ROWS = [replace(row, make=_TINY_ARGUMENTS[row.name]) for row in ROWS if row.name in _TINY_ARGUMENTS]
 PEERS = ("eager", "compile", "jax", "max-autotune")
 #: The error allowed, as a share of a result's largest element. Only the peers round their intermediates.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
@@ -143,7 +156,7 @@ def race(calls, device, seconds):
 
     samples = {name: [timed(call, 1)] for name, call in calls.items()}
     rounds = 5
-    turn = seconds / rounds / len(calls)
+    share = seconds / rounds / len(calls)
     for number in range(rounds):
         for name, call in calls.items():
             known = min(samples[name])
@@ -154,7 +167,7 @@ def race(calls, device, seconds):
                 timed(call, 2)
             together = min(max(int(2e-3 / known), 1), 20) if device.type == "cuda" else 1
             samples[name] += [
-                timed(call, together) for _ in range(min(max(int(turn / known / together), 1), 200))
+                timed(call, together) for _ in range(min(max(int(share / known / together), 1), 200))
             ]
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
@@ -183,7 +196,21 @@ def arithmetic_limit(device, dtype):
     return lambda: loop(call), 2 * 12 * instructions.width * steps * threads
 
 
-def measure(workload, dtype_name, device, options):
+@contextmanager
+def turn(options, alone):
+    """Processes that share `--turns` prepare side by side, and time alone. Waiting is outside `--limit`."""
+    with open(options.turns, "a") if options.turns else tempfile.TemporaryFile() as file:
+        fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        signal.alarm(options.limit)  # ends even a process that is stuck in a kernel
+        try:
+            yield
+        finally:
+            signal.alarm(0)
+            fcntl.flock(file, fcntl.LOCK_UN)  # torch.compile's workers may have inherited the file
+
+
+def prepare(workload, dtype_name, device, options):
+    """The calls to time, the work of the limit's and of the others, and what else the row says."""
     dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)
     arguments = tdsl.tree_map(lambda x: x.to(device), workload.make(dtype, options.scale))
@@ -215,22 +242,28 @@ def measure(workload, dtype_name, device, options):
         source, target = torch.ones(2, moved // 8, device=device)
         calls["limit"], work = (lambda: target.copy_(source)), moved
     calls["limit"]()
-    seconds = race(calls, device, options.seconds)
-    limit, own = work / seconds.pop("limit"), seconds["tdsl"]
+    facts = {"kernels": len(plan.kernels), "left_out": left_out, "limit": "FMA" if flops else "copy"}
+    return calls, work, flops or moved, facts
+
+
+def measure(workload, dtype_name, device, options):
+    with turn(options, alone=False):
+        calls, limits_work, own_work, facts = prepare(workload, dtype_name, device, options)
+    with turn(options, alone=True):
+        seconds = race(calls, device, options.seconds)
+    limit, own = limits_work / seconds.pop("limit"), seconds["tdsl"]
     fastest = min((name for name in seconds if name != "tdsl"), key=seconds.get)
     return {
         "name": workload.name,
         "kind": workload.kind,
         "dtype": dtype_name,
-        "kernels": len(plan.kernels),
+        **facts,
         "seconds": seconds,
-        "left_out": left_out,
         "fastest_peer": fastest,
         "ratio": seconds[fastest] / own,
         "target": 1.2 if device.type == "cuda" else workload.target,
-        "limit": "FMA" if flops else "copy",
         "limit_per_second": limit,
-        "share_of_limit": (flops or moved) / own / limit,
+        "share_of_limit": own_work / own / limit,
     }
 
 
@@ -259,28 +292,43 @@ def main(argv=None):
     parser.add_argument("--budget", type=float, default=math.inf, help="begin no row after this many seconds")
     parser.add_argument("--json", type=Path, help="where to save the figures, after each row")
     parser.add_argument("--plot", type=Path, help="where to save a chart")
+    parser.add_argument(
+        "--tiny", action="store_true", help="only a few rows, at sizes that suit the emulator"
+    )
+    parser.add_argument("--turns", type=Path, help="a file by which several processes take turns to time")
+    parser.add_argument("--limit", type=int, default=0, help="die if preparing or timing a row takes longer")
     options = parser.parse_args(argv)
-    device, start, rows = torch.device(options.device), time.monotonic(), []
+    device, start, rows, failed = torch.device(options.device), time.monotonic(), [], []
+    # By default cuDNN rounds float32 to 10 bits in convolutions and recurrent layers, which tdsl does not.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     options.scale = options.scale or (16 if device.type == "cuda" else 1)
-    chosen = [workload for workload in (*WORKLOADS, *MODELS) if re.search(options.only, workload.name)]
+    chosen = [
+        workload
+        for workload in (TINY_ROWS if options.tiny else ROWS)
+        if re.search(options.only, workload.name)
+    ]
     if not chosen:
         parser.error(f"no row's name contains {options.only!r}")
     print(report.HEADER)
     for workload, dtype in ((workload, dtype) for workload in chosen for dtype in options.dtypes):
-        if time.monotonic() - start < options.budget:
+        if time.monotonic() - start >= options.budget:
+            print(f"The budget ran out before {workload.name}, {dtype}.")
+            break
+        try:
             rows.append(measure(workload, dtype, device, options))
-            print(report.line(rows[-1]), flush=True)
-            if options.json:
-                figures = {
-                    "machine": machine(device),
-                    "tune": options.tune,
-                    "scale": options.scale,
-                    "rows": rows,
-                }
-                options.json.write_text(json.dumps(figures, indent=1) + "\n")
+        except Exception as error:
+            traceback.print_exc()
+            failed.append(f"{workload.name}, {dtype} failed: {error!r}")
+            continue
+        print(report.line(rows[-1]), flush=True)
+        if options.json:
+            figures = {"machine": machine(device), "tune": options.tune, "scale": options.scale, "rows": rows}
+            options.json.write_text(json.dumps(figures, indent=1) + "\n")
     print("", *report.summary(rows), machine(device), sep="\n")
     if options.plot:
         report.plot(rows, machine(device)["hardware"], options.plot)
+    if failed:
+        sys.exit("\n".join(failed))
 
 
 if __name__ == "__main__":

@@ -391,7 +391,8 @@ WORKLOADS = [
     _convolution_row("convolution + ReLU + pooling", (16, 64, 56, 56), (64, 64, 3, 3)),
     _convolution_row("3-D convolution + ReLU + pooling", (4, 32, 16, 32, 32), (32, 32, 3, 3, 3)),
     Workload(
-        "Gaussian kernel sum", "compute", 1, 2.0, matrices((4096, 16), (4096, 16)),
+        "Gaussian kernel sum", "compute", 1, 2.0,
+        lambda dtype, times=1: [normal(rows, 16, dtype=dtype) for rows in (4096 * times, 4096)],
         lambda x, y: gaussian_sum(tdsl, x, y),
         torch_gaussian_sum,
         lambda jax, x, y: gaussian_sum(jax.numpy, x.astype("float32"), y.astype("float32")).astype(x.dtype),

@@ -1,5 +1,6 @@
 """A transformer block in tdsl: compiled, tuned, verified, and timed beside torch. It needs no GPU."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -42,10 +43,10 @@ def arguments(batch, length, dtype, device):
     return tdsl.tree_map(lambda x: x.to(device, dtype), (torch.randn(batch, length, WIDTH), weights))
 
 
-def milliseconds(functions, args):
+def milliseconds(functions, args, turns):
     """The median for each; they take turns."""
     samples = [[] for _ in functions]
-    for _ in range(15):
+    for _ in range(turns):
         for function, times in zip(functions, samples):
             start = time.perf_counter()
             function(*args)[0, 0, 0].item()  # waits for a GPU
@@ -53,7 +54,7 @@ def milliseconds(functions, args):
     return map(statistics.median, samples)
 
 
-def main(length=512):
+def main(length=512, turns=15):
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     torch.manual_seed(0)
     args = arguments(1, length, dtype, device)
@@ -74,9 +75,12 @@ def main(length=512):
     print(f"  {block.cache_info()}")
     report = tdsl.testing.verify(block, *args)
     print(f"Against NumPy: error {report.max_error:.1e}, {report.tolerance_used:.0%} of the tolerance.")
-    ours, theirs = milliseconds([block, torch_block], args)
+    ours, theirs = milliseconds([block, torch_block], args, turns)
     print(f"{length} tokens in {dtype}: tdsl {ours:.2f} ms, torch {theirs:.2f} ms ({theirs / ours:.2f}×).")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=int, default=512, help="tokens")
+    parser.add_argument("--turns", type=int, default=15, help="how often each is timed")
+    main(**vars(parser.parse_args()))

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton-3.6 lint bench fuzz gpu
+.PHONY: demo test test-triton-3.6 test-ptx lint bench fuzz fuzz-ptx gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -17,7 +17,15 @@ test-triton-3.6: $(VENV)/with-test $(VENV)/triton-3.6
 	$(BIN)/python -c "import triton; assert triton.__version__.startswith('3.6.'), triton.__version__"
 	$(BIN)/python -m pytest -q -n auto --dist worksteal \
 		tests/codegen/test_triton.py tests/runtime/test_triton_backend.py tests/function/test_export.py \
-		tests/test_regressions.py
+		tests/test_regressions.py tests/runtime/test_on_gpu.py
+
+# Every test that a GPU would run, on the emulator, with the installed triton and with the oldest.
+ON_EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal --gpu
+test-ptx: $(VENV)/with-test $(VENV)/triton-3.6
+	$(ON_EMULATOR) cuda:90
+	$(ON_EMULATOR) cuda:80 -m "not slow"
+	PYTHONPATH=$(abspath $(VENV)/triton-3.6) $(ON_EMULATOR) cuda:90
+	PYTHONPATH=$(abspath $(VENV)/triton-3.6) $(ON_EMULATOR) cuda:80 -m "not slow"
 
 lint: $(VENV)/with-test
 	$(BIN)/ruff check .
@@ -33,13 +41,20 @@ bench: $(VENV)/with-bench
 SEED ?= 0
 CPU_PROGRAMS ?= 10000
 TRITON_PROGRAMS ?= 2000
-fuzz: $(VENV)/with-base
+PTX_PROGRAMS ?= 500
+fuzz: $(VENV)/with-base fuzz-ptx
 	$(BIN)/tdsl check --backend cpu --examples $(CPU_PROGRAMS) --seed $(SEED)
 	$(BIN)/tdsl check --backend interpret --examples $(TRITON_PROGRAMS) --seed $(SEED)
 
+# Each target gets PTX_PROGRAMS of its own. `make -j2` runs the two side by side.
+fuzz-ptx: fuzz-ptx-90 fuzz-ptx-80
+fuzz-ptx-%: $(VENV)/with-base
+	PYTHONPATH=tests/emulator/site:$$PYTHONPATH EMULATED_GPU=cuda:$* OMP_NUM_THREADS=1 \
+		$(BIN)/tdsl check --backend triton --examples $(PTX_PROGRAMS) --seed $(SEED)$*
+
 # Uses the Python on the path as it is: it installs and downloads nothing.
 gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

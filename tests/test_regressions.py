@@ -60,6 +60,9 @@ CASES = {
         sizes={"C": 0},
         order=1,
     ),
+    "the greater of an integer and 0, which is one instruction on a GPU": case(
+        {"x": ("int32", (9, 3))}, "return xp.maximum(xp.max(x, axis=1), 0),"
+    ),
     "a carry that only its loop converts": case(
         {"h": ("float16", (6,)), "xs": ("float16", (3, 6))},
         "return xp.scan(lambda h, x: (h + xp.sin(x), x), h, xs, reverse=False)[0],",

@@ -2,7 +2,10 @@
 
 import json
 import multiprocessing
+import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +75,21 @@ def cli(capsys):
         )
 
     return run
+
+
+def in_new_process(words, emulated=None, **environment):
+    """What Python prints. `emulated` is the target of the GPU that it gets."""
+    tests = Path(__file__).parent
+    paths = [tests.parent, emulated and tests / "emulator" / "site", os.environ.get("PYTHONPATH")]
+    environment |= {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+        "EMULATED_GPU": emulated or "",
+    }
+    ran = subprocess.run(
+        [sys.executable, *words], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
 
 
 def forked(function, *args):

@@ -1,18 +1,16 @@
 """The search and the policies. Times are scripted wherever a test depends on who wins."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import gc
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from stand_in import stand_in
-from tuning import entries, forget_binaries, only_candidates
+from tuning import entries, forget_binaries, in_new_process, only_candidates
 
 import tdsl
-from tdsl.autotune import timing
+from tdsl.autotune import timing, tuner, warm
 from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler
 from tdsl.autotune.trial import Trial
@@ -238,59 +236,110 @@ def test_a_sample_has_the_values_of_the_whole_reference():
     np.testing.assert_allclose(sampled, whole[index], rtol=1e-12)
 
 
-def test_on_a_gpu_each_shape_gets_its_own_config_and_a_new_process_launches_it(monkeypatch, folders, cli):
-    pytest.importorskip("triton")
+def test_on_a_gpu_each_shape_gets_its_own_config_and_a_new_process_launches_it(
+    emulate, monkeypatch, folders, cli
+):
     only_candidates(monkeypatch, {"warps": 1}, {"warps": 2})
-    with stand_in() as driver:
-        driver.script = lambda seen: 1e-5 if seen.warps == {16: 1, 64: 2}[seen.arguments[-1]] else 3e-5
+    with emulate() as gpu:
+        gpu.script = lambda seen: 1e-5 if seen.warps == {16: 1, 64: 2}[seen.arguments[3]] else 3e-5
         done = cli("warm", "model.py:norm", "T=16,64", "--json")
     assert [(row["config"]["warps"], round(row["gain"])) for row in done.data["kernels"]] == [(1, 3), (2, 3)]
-    assert driver.flushes > 0 and [path.name for path in folders.shared.iterdir()] == ["cuda-90-stand-in"]
+    assert gpu.flushes > 0 and [path.name for path in folders.shared.iterdir()] == ["cuda-90-emulator"]
     script = """
-import torch, model
-from stand_in import stand_in
-with stand_in() as driver:
-    for rows in (16, 64, 37):
-        x = torch.randn(rows, 64)
-        torch.testing.assert_close(model.norm(x, torch.ones(64)), torch.rms_norm(x, [64], eps=1e-6))
-print([seen.warps for seen in driver.launched], model.norm.cache_info().compiles)
+import torch, triton, model
+for rows in (16, 64, 37):
+    x = torch.randn(rows, 64)
+    torch.testing.assert_close(model.norm(x, torch.ones(64)), torch.rms_norm(x, [64], eps=1e-6))
+print([seen.warps for seen in triton.runtime.driver.active.launched], model.norm.cache_info().compiles)
 """
-    tests = Path(__file__).parents[1]
-    paths = os.pathsep.join([str(tests), str(tests.parent), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "TDSL_TUNE": "frozen", "PYTHONPATH": paths}
-    ran = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert ran.stdout == "[1, 2, 2] 0\n", ran.stderr
+    assert in_new_process(["-c", script], "cuda:90", TDSL_TUNE="frozen") == "[1, 2, 2] 0\n"
 
 
-def test_on_a_gpu_candidates_that_spill_or_do_not_fit_are_never_launched(monkeypatch, caplog):
-    pytest.importorskip("triton")
+def test_on_a_gpu_candidates_that_spill_or_do_not_fit_are_never_launched(emulate, monkeypatch, caplog):
     spilling, huge = (
         {"m": 128, "n": 64, "k": 16, "warps": 1, "stages": 1},
         {"m": 64, "n": 64, "k": 128, "stages": 5, "warps": 8},
     )
     only_candidates(monkeypatch, spilling, huge)
     a = torch.randn(32, 256).half()
-    with stand_in("cuda:86") as driver, caplog.at_level("INFO", "tdsl.autotune"):
+    with emulate("cuda:86") as gpu, caplog.at_level("INFO", "tdsl.autotune"):
         torch.testing.assert_close(tdsl.jit(matmul)(a, a), (a.float() @ a.float().T).half())
     assert "it spills" in caplog.text and "bytes of shared memory" in caplog.text
-    assert not {seen.warps for seen in driver.launched} & {1, 8}
+    assert not {seen.warps for seen in gpu.launched} & {1, 8}
+
+
+@pytest.mark.parametrize(("on_host", "wins"), [(5e-6, True), (35e-6, False)])
+def test_what_the_vendors_gemm_costs_the_host_counts_against_it(emulate, monkeypatch, on_host, wins):
+    only_candidates(monkeypatch)
+    a, function = torch.randn(32, 32), tdsl.jit(matmul)
+    with emulate() as gpu:
+        gpu.script = lambda seen: 20e-6
+        gpu.cuda.library_seconds, gpu.cuda.library_host_seconds = 10e-6, on_host
+        function(a, a)
+        gpu.launched.clear()
+        torch.testing.assert_close(function(a, a), a @ a.T)
+    assert (not gpu.launched) == wins
 
 
 @pytest.mark.parametrize("checks", [True, False])
-def test_a_gpu_call_reads_back_from_the_device_only_for_its_checks(checks, monkeypatch):
-    pytest.importorskip("triton")
+def test_a_gpu_call_reads_back_from_the_device_only_for_its_checks(emulate, checks, monkeypatch):
     reads = []
     table, rows = torch.randn(5, 16), torch.tensor([4, 0])
     for name in ("tolist", "item", "cpu", "__bool__"):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: reads.append(1) or real(x))
-    with stand_in() as driver:
+    with emulate():
         function = tdsl.jit(lambda table, rows: table[rows], checks=checks, tune="off")
         function(table, rows)
-        driver.stream, driver.launched, reads[:] = 9000, [], []
+        reads.clear()
         found = function(table, rows)
-    assert len(reads) == checks and {seen.stream for seen in driver.launched} == {9000}
-    assert torch.equal(found, table[rows])
+    assert len(reads) == checks and torch.equal(found, table[rows])
+
+
+def test_a_search_whose_set_up_takes_all_its_time_still_times_a_rival(monkeypatch, folders):
+    only_candidates(monkeypatch, {"inner": 32})
+    script_cpu(monkeypatch, lambda config: 1 if config["inner"] == 32 else 2)
+    monkeypatch.setitem(tuner.BUDGETS, "quick", 1e-9)
+    tdsl.jit(softmax)(torch.randn(64, 100))
+    assert [entry.config["inner"] for entry in entries(folders.cache / "tuning")] == [32]
+
+
+def test_warm_comes_back_to_the_kernels_that_its_budget_did_not_reach(monkeypatch, folders, cli):
+    only_candidates(monkeypatch, {"inner": 32})
+    script_cpu(monkeypatch, lambda config: 1 if config["inner"] == 32 else 2)
+    now, search = [0], tuner.Tuner.search
+
+    def slow_search(*args):
+        now[0] += 100
+        return search(*args)
+
+    monkeypatch.setattr(warm, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(tuner.Tuner, "search", slow_search)
+    for expected in (["tuned", "measured"], ["kept", "tuned"]):
+        done = cli("warm", "model.py:norm", "T=16,64", "--budget", 50, "--json")
+        assert [row["status"] for row in done.data["kernels"]] == expected
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_candidate_that_fails_keeps_no_trial_alive(monkeypatch, others):
+    only_candidates(monkeypatch, {"outer": 1, "lane": 1}, *[{"outer": 4, "lane": 4}] * others)
+    trials, make, load = [], Trial.__init__, CpuBackend.load
+
+    def failing(backend, variant, files):
+        if variant.launch.grid[0].tile == 1:
+            raise tdsl.CompileError("too large")
+        return load(backend, variant, files)
+
+    monkeypatch.setattr(
+        Trial, "__init__", lambda trial, *rest: trials.append(weakref.ref(trial)) or make(trial, *rest)
+    )
+    monkeypatch.setattr(CpuBackend, "load", failing)
+    gc.disable()
+    try:
+        tdsl.jit(softmax)(torch.randn(64, 100))
+        assert [trial() for trial in trials] == [None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -83,6 +83,18 @@ def test_a_donated_tensor_is_updated_in_place(backend, device):
     assert cache._version > version
 
 
+def test_a_donation_with_strides_is_updated_too():
+    put = tdsl.jit(lambda x: x.at[0].set(5), donate=0)
+    with torch.inference_mode():
+        served = torch.zeros(2, 3)
+    for memory in (torch.zeros(2, 3), served, np.zeros((2, 3)), np.zeros((2, 3), ">f4")):
+        assert put(memory.T).tolist() == [[5, 5], [0, 0], [0, 0]]
+        assert memory.tolist() == [[5, 0, 0], [5, 0, 0]]
+    row = torch.zeros(3)
+    for overlapping in (row[:2].expand(2, 2), row.unfold(0, 2, 1)):
+        assert (put(overlapping).tolist(), row.tolist()) == ([[5, 5], [0, 0]], [0, 0, 0])
+
+
 def test_a_donation_that_cannot_be_used_is_copied():
     add = tdsl.jit(lambda x, y: x.at[:2].add(y[:2]), donate="x")
     x = torch.arange(4.0)

@@ -90,12 +90,16 @@ def test_compiled_nested_control_matches_the_reference(backend, device, program)
 
 
 def test_one_compiled_loop_serves_every_length(backend, device):
-    function, counts = tdsl.jit(with_gradient(rnn), specs=SPECS, backend=backend), []
-    for length in (3, 0, 5):
+    function, counts, loops = tdsl.jit(with_gradient(rnn), specs=SPECS, backend=backend), [], set()
+    for length in (3, 0, 5, 4):
         args = on(device, (XS[:length], H, W))
+        kernels = function.lower(*args).kernels
+        loops.add(tuple(kernel.source for kernel in kernels if kernel.step.space.kernel.family == "loop"))
         assert_trees_close(function(*args), function.reference(*args), 2e-5)
         counts.append(function.cache_info())
-    assert counts[1] == counts[2] and counts[2].traces == 1
+    assert list(map(len, loops)) == [2] and counts[2] == counts[3] and counts[3].traces == 1
+    # On a GPU the sums over all the steps get tiles to suit each power-of-two bucket of lengths.
+    assert backend == "triton" or counts[1] == counts[2]
 
 
 def test_memory_of_a_gradient_is_linear_in_the_length():

@@ -1,15 +1,14 @@
-"""Compiling with no GPU, launching on the stand-in driver, and the interpreter's checks."""
+"""Compiling with no GPU, launching on the emulator, and the interpreter's checks."""
 
 import importlib
 import inspect
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from stand_in import stand_in
 from tiles import K, M, N, builder, compiled, interpret, matmul, softmax
 
 import tdsl
@@ -19,7 +18,7 @@ from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Barrier, Buffer
 from tdsl.runtime import interpreter
 from tdsl.runtime.backend import Variant
-from tdsl.runtime.triton import TritonBackend
+from tdsl.runtime.triton import TritonBackend, internals
 
 pytest.importorskip("triton")
 
@@ -67,52 +66,46 @@ def test_a_kernel_that_triton_rejects_is_a_compile_error():
         compiled(softmax(columns=24))
 
 
-@pytest.mark.parametrize("target", ["cuda:90", "hip:gfx942"])
-def test_kept_files_launch_with_no_compiler_on_the_devices_current_stream(target, monkeypatch):
-    backend = TritonBackend(gpu_target(target), torch.device("cuda", 1))
+def test_kept_files_launch_with_no_compiler_on_their_own_device(emulate, monkeypatch):
+    backend = TritonBackend(gpu_target("cuda:90"), torch.device("cuda", 1))
     variant = Variant(matmul(tiles=(32, 32, 16), warps=2))
     files = backend.compile(variant)
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(internals(), "compile_kernel", None)
     a, b, out = torch.ones(40, 5).half(), torch.ones(5, 70).half(), torch.zeros(40, 70)
     addresses = [x.data_ptr() for x in (a, b, out)]
-    with stand_in() as driver:
+    with emulate(devices=2) as gpu:
         binary = backend.load(variant, files)
-        assert driver.loaded == []
+        assert gpu.loaded == []
         binary.bind(0, [0, 70, 5], [0, 350, 0], 1)(backend.stream(), *addresses)
         for _ in range(2):
             binary.bind(6, [40, 70, 5], [200, 350, 2800], 1)(backend.stream(), *addresses)
-    assert driver.loaded == ["matmul_kernel"] and len(driver.launched) == 2 and driver.device == 0
-    seen = driver.launched[0]
-    assert (seen.grid, seen.stream, seen.device, seen.warps) == ((6, 1, 1), 7001, 1, 2)
-    assert seen.types == ["*fp16", "*fp16", "*fp32", "i32", "i32", "i32"]
-    assert seen.arguments == (*addresses, 40, 70, 5)
+    assert gpu.loaded == ["matmul_kernel"] and len(gpu.launched) == 2
+    assert gpu.cuda.current_device() == 0 and gpu.cuda.contexts == {1}
+    seen = gpu.launched[0]
+    assert (seen.grid, seen.stream, seen.device, seen.warps) == ((6, 1, 1), 1, 1, 2)
+    assert seen.arguments[:6] == (*addresses, 40, 70, 5)
     assert (out == 5).all()
 
 
-def test_a_kernel_that_the_device_cannot_hold_is_a_compile_error():
+def test_kept_files_reach_amds_launcher(monkeypatch):
+    """There is no emulator for it, so this driver only takes notes."""
+    binary, driver = compiled(matmul(tiles=(32, 32, 16), warps=2), "hip:gfx942"), mock.MagicMock()
+    driver.utils.load_binary.return_value = None, "function", 0, 0, 1024
+    driver.get_device_interface().device_count.return_value = 1
+    monkeypatch.setattr(internals(), "driver", lambda: driver)
+    binary.bind(6, [40, 70, 5], [200, 350, 2800], 1)("stream", 16, 32, 48)
+    driver.utils.load_binary.assert_called_once_with("matmul_kernel", binary.code, mock.ANY, 0)
+    arguments = 6, 1, 1, "stream", "function", mock.ANY, None, None, None, 16, 32, 48, 40, 70, 5
+    driver.launcher_cls.return_value.assert_called_once_with(*arguments)
+
+
+def test_a_kernel_that_the_device_cannot_hold_is_a_compile_error(emulate):
     binary = compiled(softmax())
-    with stand_in() as driver:
-        driver.most_threads = 64
+    with emulate(most_threads=64):
         with pytest.raises(CompileError, match="only 64 threads"):
             binary.bind(1, [1, 1], [1, 1], 1)
         with pytest.raises(CompileError, match="more than a GPU can launch"):
             binary.bind(2**31, [1, 1], [1, 1], 1)
-
-
-def test_tritons_own_launch_passes_what_ours_does():
-    """The stand-in would not notice if a new Triton changed what its launcher takes."""
-    from triton.compiler.compiler import CompiledKernel
-
-    source = " ".join(inspect.getsource(CompiledKernel).split())
-    assert (
-        "self.run(grid[0], grid[1], grid[2], stream, self.function, self.packed_metadata, launch_metadata, "
-        "knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook, *args)" in source
-    )
-    assert "launcher_cls(self.src, self.metadata)" in source
-    assert (
-        "self.module, self.function, self.n_regs, self.n_spills, self.n_max_threads = "
-        "driver.active.utils.load_binary( self.name, self.kernel, self.metadata.shared, device)" in source
-    )
 
 
 def test_threads_may_compile_and_interpret_at_once():

@@ -14,7 +14,7 @@ from tdsl.testing import fuzz, statements
 from tdsl.testing.programs import cases
 from tdsl.testing.search import search
 
-PROGRAMS = {"cpu": 120, "interpret": 16, "triton": 60}
+PROGRAMS = {"cpu": 120, "interpret": 16, "triton": 20}
 
 
 def test_random_programs_give_what_numpy_gives(backend):

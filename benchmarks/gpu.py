@@ -134,8 +134,15 @@ def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]
         size = math.ceil(len(steps) / math.ceil(len(steps) / workers))
         return [steps[first : first + size] for first in range(0, len(steps), size)]
 
-    looked, checked, tuned = (list(stage(rehearsal)) for stage in (first_look, checks, tuning))
-    return [looked, *batches(headline), checked, tuned, *batches(others)]
+    # A search whose entries are kept has the GPU to itself.
+    tuned = [[step] for step in tuning(rehearsal)]
+    return [
+        list(first_look(rehearsal)),
+        *batches(headline),
+        list(checks(rehearsal)),
+        *tuned,
+        *batches(others),
+    ]
 
 
 def environment(folder: Path, rehearsal: str | None) -> dict[str, str]:

@@ -84,7 +84,7 @@ def _atomic(wave: Wave, one: Instruction) -> None:
 
 @opcodes("cp", f"async|shared|global|commit_group|wait_group|{_CACHE_HINTS}")
 def _copy(wave: Wave, one: Instruction) -> None:
-    """A copy may write at any time from its start to its thread's wait, so it counts as a write at both."""
+    """A copy may be made at any time from its start to its thread's wait, so it counts as made at both."""
     if "commit_group" in one.modifiers:
         return wave.copies.commit(wave.active)
     if "wait_group" in one.modifiers:
@@ -92,15 +92,22 @@ def _copy(wave: Wave, one: Instruction) -> None:
     target, size, wanted = wave.address(one.operands[0]), one.operands[2], wave.read(one.operands[-1], "u32")
     if (wanted[wave.active] % size).any():
         raise Unsupported("a copy of part of a vector")
-    values = wave.load("global", wave.address(one.operands[1]), size, wave.active & (wanted > 0))
+    source = wave.address(one.operands[1])
+
+    def move(lanes: np.ndarray, change: int) -> None:
+        values = np.zeros((wave.count, size), np.uint8)
+        for access in wave.accesses("global", source, size, lanes & (wanted > 0)):
+            access.region.lend(access.rows, size, change)
+            values[access.lanes] = access.region.load(access.rows, size, wave.stamps[access.lanes])
+        wave.store("shared", target, values, lanes)
 
     def mark(lanes: np.ndarray, holds: int) -> None:
         wave.shared.mark(((target & 2**32 - 1) + wave.shared_start)[lanes] // size, size, holds)
 
     def finish(lanes: np.ndarray) -> None:
         mark(lanes, VALUE)
-        wave.store("shared", target, values, lanes)
+        move(lanes, -1)
 
-    wave.store("shared", target, values, wave.active)
+    move(wave.active, 1)
     mark(wave.active, ARRIVING)
     wave.copies.begin(wave.active, finish)

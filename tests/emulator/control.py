@@ -37,9 +37,9 @@ def _call(wave: Wave, one: Instruction) -> None:
 
 
 def _whole_warps(wave: Wave, members: object) -> None:
+    """The lanes meet, but the manual promises no order between their accesses to memory."""
     if (wave.read(members, "s32")[wave.active] != -1).any():
         raise Unsupported("an exchange within part of a warp")
-    wave.synchronise()
 
 
 @opcodes("shfl", "sync|bfly|idx|up|down", WARP)

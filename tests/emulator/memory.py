@@ -55,8 +55,8 @@ class Region:
     def __init__(self, name: str, data: Array, holds: Array | None, private: bool = False) -> None:
         self.name, self.data, self.holds = name, data, holds
         self.history = None if private else races.History(name, len(data))
-        #: The bytes that a `wgmma` may still be reading, with how many do.
-        self.readers: Array | None = None
+        #: By the size of the rows, how many asynchronous copies and `wgmma`s may still be reading each.
+        self.readers: dict[int, Array] = {}
 
     @staticmethod
     def fresh(name: str, size: int, private: bool = False) -> Region:
@@ -81,8 +81,10 @@ class Region:
                 raise Fault(f"a {kind} of {self.name} before the wait for an asynchronous copy into it")
             if worst == NOTHING and kind != "write":
                 raise Fault(f"a read of {self.name} that was never written")
-        if kind != "read" and self.readers is not None and self.readers.take(rows * size // 16).any():
-            raise Fault(f"a write of {self.name} before the wait for a wgmma that reads it")
+        for lent, counts in self.readers.items() if kind != "read" else ():
+            wider = max(size, lent)
+            if counts.reshape(-1, wider // lent)[rows * size // wider].any():
+                raise Fault(f"a write of {self.name} before the wait for a copy or a wgmma that reads it")
         if self.history is not None:
             self.history.note(kind, rows, size, stamps, changes)
 
@@ -104,11 +106,10 @@ class Region:
             races.refuse(self.name, "write", "write", rivals[:1], rivals)
         self.mark(rows, size, VALUE)
 
-    def lend(self, rows: Array, count: int) -> None:
-        """Counts the asynchronous readers of rows of 16 bytes."""
-        if self.readers is None:
-            self.readers = np.zeros(len(self.data) // 16, np.int64)
-        np.add.at(self.readers, rows, count)
+    def lend(self, rows: Array, size: int, change: int) -> None:
+        if size not in self.readers:
+            self.readers[size] = np.zeros(len(self.data) // size, np.int64)
+        np.add.at(self.readers[size], rows, change)
 
 
 @dataclass

@@ -69,7 +69,6 @@ def _multiply_in_a_warp(wave: Wave, one: Instruction) -> None:
     _, a, b, c = one.operands
     products = _held(wave, a, one.types[1], 16) @ _held(wave, b, one.types[2], 8).mT
     _accumulate(wave, one, products, np.stack([wave.read(x, one.types[3]) for x in c]))
-    wave.synchronise()
 
 
 def _described(wave: Wave, descriptor: Any, kind: str, count: int, transposed: int) -> Array:
@@ -94,7 +93,7 @@ def _described(wave: Wave, descriptor: Any, kind: str, count: int, transposed: i
     def read(lanes: Array, change: int) -> Array:
         """It may read at any time from its start to its wait, so it counts as a read at both."""
         groups = lanes[::_GROUP]
-        wave.shared.lend(rows[groups].ravel(), change)
+        wave.shared.lend(rows[groups].ravel(), 16, change)
         stamps = races.of_several_warps(wave.stamps[::_GROUP][groups]).repeat(rows.shape[1])
         return wave.shared.load(rows[groups].ravel(), 16, stamps)
 
@@ -107,7 +106,6 @@ def _described(wave: Wave, descriptor: Any, kind: str, count: int, transposed: i
 
 @opcodes("wgmma", r"mma_async|fence|commit_group|wait_group|sync|aligned|m64n\d+k\d+", _GROUP)
 def _multiply_in_four_warps(wave: Wave, one: Instruction) -> None:
-    wave.synchronise()
     if "commit_group" in one.modifiers:
         wave.products.commit(wave.active)
     elif "wait_group" in one.modifiers:

@@ -54,6 +54,10 @@ CASES = {
     "warps in global memory": ("race in global.* warps", exchange("global", 32, "{}"), "", BARRIER),
     "warps in shared memory": ("race in shared.* warps", exchange("shared", 32, "{}"), WARP_SYNC, BARRIER),
     "lanes of a warp": ("race in shared memory between lanes", exchange("shared", 1, "{}"), "", WARP_SYNC),
+    "lanes that have only shuffled": (
+        "race in shared memory between lanes",
+        exchange("shared", 1, "{}"), "shfl.sync.bfly.b32 %r3, %thread, 1, 31, -1;", WARP_SYNC,
+    ),
     "a write after others read": (
         "race in global memory between warps of a block: read, then write",
         "ld.global.b32 %r1, [%data]; {} setp.eq.b32 %p1, %thread, 127; @%p1 st.global.b32 [%data], %r1;",
@@ -76,6 +80,15 @@ CASES = {
         "before the wait for an asynchronous copy",
         COPY + "cp.async.commit_group; cp.async.wait_group {}; ld.shared.b32 %r1, [%mine];", 2, 1,
     ),
+    "a copy's source overwritten before the wait": (
+        "write of global memory before the wait for a copy",
+        COPY + "{} st.global.b16 [%own+2], %thread;", BARRIER, "cp.async.wait_group 0;",
+    ),
+    "the source of another's copy, with the barrier before the wait": (
+        "race in global memory between warps of a block: read, then write",
+        COPY + BARRIER + "cp.async.wait_group 0; {} xor.b64 %rd1, %own, 128; st.global.b32 [%rd1], %thread;",
+        "", BARRIER,
+    ),
     "another's copy, with the barrier before the wait": (
         "race in shared memory between warps",
         COPY + BARRIER + "cp.async.wait_group 0; {}" + NEIGHBOUR, "", BARRIER,
@@ -90,7 +103,7 @@ CASES = {
         "wgmma.wait_group.sync.aligned {}; add.s32 %r9, %r8, 1;", 1, 0,
     ),
     "a factor overwritten before the wait": (
-        "before the wait for a wgmma that reads it",
+        "write of shared memory before the wait for a copy or a wgmma",
         FACTORS + BARRIER + PRODUCT + "{}" + BARRIER + "st.shared.b32 [%mine], %thread;", "", WAIT,
     ),
     "a factor's register overwritten before the wait": (

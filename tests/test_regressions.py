@@ -89,6 +89,16 @@ CASES = {
         "return xp.nn.scaled_dot_product_attention(q, q, v, is_causal=True),",
         order=1,
     ),
+    "a loop that is kept only for a check of no elements": case(
+        {"xs": ("float32", (4,)), "e": ("float32", (3, 0)), "i": ("int64", (2, 0), "indices", 3)},
+        "def step(carry, x):",
+        "    xp.take_along_axis(e, i, axis=0)",
+        "    return carry, x",
+        "return xp.scan(step, xs[0], xs, reverse=False)[1],",
+    ),
+    "a sum of no elements loads none": case(
+        {"e": ("float32", (3, 0))}, "return xp.sum(e) + 1,", disable=("simplify",)
+    ),
 }
 
 

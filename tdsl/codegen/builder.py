@@ -161,6 +161,8 @@ class Builder:
     def load(self, buffer: Buffer, offset: Size, valid: Value | None = None) -> Value:
         if buffer.by_value:
             return self._value("scalar", (), buffer.dtype, buffer)
+        if buffer.size == 0:  # its offset may name no axis, so a load could leave the loop that never runs
+            return self.const(0, buffer.dtype)
         args = (self.index(offset),) if valid is None else (self.index(offset), valid)
         return self._value(
             "load", args, buffer.dtype, buffer, scope=self._clock if buffer in self._changing else ()

@@ -68,7 +68,8 @@ def _plan(graph: Graph, donated: Collection[Node], owed: Mapping[int, Node], fus
 
     for number, step in enumerate(steps):
         if isinstance(step, Repeat):
-            ordered.append(step)
+            if step.outputs or step.body.steps:  # else it was kept for checks that have since gone
+                ordered.append(step)
             continue
         for node in step.outputs:
             if node.op == "scatter":

@@ -96,6 +96,13 @@ CASES = {
         "    return carry, x",
         "return xp.scan(step, xs[0], xs, reverse=False)[1],",
     ),
+    "a softmax that weighs wider values": case(
+        {"x": ("float32", (3, 5)), "v": ("float64", (5, 4))}, "return xp.nn.softmax(x, -1) @ v,", order=1
+    ),
+    "a softmax that weighs narrower values": case(
+        {"x": ("float64", (3, 5)), "v": ("float32", (5, 4))},
+        "return xp.astype(xp.nn.softmax(x, -1), xp.float32) @ v,",
+    ),
     "a sum of no elements loads none": case(
         {"e": ("float32", (3, 0))}, "return xp.sum(e) + 1,", disable=("simplify",)
     ),

@@ -165,6 +165,8 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
         if factor is not None and divisor is not None:
             factor = None if views else _plus(factor, rows.logarithm(divisor), -1)
         if factor == Counter({_LOG_SUM_EXP: -1}) and rows.scores is not None:
+            if (rows.scores.dtype.itemsize == 8) != (product.dtype.itemsize == 8):
+                return None  # attention keeps its scores and its sums in one dtype
             return _Match(product, side, rows.scores, tuple(views), tuple(changes))
         if _is_spare_cast(weights, product):
             (weights,) = weights.args

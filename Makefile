@@ -17,7 +17,7 @@ test-triton-3.6: $(VENV)/with-test $(VENV)/triton-3.6
 	$(BIN)/python -c "import triton; assert triton.__version__.startswith('3.6.'), triton.__version__"
 	$(BIN)/python -m pytest -q -n auto --dist worksteal \
 		tests/codegen/test_triton.py tests/runtime/test_triton_backend.py tests/function/test_export.py \
-		tests/test_regressions.py tests/runtime/test_on_gpu.py
+		tests/test_regressions.py tests/runtime/test_on_gpu.py tests/runtime/test_ptx.py
 
 # Every test that a GPU would run, on the emulator, with the installed triton and with the oldest.
 ON_EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal --gpu

@@ -17,6 +17,7 @@ from tdsl.codegen.target import Target, gpu_target
 from tdsl.codegen.triton import print_triton
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Barrier, Launch, walk
+from tdsl.runtime import ptx
 from tdsl.runtime.backend import Resources, Variant
 
 _TYPES = {
@@ -102,7 +103,9 @@ class TritonBackend:
     def fingerprint(self, variant: Variant) -> str:
         launch = variant.launch
         facts = argument_types(launch), _aligned(variant), _all_options(launch)
-        return f"triton {triton_version()} {self.target.name} {facts}"
+        may_be_rewritten = self.target.name == "cuda:90" and sum(x.op == "dot" for x in launch.values) > 1
+        revision = f" ptx {ptx.REVISION}" * may_be_rewritten
+        return f"triton {triton_version()} {self.target.name} {facts}{revision}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
         launch, triton = variant.launch, internals()

@@ -32,6 +32,7 @@ from triton.runtime.jit import JITFunction
 
 from tdsl.codegen.target import Target
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.runtime.ptx import with_split_descriptors
 
 #: The interpreter patches `triton.language` for the whole process, which would derail the front end.
 _language = threading.RLock()
@@ -88,8 +89,9 @@ def compile_kernel(
     metadata = {"hash": hashlib.sha256(text.encode()).hexdigest(), "target": gpu, **vars(parsed)}
     stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, parsed, source.language)
-    for stage in stages.values():
-        assembly, module = module, stage(module, metadata)
+    for name, stage in stages.items():
+        assembly = with_split_descriptors(module) if name == "cubin" else module
+        module = stage(assembly, metadata)
     metadata.pop("extern_libs", None)  # paths of this machine
     return module, assembly, json.loads(json.dumps(metadata, default=vars))
 

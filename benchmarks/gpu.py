@@ -37,10 +37,12 @@ NEEDED = (
 )
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 HEADLINE = (
-    *("distilgpt2, 128-token prompt", "distilgpt2, training step", "distilgpt2, decoding step"),
+    *("distilgpt2, 128-token prompt", "distilgpt2, decoding step"),
     *("softmax", "residual + RMS norm", "matmul + bias + GELU", "causal attention"),
     "causal attention with gradient",
 )
+#: It takes minutes to tune, and no row is timed until all of its batch are ready.
+LAST = "distilgpt2, training step"
 #: Fixed, so that a run on another machine knows which have passed.
 SHARDS = 12
 #: The seconds that a step may take.
@@ -126,13 +128,16 @@ def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]
     from benchmarks.run import ROWS, TINY_ROWS
 
     names = [row.name for row in (TINY_ROWS if rehearsal else ROWS)]
-    headline, others = [x for x in HEADLINE if x in names], [x for x in names if x not in HEADLINE]
+    headline, others, last = (
+        [x for x in wanted if x in names]
+        for wanted in (HEADLINE, [x for x in names if x not in (*HEADLINE, LAST)], [LAST])
+    )
 
     def batches(names: Sequence[str]) -> list[list[Step]]:
         """A batch is compiled side by side, and then timed one row at a time."""
         steps = list(rows(names, folder, rehearsal))
-        size = math.ceil(len(steps) / math.ceil(len(steps) / workers))
-        return [steps[first : first + size] for first in range(0, len(steps), size)]
+        count = math.ceil(len(steps) / workers)
+        return [steps[n * len(steps) // count : (n + 1) * len(steps) // count] for n in range(count)]
 
     # A search whose entries are kept has the GPU to itself.
     tuned = [[step] for step in tuning(rehearsal)]
@@ -142,6 +147,7 @@ def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]
         list(checks(rehearsal)),
         *tuned,
         *batches(others),
+        *batches(last),
     ]
 
 

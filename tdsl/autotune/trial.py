@@ -25,6 +25,8 @@ from tdsl.runtime.built import Built
 #: The error allowed, relative to an element plus the typical element, by the narrowest float involved.
 _TOLERANCES = {dtypes.bfloat16: 2**-5, dtypes.float16: 2**-8, dtypes.float32: 2**-12, dtypes.float64: 2**-30}
 _ROUNDINGS = ("floor", "ceil", "round", "fmod", "copysign")
+#: For each operation that has no value below zero, or a pole there, the position of that operand.
+_WANTS_POSITIVE = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "pow": 0, "div": 1}
 _SAMPLED_WORK = 1 << 19
 _MOST_SAMPLES = 1024
 #: Where rounding can tip a comparison, one element in so many may differ by any amount.
@@ -45,6 +47,24 @@ def _has_steps(kernel: Kernel) -> bool:
         if node.dtype.is_float and (sums or not summed.isdisjoint(node.args)):
             summed.add(node)
     return kernel.loop is not None and any(map(_has_steps, kernel.loop.stages))
+
+
+def _kept_positive(kernel: Kernel) -> set[Node]:
+    """The inputs whose signs would reach a root, a logarithm or a divisor.
+
+    There they would give NaN, which checks nothing, or magnify rounding until right results differ.
+    """
+    signs = {node: {node} for node in kernel.inputs}
+    kept: set[Node] = set()
+    for node in kernel.nodes:
+        operands = [signs.get(arg, set()) for arg in node.args]
+        if node.op in _WANTS_POSITIVE:
+            kept |= operands[_WANTS_POSITIVE[node.op]]
+        if node.op in ("mul", "fma") and operands[0] == operands[1]:  # taken for a square
+            operands = operands[2:]
+        if node.dtype.is_float and node.op not in ("exp", "sigmoid"):
+            signs[node] = set().union(*operands)
+    return kept
 
 
 def _poison(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,6 +90,7 @@ class Trial:
         ):  # the system would kill us, not refuse
             raise MemoryError(f"its trials would need {needed >> 20} MiB")
         self.random = torch.Generator(backend.device).manual_seed(0)
+        self.positive = _kept_positive(self.kernel)
         self.inputs = {node: self._made_up(node) for node in self.kernel.inputs}
         self.outputs = {node: self._empty(node.size, node.dtype) for node in self.kernel.outputs}
         self.results = [node for node in self.kernel.outputs if node.op != "require"]
@@ -91,7 +112,8 @@ class Trial:
         """
         tensor = self._empty(node.size, node.dtype)
         if node.dtype.is_float:
-            if self.kernel.family not in ("contract", "attend", "loop") or node.ndim < 2:
+            signed = self.kernel.family in ("contract", "attend", "loop") and node.ndim >= 2
+            if not signed or node in self.positive:
                 return tensor.uniform_(0.25, 1, generator=self.random)
             # Larger weights would make a recurrence chaotic, so that right results differ.
             most = max(evaluate(size, self.sizes) for size in node.shape[-2:]) if self.kernel.loop else 4

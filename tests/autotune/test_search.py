@@ -16,6 +16,7 @@ from tdsl.autotune.sample import Sampler
 from tdsl.autotune.trial import Trial
 from tdsl.codegen.configs import bucket_bounds
 from tdsl.ir.reference import Evaluator
+from tdsl.runtime.built import build, draft
 from tdsl.runtime.cpu import CpuBackend
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -133,6 +134,30 @@ def test_right_candidates_are_kept_where_a_cast_decides_a_comparison(monkeypatch
         function(x)
     assert "dropped" not in caplog.text
     assert function.lower(x).kernels[-1].config["k"] == 16
+
+
+def adam_update(x, w, square):
+    return 1 / (tdsl.sqrt(0.999 * square + 0.001 * (x @ w) * (x @ w)) + 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("program", "signed"),
+    [
+        (adam_update, [True, True, False]),
+        (lambda x, w, y: tdsl.sqrt(x) @ w + y, [False, True, True]),
+        (lambda x, w, y: tdsl.log(x @ w) + y, [False, False, True]),
+        (lambda x, w, y: y / (x @ w), [False, False, True]),
+        (lambda x, w, y: y / (1 + tdsl.exp(x @ w)), [True, True, True]),
+    ],
+)
+def test_trial_data_is_signed_only_where_the_kernel_has_a_value_for_it(program, signed):
+    plan = tdsl.jit(program, tune="off").lower(*[tdsl.float32[512, 512]] * 3)
+    (step,) = plan.steps
+    trial = Trial(step.space, {}, plan.backend)
+    assert [bool(trial.inputs[node].min() < 0) for node in plan.layout.flow.inputs] == signed
+    drafts = [draft(step.space, {**step.space.guess({}), "split": split}, {}) for split in (1, 2, 8)]
+    assert [trial.fault(built) for built in build(drafts, plan.tuner.binaries)] == [None] * 3
+    assert all(result.isfinite().all() for result in trial.outputs.values())
 
 
 @pytest.mark.parametrize(("flipped", "agrees"), [(2, True), (3, False)])

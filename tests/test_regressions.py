@@ -166,3 +166,21 @@ def test_a_sum_of_squares_in_one_pass_is_infinite_or_nan_where_numpy_is(backend,
     about_max, variance = squares(torch.from_numpy(x).to(device))
     np.testing.assert_array_equal(about_max.cpu(), [inf, math.nan, math.nan, 30])
     np.testing.assert_array_equal(variance.cpu(), [math.nan, math.nan, math.nan, 2])
+
+
+@pytest.mark.parametrize("results", ["second, first", "first, second", "first, other", "other, second"])
+def test_two_updates_of_a_donated_input_do_not_end_in_the_same_memory(backend, results):
+    program = case(
+        {"x": ("float32", (4, 3))},
+        "first = at(x)[0].set(5)",
+        "second = at(first)[1].add(7)",
+        "other = at(x)[2].set(9)",
+        f"return {results},",
+        donate=("x",),
+    )
+    run_case(program, backend, compiling=False)
+
+
+def test_a_scatter_may_add_zero(backend):
+    arguments = {"x": ("float16", (2, 2)), "rows": ("int32", (12,), "indices", 2)}
+    run_case(case(arguments, "return at(x)[rows].add(0),", tuning=208), backend, compiling=False)

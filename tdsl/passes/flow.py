@@ -104,12 +104,16 @@ def _reads_base(kernel: Kernel, base: Node, scatter: Node) -> bool:
 
 def _separate_buffers(graph: Graph, owed: Mapping[int, Node]) -> Graph:
     """Gives each output a value of its own to be stored."""
-    taken = set(graph.inputs)
+    taken, promised = set(graph.inputs), set(owed.values())
     outputs = []
     for position, node in enumerate(graph.outputs):
         stays = owed.get(position) is node
-        # An update of one donated input must not claim memory that another output is owed.
-        misplaced = position in owed and updated_input(node) is not owed[position] and node.op == "scatter"
+        # A scatter may stay in the memory that it updates. That must not be owed to another output, nor
+        # other than what this one is owed.
+        base = updated_input(node)
+        misplaced = (
+            node.op == "scatter" and base is not owed.get(position) and (position in owed or base in promised)
+        )
         outputs.append(_copy(node) if (node in taken or misplaced) and not stays else node)
         taken.add(node)
     return replace(graph, outputs=tuple(outputs))

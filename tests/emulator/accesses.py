@@ -37,14 +37,16 @@ def _parameter(wave: Wave, place: Address, size: int) -> np.ndarray:
     return loaded
 
 
-@opcodes("ld", _PLAIN)
+@opcodes("ld", f"{_PLAIN}|gpu|relaxed")
 def _load(wave: Wave, one: Instruction) -> None:
     results, place, kind = listed(one.operands[0]), one.operands[1], one.types[0]
     size = WIDTHS[kind] * len(results)
     if "param" in one.modifiers:
         loaded = _parameter(wave, place, size)
     else:
-        loaded = wave.load(_space(one), wave.address(place), size, wave.active)
+        # Triton turns an atomic addition of zero into a relaxed load.
+        access = "atomic" if "relaxed" in one.modifiers else "read"
+        loaded = wave.load(_space(one), wave.address(place), size, wave.active, access)
     for result, column in zip(results, loaded.view(DTYPES[kind]).T.copy()):
         wave.write(result, column)
 

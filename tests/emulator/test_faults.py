@@ -72,6 +72,10 @@ CASES = {
         "race.*atomic, then read",
         "atom.global.add.u32 %r1, [%data], 1; {} ld.global.b32 %r1, [%data];", "", BARRIER,
     ),
+    "an atomic beside a load that is not relaxed": (
+        "race.*atomic, then read",
+        "atom.global.add.u32 %r1, [%data], 1; ld.global{}.b32 %r1, [%data];", "", ".gpu.relaxed",
+    ),
     "a copy with no wait": (
         "before the wait for an asynchronous copy",
         COPY + "{} ld.shared.b32 %r1, [%mine];", BARRIER, "cp.async.wait_group 0;",

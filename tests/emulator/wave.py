@@ -282,11 +282,11 @@ class Wave:
             some = chosen if first == last else self.lanes[chosen][own]
             yield Access(region, some, (host - origin) // size, buffer.any_may_win)
 
-    def load(self, space: str | None, addresses: Array, size: int, lanes: Array) -> Array:
+    def load(self, space: str | None, addresses: Array, size: int, lanes: Array, kind: str = "read") -> Array:
         """`size` bytes for each thread: zeros, but in `lanes`."""
         loaded = np.zeros((self.count, size), np.uint8)
         for access in self.accesses(space, addresses, size, lanes):
-            loaded[access.lanes] = access.region.load(access.rows, size, self.stamps[access.lanes])
+            loaded[access.lanes] = access.region.load(access.rows, size, self.stamps[access.lanes], kind)
         return loaded
 
     def store(self, space: str | None, addresses: Array, values: Array, lanes: Array) -> None:

@@ -93,6 +93,14 @@ def roundoff(dtype: DType) -> float:
     return 2.0**-51 if dtype is dtypes.float64 else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
 
 
+def resolution(dtype: DType) -> float:
+    """A tolerance below this leaves a result no room but to be 0, give or take what underflows."""
+    if not dtype.is_float:
+        return 0.5
+    flushed = 2.0**30 * float(np.finfo(dtypes.widened(dtype).numpy).smallest_normal)
+    return max(2 * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal), flushed)
+
+
 def _half_step(x: np.ndarray, dtype: DType) -> np.ndarray:
     """The most that rounding to `dtype` moves numbers of this size."""
     least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.fp16.tolerance import Bounds, bounds
+from tdsl.fp16.tolerance import Bounds, bounds, resolution
 from tdsl.function import arrays
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
@@ -22,6 +23,9 @@ from tdsl.lang.tensor import Tensor
 from tdsl.passes.attention import recognise_attention
 from tdsl.passes.control import lower_control
 
+#: The widest tolerance that still checks an element, as a share of its value.
+_WIDEST = 0.25
+
 
 @dataclass(frozen=True)
 class Report:
@@ -30,7 +34,7 @@ class Report:
     #: The greatest share of its own tolerance that an element used.
     tolerance_used: float = 0.0
     elements: int = 0
-    #: The elements that rounding could turn into anything, as next to a pole, so that any value passed.
+    #: The elements whose tolerance is so wide that a wrong value could have passed.
     unchecked: int = 0
 
     def __add__(self, other: Report) -> Report:
@@ -42,18 +46,31 @@ class Report:
         )
 
     def __str__(self) -> str:
-        text = f"{self.elements:,} elements, max error {self.max_error:.3g}, "
-        text += f"{self.tolerance_used:.0%} of the tolerance used"
-        return text + f", {self.unchecked:,} too ill-conditioned to check" * bool(self.unchecked)
+        text = f"{self.elements:,} elements, {self.unchecked:,} unchecked, max error {self.max_error:.3g}"
+        if self.unchecked == self.elements:
+            return text
+        return f"{text}, {self.tolerance_used:.0%} of the tolerance used"
+
+    def warn_if_mostly_unchecked(self, name: str) -> None:
+        if 2 * self.unchecked > self.elements:
+            warnings.warn(
+                f"{self.unchecked:,} of the {self.elements:,} elements that {name} gave are unchecked: "
+                "rounding alone could move them so far that a wrong value would pass. tdsl.fp16.audit may "
+                "find where digits are lost; or try float32, fewer layers, or data nearer to zero.",
+                stacklevel=3,
+            )
 
 
 def verify(fn: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any) -> Report:
     """Calls `fn` and compares its results with `fn.reference`, within a tolerance for each element.
 
-    Raises `NumericsError` if one is outside. The arguments are left as they are, even if donated.
+    Raises `NumericsError` if one is outside, and warns if most tolerances are too wide to mean anything.
+    The arguments are left as they are, even if donated.
     """
     function = jitted(fn, backend)
-    return Expectation(function, args, kwargs).compare(call(function, args, kwargs))
+    report = Expectation(function, args, kwargs).compare(call(function, args, kwargs))
+    report.warn_if_mostly_unchecked(function.__name__)
+    return report
 
 
 def jitted(fn: Callable[..., Any], backend: str | None = None) -> Function:
@@ -152,8 +169,22 @@ def compare(
                 at=node.location,
             )
         largest = float(error.max(initial=0, where=np.isfinite(error)))
-        report += Report(largest, float(used.max(initial=0)), used.size, int(np.isinf(tolerance).sum()))
+        unchecked = int(_too_wide(exact, tolerance, node.dtype).sum())
+        report += Report(largest, float(used.max(initial=0)), used.size, unchecked)
     return report
+
+
+def _too_wide(exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
+    """Where a tolerance is large beside the element's value, unless that value is merely near zero.
+
+    Such an element has a tolerance like those that are tight, and small beside the result as a whole.
+    """
+    size = np.abs(exact.astype(np.float64))
+    finite = np.isfinite(size)
+    tight = finite & (tolerance <= _WIDEST * size)
+    typical = np.sum(size / max(finite.sum(), 1), where=finite)
+    near_zero = min(_WIDEST * typical, 4 * np.max(tolerance, initial=0, where=tight))
+    return np.isinf(tolerance) | (finite & ~tight & (tolerance > max(near_zero, resolution(dtype))))
 
 
 def _errors(result: np.ndarray, exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:

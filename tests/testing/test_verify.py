@@ -85,3 +85,28 @@ def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, de
     monkeypatch.setattr(Lowering, "_apply", scaled)
     with pytest.raises(tdsl.NumericsError):
         expected.compare(call(spoiled, args, {}))
+
+
+def test_a_tolerance_that_a_wrong_value_would_pass_counts_as_unchecked_and_warns():
+    def swamped(x):
+        return x + 1e8 - 1e8
+
+    with pytest.warns(UserWarning, match="40 of the 40 elements that swamped gave are unchecked"):
+        report = verify(swamped, sample(40), backend="numpy")
+    assert report.unchecked == 40
+    assert "40 unchecked" in str(report) and "%" not in str(report)
+
+
+def test_large_elements_do_not_vouch_for_a_small_one_that_is_lost():
+    x, big = np.float32([1, 1e6, 1e6]) / 3, np.float32([1e7, 0, 0])
+    report = verify(lambda x, big: x + big - big, x, big, backend="numpy")
+    assert report.unchecked == 1
+    assert "1 unchecked" in str(report) and "% of the tolerance used" in str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_element_that_is_zero_or_near_it_by_chance_is_checked(dtype):
+    x, w = sample(300, 64, dtype=dtype), sample(64, 300, dtype=dtype, seed=1)
+    report = verify(lambda x, w: (tdsl.tanh(x) @ w, x * 0, x * 1e-30 * 1e-30), x, w, backend="numpy")
+    assert report.unchecked == 0
+    assert "0 unchecked" in str(report)

@@ -312,6 +312,16 @@ def atoms(size: Size) -> list[Sym]:
     return list(dict.fromkeys(atom for _, factors in terms(size) for atom in factors))
 
 
+@_memoised
+def parts(size: Size) -> tuple[Size, ...]:
+    """`size`, and each number, term and operand that is computed on the way to it."""
+    found = [size]
+    for coefficient, factors in terms(size):
+        found += [coefficient, coefficient * product(factors)]
+        found += [part for atom in factors for operand in atom.operands for part in parts(operand)]
+    return tuple(dict.fromkeys(found))
+
+
 def interval(size: Size, known: Mapping[Sym, Interval] | None = None) -> Interval:
     """Numbers that enclose `size`; `known` narrows the ranges of symbols."""
     low: float = 0

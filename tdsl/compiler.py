@@ -25,7 +25,7 @@ from tdsl.passes import pipeline
 from tdsl.passes.batch import batch_updates
 from tdsl.passes.flow import fold_loops, plan_flow, updated_input
 from tdsl.plan import Plan
-from tdsl.runtime import choose
+from tdsl.runtime import choose, forks
 from tdsl.runtime.arena import Layout
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.counts import Counts
@@ -61,6 +61,8 @@ class Program:
         self.donated, self.checks, self.tf32 = donated, checks, tf32
         self._arrangements: dict[object, _Arrangement] = {}
         self._tuners: dict[object, Tuner] = {}
+        #: Held for the stages, whose results must be made once, and never for compiling or searching.
+        self._lock = forks.lock()
 
     @cached_property
     def optimised(self) -> Graph:
@@ -95,19 +97,23 @@ class Program:
 
     def _arranged(self, values: Mapping[Sym, int], target: Target) -> _Arrangement:
         """Whether a scan is best run as one kernel depends on the sizes."""
-        chosen = frozenset(loop for loop, geometry in self._loops.items() if geometry.suits(values, target))
-        if (chosen, target) not in self._arrangements:
-            layout = Layout(fold_loops(self.flow, chosen))
-            numbers: dict[object, int] = {}
-            spaces: list[Space] = []
-            shared = []
-            for kernel in layout.kernels:
-                aliases = layout.aliases(kernel)
-                shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases), len(numbers)))
-                if len(spaces) < len(numbers):
-                    spaces.append(Space(kernel, target, self.tf32, aliases))
-            self._arrangements[chosen, target] = _Arrangement(spaces, Launcher(layout, shared, self.symbols))
-        return self._arrangements[chosen, target]
+        with self._lock:
+            chosen = frozenset(loop for loop, one in self._loops.items() if one.suits(values, target))
+            if (chosen, target) not in self._arrangements:
+                self._arrangements[chosen, target] = self._arrange(chosen, target)
+            return self._arrangements[chosen, target]
+
+    def _arrange(self, chosen: frozenset[Repeat], target: Target) -> _Arrangement:
+        layout = Layout(fold_loops(self.flow, chosen))
+        numbers: dict[object, int] = {}
+        spaces: list[Space] = []
+        shared = []
+        for kernel in layout.kernels:
+            aliases = layout.aliases(kernel)
+            shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases), len(numbers)))
+            if len(spaces) < len(numbers):
+                spaces.append(Space(kernel, target, self.tf32, aliases))
+        return _Arrangement(spaces, Launcher(layout, shared, self.symbols))
 
     @cached_property
     def symbols(self) -> list[Sym]:
@@ -150,7 +156,7 @@ class Program:
         spaces = self.spaces(values, backend.target)
         key = backend.name, backend.target, device
         if key not in self._tuners:
-            self._tuners[key] = self.tuner(backend)
+            self._tuners.setdefault(key, self.tuner(backend))
         try:
             builds = self._tuners[key].prepare(spaces, values)
         except CompileError:

@@ -15,6 +15,7 @@ from tdsl.autotune import store, vendor
 from tdsl.autotune.store import Entry, Unreadable
 from tdsl.codegen.configs import Space, bucket
 from tdsl.ir.sizes import Sym
+from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.settings import Settings
 from tdsl.runtime.triton import gpu_name
@@ -62,6 +63,11 @@ class Results:
         self.target, self.kind = backend.target, device_kind(backend)
         self.shared, self.local = settings.tuning_cache, local_folder(settings.cache_dir)
 
+    @property
+    def units(self) -> int:
+        """The threads or multiprocessors at work."""
+        return 1 if forks.is_child and not self.target.is_gpu else self.target.units
+
     def _paths(self, space: Space, folder: Path) -> list[Path]:
         """For a GPU that is not here, the files of every device of its architecture."""
         name = f"{space.kernel.key}{'-tf32' * space.tf32}.json"
@@ -90,14 +96,15 @@ class Results:
 
     def nearest_first(self, entries: Sequence[Entry], sizes: Sequence[int]) -> list[Entry]:
         def remoteness(entry: Entry) -> tuple[float, ...]:
-            units = round(distance([entry.units], [self.target.units]))
+            units = round(distance([entry.units], [self.units]))
             return not same_buckets(entry.sizes, sizes), units, distance(entry.sizes, sizes), -entry.budget
 
         return sorted(entries, key=remoteness)
 
     def settles(self, entry: Entry, space: Space, sizes: Mapping[Sym, int], budget: float) -> bool:
         """Whether a search of `budget` seconds would only find the same again."""
-        near = same_buckets((*entry.sizes, entry.units), (*size_list(space, sizes), self.target.units))
+        as_many = bucket(entry.units) in (bucket(self.units), bucket(self.target.units))
+        near = as_many and same_buckets(entry.sizes, size_list(space, sizes))
         return near and budget <= 2 * entry.budget + 0.25
 
     def save(self, space: Space, entry: Entry, shared: bool) -> str | None:

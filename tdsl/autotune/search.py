@@ -15,8 +15,9 @@ from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
 from tdsl.ir.errors import CompileError
 from tdsl.ir.sizes import Sym
-from tdsl.runtime.binaries import Binaries, compilers
+from tdsl.runtime.binaries import Binaries
 from tdsl.runtime.built import Built, Draft, build, draft
+from tdsl.runtime.jobs import Overrun, compilers
 
 #: A rival must be this much faster to take the lead, or noise would choose.
 _MARGIN = 0.98
@@ -102,6 +103,8 @@ class Search:
         self.order = itertools.count()
         self.seen: set[object] = set()
         self.dropped: list[Dropped] = []
+        #: Whether a candidate took the compiler's whole time limit, as the next ones might.
+        self.overran = False
 
     def run(self, untuned: Built, starts: Sequence[Config], deadline: float | None) -> Outcome:
         """`starts` are tried first. With no deadline, only the untuned config is timed.
@@ -123,7 +126,7 @@ class Search:
                 unexpanded.remove(parent)
                 self._expand(parent)
                 continue
-            if not self.queue:
+            if not self.queue or self.overran:
                 break
             rivals = self._next_rivals(leader)
             winner = self._race(leader, rivals, doubtful)
@@ -162,6 +165,7 @@ class Search:
         drafts = [heapq.heappop(self.queue)[2] for _ in range(min(max(compilers(), 4), len(self.queue)))]
         rivals = []
         for one, built in zip(drafts, build(drafts, self.binaries, save=False)):
+            self.overran |= isinstance(built, Overrun)
             rival = self._runner(one, built, leader) if isinstance(built, Built) else str(built)
             if isinstance(rival, str):
                 self.dropped.append(Dropped(one.config, rival.splitlines()[0]))

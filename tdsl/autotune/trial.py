@@ -26,11 +26,13 @@ from tdsl.runtime.built import Built
 _TOLERANCES = {dtypes.bfloat16: 2**-5, dtypes.float16: 2**-8, dtypes.float32: 2**-12, dtypes.float64: 2**-30}
 _ROUNDINGS = ("floor", "ceil", "round", "fmod", "copysign")
 #: For each operation that has no value below zero, or a pole there, the position of that operand.
-_WANTS_POSITIVE = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "pow": 0, "div": 1}
+_WANTS_POSITIVE = {"sqrt": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "log1p": 0, "pow": 0, "div": 1}
 _SAMPLED_WORK = 1 << 19
 _MOST_SAMPLES = 1024
 #: Where rounding can tip a comparison, one element in so many may differ by any amount.
 _TIPPED = 10_000
+#: The elements in one step of torch's, between which Python can notice Ctrl-C.
+_PIECE = 1 << 22
 
 
 def _host_bytes() -> float:
@@ -69,10 +71,15 @@ def _kept_positive(kernel: Kernel) -> set[Node]:
 
 def _poison(tensor: torch.Tensor) -> torch.Tensor:
     """Fills it with what no kernel is likely to write."""
-    if tensor.is_floating_point():
-        return tensor.fill_(math.nan)
-    tensor.view(torch.uint8).fill_(0x55)
+    for piece in tensor.split(_PIECE):
+        piece.fill_(math.nan) if piece.is_floating_point() else piece.view(torch.uint8).fill_(0x55)
     return tensor
+
+
+def _copy(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    for piece, source in zip(into.split(_PIECE), tensor.split(_PIECE)):
+        piece.copy_(source)
+    return into
 
 
 def _numpy(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
@@ -106,11 +113,16 @@ class Trial:
         return torch.empty(evaluate(size, self.sizes), dtype=dtype.torch, device=self.backend.device)
 
     def _made_up(self, node: Node) -> torch.Tensor:
+        tensor = self._empty(node.size, node.dtype)
+        for number, piece in enumerate(tensor.split(_PIECE)):
+            self._fill(piece, node, number * _PIECE)
+        return tensor
+
+    def _fill(self, tensor: torch.Tensor, node: Node, start: int) -> torch.Tensor:
         """Signed floats show a misplaced term in a contraction; elsewhere positive ones suit log and sqrt.
 
         Integers are distinct as far as they can be, and within the axes that they may index.
         """
-        tensor = self._empty(node.size, node.dtype)
         if node.dtype.is_float:
             signed = self.kernel.family in ("contract", "attend", "loop") and node.ndim >= 2
             if not signed or node in self.positive:
@@ -125,14 +137,13 @@ class Trial:
         limit = max(
             min(extents, default=max((evaluate(n, self.sizes) for n in self.kernel.extents), default=1)), 1
         )
-        return tensor.copy_(
-            (torch.arange(len(tensor), device=tensor.device) * 1_000_003 + limit // 2) % limit
-        )
+        positions = torch.arange(start, start + len(tensor), device=tensor.device)
+        return tensor.copy_((positions * 1_000_003 + limit // 2) % limit)
 
     def _reset(self) -> None:
         for node, tensor in self.outputs.items():
             if node.op == "scatter":  # it updates its first operand in place
-                tensor.copy_(self.inputs[node.args[0]])
+                _copy(tensor, self.inputs[node.args[0]])
             else:
                 _poison(tensor)
 
@@ -187,18 +198,21 @@ class Trial:
 
     def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
         excused = 1 + len(got) // _TIPPED if len(got) >= 100 and _has_steps(self.kernel) else 0
+        pieces = zip(got.split(_PIECE), expected.split(_PIECE))
         if not got.is_floating_point():  # a poisoned bool is neither true nor false
             bits = torch.uint8 if got.dtype is torch.bool else got.dtype
-            return int((got.view(bits) != expected.view(bits)).sum()) <= excused
+            return sum(int((a.view(bits) != b.view(bits)).sum()) for a, b in pieces) <= excused
         wide = torch.promote_types(expected.dtype, torch.float32)
-        got, expected = got.to(wide), expected.to(wide)
         some = expected[:: max(len(expected) // 4099, 1)].double()
         typical = some.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
         allowed = self.tolerance * typical + torch.finfo(torch.float32).tiny
-        if torch.equal(got, expected):
-            return True
-        wrong = ~torch.isclose(got, expected, self.tolerance, allowed, equal_nan=True)
-        return int(wrong.sum()) <= excused and not got[wrong].isnan().any()
+        for a, b in ((a.to(wide), b.to(wide)) for a, b in pieces):
+            if not torch.equal(a, b):
+                wrong = ~torch.isclose(a, b, self.tolerance, allowed, equal_nan=True)
+                excused -= int(wrong.sum())
+                if excused < 0 or a[wrong].isnan().any():
+                    return False
+        return True
 
     def fault(self, built: Built) -> str | None:
         """What is wrong with a candidate, if anything.
@@ -215,5 +229,7 @@ class Trial:
                     return "its results differ from NumPy's"
             if node in self._trusted and not self._agree(got, self._trusted[node]):
                 return "its results differ from another config's"
-        self._trusted = self._trusted or {node: self.outputs[node].clone() for node in self.results}
+        self._trusted = self._trusted or {
+            node: _copy(self._empty(node.size, node.dtype), self.outputs[node]) for node in self.results
+        }
         return None

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
 import shlex
 import sys
-import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,12 +21,14 @@ from tdsl.autotune.search import Outcome, Search
 from tdsl.autotune.store import Entry
 from tdsl.codegen.configs import Space, bucket
 from tdsl.codegen.schedule import Config
-from tdsl.ir.errors import CacheMiss
+from tdsl.ir.errors import CacheMiss, CompileError
 from tdsl.ir.sizes import Sym
+from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.binaries import Binaries
 from tdsl.runtime.built import Built, Draft, aligned_symbols, build, draft
 from tdsl.runtime.counts import Counts
+from tdsl.runtime.jobs import Overrun
 from tdsl.runtime.settings import Settings
 
 Sizes = Mapping[Sym, int]
@@ -43,17 +43,8 @@ _SHRINKING = ("stages", "k", "n", "m", "stages", "k", "inner", "outer")
 
 _log = logging.getLogger("tdsl.autotune")
 #: Two searches at once would spoil each other's timings.
-_searching = threading.RLock()
+_searching = forks.lock()
 _recorded: list[Request] | None = None
-
-
-def _unlock() -> None:
-    global _searching
-    _searching = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
 
 
 @dataclass(frozen=True)
@@ -97,7 +88,7 @@ class Tuner:
         built = []
         for one in build(drafts, self.binaries):
             if isinstance(one, Exception):
-                raise one
+                raise _own_error(one)
             built.append(vendor.substituted(one, self.backend.device))
         return built
 
@@ -170,9 +161,12 @@ class Tuner:
         found = []
         for (space, sizes, configs), first in zip(kernels, firsts):
             others = (build([draft(space, config, sizes)], binaries, save)[0] for config in configs)
-            built = next((one for one in itertools.chain([first], others) if isinstance(one, Built)), first)
+            tried = itertools.chain([first], others)
+            built = next((one for one in tried if isinstance(one, Built | Overrun)), first)
             if not isinstance(built, Built):
-                raise _miss(space, sizes, self.settings) if isinstance(built, CacheMiss) else built
+                raise (
+                    _miss(space, sizes, self.settings) if isinstance(built, CacheMiss) else _own_error(built)
+                )
             found.append(vendor.substituted(built, self.backend.device))
         return found
 
@@ -187,19 +181,23 @@ class Tuner:
         if policy not in BUDGETS or self.results.kind is None or self.backend.capturing():
             return
         budget = BUDGETS[policy]
-        with _searching:
+
+        def settled() -> bool:
             # To a quick call any entry is a hit, however brief the search that made it.
             entries, wanted = self.usable(space, sizes), budget * (policy == "full")
-            if any(self.results.settles(entry, space, sizes, wanted) for entry in entries):
-                return
-            if self.worthwhile(space, sizes, policy) and (outcome := self.search(space, sizes, budget)):
+            return any(self.results.settles(entry, space, sizes, wanted) for entry in entries)
+
+        if settled() or not self.worthwhile(space, sizes, policy):
+            return
+        with _searching:
+            if not settled() and (outcome := self.search(space, sizes, budget)):
                 trouble = self.results.save(space, self.entry(space, sizes, outcome, budget), shared=False)
                 if trouble:
                     warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
 
     def entry(self, space: Space, sizes: Sizes, outcome: Outcome, budget: float) -> Entry:
         tuned, untuned = (float(f"{x * 1e6:.4g}") for x in (outcome.seconds, outcome.untuned_seconds))
-        config, units = dict(outcome.config), space.target.units
+        config, units = dict(outcome.config), self.results.units
         return Entry(size_list(space, sizes), units, config, tuned, untuned, round(budget, 2))
 
     def search(self, space: Space, sizes: Sizes, seconds: float) -> Outcome | None:
@@ -226,6 +224,11 @@ class Tuner:
 
 def _own(space: Space, sizes: Sizes) -> Sizes:
     return {symbol: sizes[symbol] for symbol in space.kernel.symbols}
+
+
+def _own_error(error: Exception) -> CompileError:
+    """Threads that waited for one compiler share its error, and raising it would mix their tracebacks."""
+    return CompileError(str(error))
 
 
 def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:

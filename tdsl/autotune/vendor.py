@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from tdsl.codegen.schedule import Config
 from tdsl.ir import sizes as symbolic
 from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Buffer, Launch, Value
+from tdsl.runtime import forks
 from tdsl.runtime.backend import Binary, Resources
 from tdsl.runtime.built import Built
 
@@ -25,7 +25,7 @@ _SLOPPY_SUMS = (
     "allow_bf16_reduced_precision_reduction",
     "allow_fp16_accumulation",
 )
-_switching = threading.Lock()
+_switching = forks.lock()
 
 
 @dataclass(frozen=True)

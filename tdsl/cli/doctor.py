@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-import subprocess
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ import torch
 from tdsl.autotune.results import device_kind
 from tdsl.cli import output
 from tdsl.cli.output import Json, Result
-from tdsl.runtime import choose, settings
+from tdsl.ir.errors import CompileError
+from tdsl.runtime import choose, jobs, settings
 from tdsl.runtime.cpu import find_compiler
 from tdsl.runtime.triton import triton_version
 
@@ -27,7 +27,10 @@ def _version(package: str) -> str | None:
 def _compiler() -> str | None:
     if (command := find_compiler()) is None:
         return None
-    said = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False).stdout
+    try:
+        _, said = jobs.run([*command, "--version"], limit=10)
+    except CompileError as error:
+        said = str(error)
     return f"{' '.join(command)}: {said.partition(chr(10))[0]}"
 
 

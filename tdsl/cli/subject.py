@@ -27,7 +27,7 @@ from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
-from tdsl.runtime.settings import suggestion
+from tdsl.runtime.settings import FIRST_FOLDER, suggestion, working_folder
 
 MOST_COMBINATIONS = 10_000
 _BATCH = re.compile(r"batch\d")
@@ -63,7 +63,7 @@ def load(name: str) -> Function:
 
 def _import(place: str) -> Any:
     if not place.endswith(".py"):
-        sys.path.insert(0, str(Path.cwd()))
+        sys.path.insert(0, str(working_folder() or FIRST_FOLDER))
         return importlib.import_module(place)
     path = Path(place).absolute()
     sys.path.insert(0, str(path.parent))

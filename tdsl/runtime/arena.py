@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-
-import numpy as np
 
 from tdsl.ir import sizes
 from tdsl.ir.graph import Node
@@ -130,20 +127,3 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 @cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
-
-
-class _HostArena(threading.local):
-    """One block for each thread, kept between calls: fresh pages cost more than most kernels do."""
-
-    block = np.empty(0, np.uint8)
-    size = address = 0
-
-    def reserve(self, size: int) -> int:
-        if size > self.size:
-            self.size, self.block = 0, _HostArena.block  # the old block goes before the new one comes
-            self.block = np.empty(size + size // 8 + ALIGNMENT, np.uint8)
-            self.size, self.address = size + size // 8, aligned(self.block.ctypes.data)
-        return self.address
-
-
-host_arena = _HostArena()

@@ -5,24 +5,26 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import threading
 import warnings
 import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from tdsl.ir.errors import CacheMiss, CompileError
+from tdsl.runtime import forks, jobs
 from tdsl.runtime.backend import Backend, Binary, Variant
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.files import write_atomically
 
 #: The folder's size, beyond which the binaries unused for longest go.
 MOST_BYTES = 2 << 30
-_MOST_IN_MEMORY = 4096
+_MOST_IN_MEMORY = 1024
 
 Files = dict[str, bytes]
 
@@ -34,15 +36,23 @@ class _Held:
     unsaved: Files | None = None
 
 
+@dataclass
+class _Claim:
+    """Says that some thread is compiling a binary."""
+
+    settled: threading.Event = field(default_factory=threading.Event)
+    #: None if that thread was interrupted.
+    outcome: _Held | CompileError | None = None
+
+
+#: Both by path and device.
 _held: OrderedDict[tuple[Path, str], _Held] = OrderedDict()
+_claims: dict[tuple[Path, str], _Claim] = {}
+_lock = forks.lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_claims.clear)
 #: For each folder, what this process may still write before it measures the folder again.
 _allowance: dict[Path, int] = {}
-
-
-def compilers() -> int:
-    """How many to run at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 16)
 
 
 def binary_folder(cache_dir: Path) -> Path:
@@ -87,7 +97,7 @@ def shrink(folder: Path, most_bytes: int) -> list[Path]:
 
 
 class Binaries:
-    """Looks in memory, then on disk, and then compiles. No lock is taken: equal keys mean equal files."""
+    """Looks in memory, then on disk, and then compiles. Equal keys mean equal files, in any process."""
 
     def __init__(self, backend: Backend, cache_dir: Path, counts: Counts, frozen: bool = False) -> None:
         self.backend, self.folder, self.counts = backend, binary_folder(cache_dir), counts
@@ -102,22 +112,23 @@ class Binaries:
         """Compiles in parallel. Without `save`, new binaries reach the disk only if asked for again."""
         paths = [self.path(variant) for variant in variants]
         distinct = dict(zip(paths, variants))
+        found: dict[Path, _Held | CompileError | None]
         found = {path: self._find(path, variant) for path, variant in distinct.items()}
-        missing = [] if self.frozen else [path for path, held in found.items() if held is None]
-        self.counts.compiles += len(missing) * self.backend.native
-        with ThreadPoolExecutor(compilers()) as pool:
-            each = pool.map if len(missing) > 1 else map
-            compiled = dict(zip(missing, each(self._compile, [distinct[path] for path in missing])))
+        while not self.frozen and (missing := [path for path, held in found.items() if held is None]):
+            found |= self._compile_once({path: distinct[path] for path in missing})
         results: dict[Path, Binary | CompileError | CacheMiss] = {}
         for path, variant in distinct.items():
-            held = found[path] or compiled.get(path) or CacheMiss(f"{variant.launch.name} has no binary")
+            held = found[path] or CacheMiss(f"{variant.launch.name} has no binary")
             if isinstance(held, _Held):
                 self._hold(path, held, save)
             results[path] = held.binary if isinstance(held, _Held) else held
         return [results[path] for path in paths]
 
+    def _key(self, path: Path) -> tuple[Path, str]:
+        return path, str(self.backend.device)
+
     def _find(self, path: Path, variant: Variant) -> _Held | None:
-        held = _held.get((path, str(self.backend.device)))
+        held = _held.get(self._key(path))
         if held is None and self.backend.native and (files := read_binary(path)) is not None:
             with suppress(CompileError):
                 held = _Held(self.backend.load(variant, files))
@@ -126,18 +137,54 @@ class Binaries:
                     os.utime(path)
         return held
 
-    def _compile(self, variant: Variant) -> _Held | CompileError:
+    def _compile_once(self, variants: dict[Path, Variant]) -> dict[Path, _Held | CompileError | None]:
+        """Compiles those that no other thread is compiling, and then waits for the rest."""
+        claims = {path: _Claim() for path in variants}
+        mine = dict(claims)
         try:
-            files = self.backend.compile(variant)
-            return _Held(self.backend.load(variant, files), files if self.backend.native else None)
-        except CompileError as error:
-            # A traceback holds every caller's frame, and with them a search's tensors, in a cycle.
-            return CompileError(str(error))
+            with _lock:
+                for path in variants:
+                    if held := _held.get(self._key(path)):
+                        mine.pop(path).settled.set()
+                        claims[path].outcome = held
+                    elif (claim := _claims.setdefault(self._key(path), claims[path])) is not claims[path]:
+                        claims[path] = claim
+                        del mine[path]
+                self.counts.compiles += len(mine) * self.backend.native
+            works = {
+                path: (variants[path].launch.name, partial(self._compile, path, variants[path], claim))
+                for path, claim in mine.items()
+            }
+            for path, outcome in jobs.in_parallel(works).items():
+                mine[path].outcome = outcome
+        finally:
+            for path, claim in mine.items():
+                self._settle(path, claim)
+        for claim in claims.values():
+            claim.settled.wait()
+        return {path: claim.outcome for path, claim in claims.items()}
+
+    def _compile(self, path: Path, variant: Variant, claim: _Claim) -> _Held:
+        files = self.backend.compile(variant)
+        held = claim.outcome = _Held(
+            self.backend.load(variant, files), files if self.backend.native else None
+        )
+        self._hold(path, held, save=False)
+        self._settle(path, claim)
+        return held
+
+    def _settle(self, path: Path, claim: _Claim) -> None:
+        with _lock:
+            if _claims.get(self._key(path)) is claim:
+                del _claims[self._key(path)]
+        claim.settled.set()
 
     def _hold(self, path: Path, held: _Held, save: bool) -> None:
-        _held[path, str(self.backend.device)] = held
-        while len(_held) > _MOST_IN_MEMORY:
-            _held.popitem(last=False)
+        with _lock:
+            _held[self._key(path)] = held
+            _held.move_to_end(self._key(path))
+            while len(_held) > _MOST_IN_MEMORY:
+                _held.popitem(last=False)
         if not save or self.frozen or (files := held.unsaved) is None:
             return
         try:
@@ -155,7 +202,7 @@ class Binaries:
         path = self.path(variant)
         if read_binary(path) is not None:
             return True
-        held = _held.get((path, str(self.backend.device)))
-        if held is not None and held.unsaved is None:
-            del _held[path, str(self.backend.device)]  # so that it is made again
+        with _lock:
+            if (held := _held.get(self._key(path))) and held.unsaved is None:
+                del _held[self._key(path)]  # so that it is made again
         return False

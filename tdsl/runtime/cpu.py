@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import hashlib
 import os
 import platform
 import shlex
 import shutil
-import subprocess
-import tempfile
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from tdsl.codegen.c import AVX2, AVX512, HEADERS, PORTABLE, InstructionSet, prin
 from tdsl.codegen.target import Target
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Launch
+from tdsl.runtime import forks, jobs, leases
 from tdsl.runtime.backend import Resources, Variant
 
 # No -ffast-math: loading such a library makes the whole process flush subnormals. Products are
@@ -40,8 +41,16 @@ FLAGS += ("-fno-strict-aliasing", "-Wno-psabi")
 
 def find_compiler() -> list[str] | None:
     """The command in $CC, else the first of cc, gcc and clang on the path."""
-    named = shlex.split(os.environ.get("CC", ""))
-    return next((c for c in (named, ["cc"], ["gcc"], ["clang"]) if c and shutil.which(c[0])), None)
+    text, named = os.environ.get("CC", "").strip(), []
+    with suppress(ValueError):  # an open quotation
+        named = shlex.split(text)
+    found = next((c for c in (named, ["cc"], ["gcc"], ["clang"]) if c and shutil.which(c[0])), None)
+    if text and found is not named:
+        instead = f", so it uses {found[0]}" if found else ""
+        warnings.warn(
+            f"tdsl: $CC is {text!r}, which is not a program that can be run{instead}.", stacklevel=1
+        )
+    return found
 
 
 def host_instruction_sets() -> list[InstructionSet]:
@@ -57,9 +66,9 @@ def _headers_digest() -> str:
 
 #: The address of GOMP_parallel in the OpenMP runtime that torch loaded: a pool of our own would fight it.
 _parallel = ctypes.c_void_p()
-with suppress(OSError, AttributeError):
-    _parallel.value = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value
-if hasattr(os, "register_at_fork"):  # the pool's threads do not survive a fork, and waiting for them hangs
+if hasattr(forks.openmp, "GOMP_parallel") and not forks.is_child:
+    _parallel.value = ctypes.cast(forks.openmp.GOMP_parallel, ctypes.c_void_p).value
+if hasattr(os, "register_at_fork"):  # forked workers share the cores among them
     os.register_at_fork(after_in_child=lambda: setattr(_parallel, "value", None))
 
 
@@ -86,18 +95,17 @@ class CpuBackend:
         compiler = find_compiler()
         if compiler is None:
             raise CompileError("no C compiler was found", "install gcc or clang, or name one in $CC")
-        with tempfile.TemporaryDirectory(prefix="tdsl-") as folder:
-            library = Path(folder, "kernel.so")
+        with jobs.scratch_folder() as folder:
+            library = folder / "kernel.so"
             command = [*compiler, *FLAGS, *self.instructions.flags, f"-I{HEADERS}"]
             command += ["-shared", "-o", str(library), "-x", "c", "-", "-lm"]
-            done = subprocess.run(command, input=source.encode(), capture_output=True)
-            if done.returncode or not library.exists():
-                complaint = done.stderr.decode(errors="replace").splitlines()[:20]
-                raise CompileError(f"{compiler[0]} could not compile kernel {name}", *complaint)
+            status, said = jobs.run(command, source.encode())
+            if status or not library.exists():
+                raise CompileError(f"{compiler[0]} could not compile kernel {name}", *said.splitlines()[:20])
             return library.read_bytes()
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> CpuBinary:
-        return CpuBinary(variant.launch, load_library(files["kernel.so"]))
+        return CpuBinary(variant.launch, files["kernel.so"])
 
     def stream(self) -> Any:
         return None
@@ -106,8 +114,7 @@ class CpuBackend:
         return False
 
 
-@cache
-def load_library(code: bytes) -> ctypes.CDLL:
+def _open(code: bytes) -> ctypes.CDLL:
     """Loads a private copy, so that nothing done to the cache folder can reach running code."""
     try:
         if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):  # needs no writable disk
@@ -118,28 +125,46 @@ def load_library(code: bytes) -> ctypes.CDLL:
                 digest = int.from_bytes(hashlib.sha256(code).digest()[:12])
                 unique = "".join("./" if digest >> bit & 1 else "/" for bit in range(96))
                 return ctypes.CDLL(f"/proc/self/fd/{unique}{file.fileno()}")
-        with tempfile.TemporaryDirectory(prefix="tdsl-") as folder:
-            Path(folder, "kernel.so").write_bytes(code)
-            return ctypes.CDLL(os.path.join(folder, "kernel.so"))
+        with jobs.scratch_folder() as folder:
+            (folder / "kernel.so").write_bytes(code)
+            return ctypes.CDLL(str(folder / "kernel.so"))
     except OSError as error:
         raise CompileError("a compiled kernel could not be loaded", str(error)) from error
 
 
+_libraries: weakref.WeakValueDictionary[bytes, ctypes.CDLL] = weakref.WeakValueDictionary()
+
+
+def _library(code: bytes) -> ctypes.CDLL:
+    """It is unloaded as soon as nothing refers to it."""
+    if (library := _libraries.get(code)) is None:
+        library = _libraries[code] = _open(code)
+        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+        leases.count_loaded(library)
+    return library
+
+
 class CpuBinary:
+    """Its library is loaded only while something that `bind` gave is alive."""
+
     resources = Resources()
 
-    def __init__(self, launch: Launch, library: ctypes.CDLL, suffix: str = "") -> None:
+    def __init__(self, launch: Launch, code: bytes, suffix: str = "") -> None:
+        self._code, self._name = code, f"tdsl_run{suffix}"
+        library = _library(code)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value
         numbers: dict[str, Any] = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
         types = [numbers[b.dtype.name] if b.by_value else ctypes.c_void_p for b in launch.buffers]
-        prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
-        self._run = prototype((f"tdsl_run{suffix}", library))
+        self._prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
 
     def bind(
         self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
     ) -> Callable[..., None]:
+        library = _library(self._code)
         fields = (ctypes.addressof(_parallel), min(threads, programs), programs, *sizes)
         call = (ctypes.c_int64 * len(fields))(*fields)
-        bound = partial(self._run, ctypes.addressof(call))
-        vars(bound)["call"] = call  # keeps the address valid
+        # By address: a function that ctypes finds by name holds its library in a cycle.
+        run = self._prototype(ctypes.addressof(ctypes.c_char.in_dll(library, self._name)))
+        bound = partial(run, ctypes.addressof(call))
+        vars(bound).update(call=call, library=library)  # keeps the addresses valid
         return bound

@@ -13,9 +13,11 @@ from tdsl.ir import sizes
 from tdsl.ir.errors import CheckError, ConfigError
 from tdsl.ir.kernel import Kernel, Repeat, by_value
 from tdsl.ir.sizes import Sym
-from tdsl.runtime.arena import LARGE_RESULT, Layout, aligned, ask_for_huge_pages, host_arena
+from tdsl.runtime import blocks
+from tdsl.runtime.arena import LARGE_RESULT, Layout, aligned, ask_for_huge_pages
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
+from tdsl.runtime.leases import Lease
 
 Run = Callable[..., tuple[torch.Tensor, ...]]
 #: For each launch of a kernel, the positions of its arguments among the schedule's buffers, then its scratch.
@@ -38,6 +40,7 @@ class Launcher:
         needed = [size for node in layout.results for size in node.shape]
         needed += [*(loop.length for loop in self.loops), *(n for slot in layout.slot_sizes for n in slot)]
         self.evaluate = sizes.evaluator(needed, symbols)
+        self.borrower = blocks.Borrower()
         self.factories: dict[object, Callable[..., Run]] = {}
 
     def bind(self, backend: Backend, builds: Sequence[Built], values: Mapping[Sym, int]) -> Run:
@@ -57,15 +60,17 @@ class Launcher:
         on_gpu = backend.target.is_gpu and backend.native
         counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, layout.results))
         large = tuple(n for n, count in enumerate(counts) if count >= LARGE_RESULT and not on_gpu)
-        key = (tuple(map(_wiring, builds)), on_gpu, bool(offsets[-1]), large)
+        source = "torch" if on_gpu else "thread" if offsets[-1] <= blocks.THREAD_KEEPS else "pool"
+        key = (tuple(map(_wiring, builds)), on_gpu, source if offsets[-1] else None, large)
         if key not in self.factories:
-            scope: dict[str, Any] = {"torch": torch, "reserve": host_arena.reserve, "fail": self._fail}
+            scope: dict[str, Any] = {"torch": torch, "reserve": blocks.own.reserve, "fail": self._fail}
+            scope |= {"borrow": self.borrower.borrow, "give_back": self.borrower.give_back}
             scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
             exec(compile("\n".join(self._source(*key, len(offsets))), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"]
-        launches = [launch for built in builds for launch in built.bind(values)]
+        lease = Lease(lambda: tuple(launch for built in builds for launch in built.bind(values)))
         of_backend = backend.device, backend.stream, backend.capturing
-        return self.factories[key](*of_backend, *shapes, *steps, *offsets, *launches)
+        return self.factories[key](*of_backend, *shapes, *steps, *offsets, lease)
 
     def _refuse_capture(self) -> None:
         raise ConfigError(
@@ -79,17 +84,19 @@ class Launcher:
         raise CheckError(node["message"], at=node.location)
 
     def _source(
-        self, wirings: Sequence[Wiring], on_gpu: bool, has_arena: bool, large: Sequence[int], offsets: int
+        self, wirings: Sequence[Wiring], on_gpu: bool, memory: str | None, large: Sequence[int], offsets: int
     ) -> Iterator[str]:
         layout, flow = self.layout, self.layout.flow
         launches = [[f"launch{n}_{i}" for i in range(len(wiring))] for n, wiring in enumerate(wirings)]
         given = [f"shape{n}" for n in range(len(layout.results))] + [
             f"steps{n}" for n in range(len(self.loops))
         ]
-        given += [*(f"offset{n}" for n in range(offsets)), *(name for names in launches for name in names)]
+        given += [*(f"offset{n}" for n in range(offsets)), "lease"]
         tensors = {node: f"x{n}" for n, node in enumerate(flow.inputs)}
         yield f"def bind(device, stream, capturing, {', '.join(given)}):"
         yield f"  def run({', '.join(tensors.values())}):"
+        if names := "".join(f"{name}, " for names in launches for name in names):
+            yield f"    {names}= lease.launches or lease.renew()"
         if layout.flags and on_gpu:
             yield "    if capturing(): refuse()"
         for n, node in enumerate(layout.results):
@@ -106,10 +113,15 @@ class Launcher:
             f"    {name}_at = {name}.data_ptr()" for node, name in tensors.items() if not by_value(node)
         )
         yield from (f"    huge(y{n}_at, y{n}.nbytes)" for n in large)
-        if has_arena and on_gpu:  # torch's allocator knows about streams and graph capture
-            yield f"    memory = torch.empty(offset{offsets - 1}, dtype=torch.uint8, device=device)"
-        arena = "0" if not has_arena else "memory.data_ptr()" if on_gpu else f"reserve(offset{offsets - 1})"
-        yield f"    arena = {arena}"
+        size = f"offset{offsets - 1}"
+        if memory == "torch":  # its allocator knows about streams and graph capture
+            yield f"    memory = torch.empty({size}, dtype=torch.uint8, device=device)"
+            yield "    arena = memory.data_ptr()"
+        elif memory == "pool":
+            yield f"    block = borrow({size})"
+            yield "    arena = block.address"
+        else:
+            yield f"    arena = {f'reserve({size})' if memory else 0}"
         yield f"    context = {'stream()' if on_gpu else f'arena + offset{offsets - 2}'}"
         places |= {node: f"arena + offset{slot}" for node, slot in layout.slots.items()}
         if layout.flags:
@@ -136,6 +148,8 @@ class Launcher:
                     yield f"{indent}{name}({', '.join(['context', *(buffers[n] for n in wiring)])})"
 
         yield from steps(flow.steps, "    ")
+        if memory == "pool":
+            yield f"    give_back(block, {size})"
         if layout.flags:
             yield "    if 1 in (failed := flags.tolist()): fail(failed)"
         yield f"    return ({''.join(f'{tensors[layout.owners[node]]}, ' for node in flow.outputs)})"

@@ -134,9 +134,21 @@ def _user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or home / ".cache")
 
 
+def working_folder() -> Path | None:
+    """None if it has been deleted."""
+    try:
+        return Path.cwd()
+    except OSError:
+        return None
+
+
+#: Stands in for a working folder that has been deleted.
+FIRST_FOLDER = working_folder() or Path(os.path.expanduser("~"))
+
+
 def resolve(**arguments: Any) -> Settings:
     """The settings in force now, given these arguments; one that is None is not given."""
-    working = Path.cwd()
+    working = working_folder() or FIRST_FOLDER
     candidates = (folder / "pyproject.toml" for folder in (working, *working.parents))
     project = next(filter(os.path.isfile, candidates), None)
     root = project.parent if project else working
@@ -145,7 +157,7 @@ def resolve(**arguments: Any) -> Settings:
         "tune": "quick",
         "disable": frozenset(),
         "tuning_cache": root / "tuning_cache",
-        "cache_dir": _user_cache() / "tdsl",
+        "cache_dir": working / _user_cache() / "tdsl",
         "workspace_limit": None,
     }
     sources = dict.fromkeys(values, "the default")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
-import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
@@ -17,7 +17,7 @@ from tdsl.codegen.target import Target, gpu_target
 from tdsl.codegen.triton import print_triton
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Barrier, Launch, walk
-from tdsl.runtime import ptx
+from tdsl.runtime import forks, jobs, leases, ptx
 from tdsl.runtime.backend import Resources, Variant
 
 _TYPES = {
@@ -26,6 +26,8 @@ _TYPES = {
 }
 _MOST_PROGRAMS = 2**31 - 1
 _TENSOR_MEMORY_COLUMNS = 512
+#: How many unused modules make it worth waiting for the device, to unload them.
+_MOST_UNUSED = 32
 
 
 @cache
@@ -115,6 +117,8 @@ class TritonBackend:
                 text, argument_types(launch), _aligned(variant), self.target, options
             )
             registers, spill_bytes = triton.registers_and_spills(binary, assembly, self.target)
+        except jobs.Overrun:
+            raise
         except Exception as error:  # Triton, MLIR and ptxas each have their own kinds
             raise CompileError(
                 f"Triton could not compile kernel {launch.name} for {self.target.name}", str(error)
@@ -157,6 +161,25 @@ class TritonBackend:
         return internals().driver().get_device_interface().device(self.index)
 
 
+class _Use:
+    """Alive while anything can launch a module."""
+
+
+_loading = forks.lock()
+#: The binaries whose modules are loaded.
+_on_devices: set[TritonBinary] = set()
+
+
+def _unload_unused(backend: TritonBackend) -> None:
+    """On the current device. Not when a module's last use ends, which may be during a graph's capture."""
+    unused = [x for x in _on_devices if x.backend.index == backend.index and not (x.pinned or x.use())]
+    if len(unused) >= _MOST_UNUSED and not backend.capturing():
+        internals().driver().get_device_interface().synchronize()
+        modules = [binary.loaded.module for binary in unused]
+        _on_devices.difference_update(unused)
+        internals().unload(modules)
+
+
 class TritonBinary:
     scratch_bytes = 0
 
@@ -168,21 +191,28 @@ class TritonBinary:
         self.resources = Resources(
             facts["registers"], facts["spill_bytes"], self.metadata["shared"], assembly
         )
-        self._loading = threading.Lock()
-        self._loaded: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+        self.loaded: Any = None
+        self.use: Callable[[], _Use | None] = lambda: None
+        #: Whether it has run on a stream that can be captured. A CUDA graph may then launch it at any time.
+        self.pinned = False
 
-    def _on_device(self) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        with self._loading, self.backend.current():
-            if self._loaded is None:
+    def _on_device(self) -> _Use:
+        with _loading, self.backend.current():
+            if self not in _on_devices:
+                _unload_unused(self.backend)
                 try:
-                    self._loaded = internals().load_kernel(
+                    self.loaded = internals().load_kernel(
                         self.code, self.metadata, argument_types(self.launch), self.backend.index
                     )
                 except RuntimeError as error:
                     raise CompileError(
                         f"kernel {self.launch.name} could not be loaded", str(error)
                     ) from error
-            return self._loaded
+                _on_devices.add(self)
+            if (use := self.use()) is None:
+                self.use = weakref.ref(use := _Use())
+                leases.count_loaded(use)
+            return use
 
     def bind(
         self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
@@ -193,11 +223,16 @@ class TritonBinary:
             raise CompileError(
                 f"kernel {self.launch.name} needs {programs} programs, more than a GPU can launch"
             )
-        (launch, handles), backend = self._on_device(), self.backend
+        use, backend = self._on_device(), self.backend
+        launch, handles, _ = self.loaded
         gpus, index = internals().driver().get_device_interface(), backend.index
 
         def run(stream: Any, *buffers: Any) -> None:
+            if stream:
+                self.pinned = True
             launch(programs, 1, 1, stream, *handles, *buffers, *sizes)
+
+        vars(run)["use"] = use
 
         def run_on_its_device(stream: Any, *buffers: Any) -> None:
             if gpus.current_device() == index:

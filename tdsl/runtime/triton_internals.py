@@ -8,16 +8,15 @@ from __future__ import annotations
 import hashlib
 import json
 import linecache
-import os
 import re
 import subprocess
 import tempfile
-import threading
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any, Protocol
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -32,15 +31,12 @@ from triton.runtime.jit import JITFunction
 
 from tdsl.codegen.target import Target
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.errors import CompileError
+from tdsl.runtime import forks, jobs
 from tdsl.runtime.ptx import with_split_descriptors
 
 #: The interpreter patches `triton.language` for the whole process, which would derail the front end.
-_language = threading.RLock()
-os.register_at_fork(
-    before=_language.acquire,
-    after_in_parent=_language.release,
-    after_in_child=_language._at_fork_reinit,  # type: ignore[attr-defined]
-)
+_language = forks.lock()
 
 
 def driver() -> Any:
@@ -52,7 +48,7 @@ def _defined(text: str) -> Iterator[list[Any]]:
     """The `@triton.jit` functions of a module, whose source Triton can read meanwhile."""
     file = f"<tdsl-{hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     namespace = {"__name__": "tdsl_kernel"}
-    with _language:
+    with forks.postponed(), _language:
         linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
         try:
             exec(compile(text, file, "exec"), namespace)
@@ -67,6 +63,24 @@ def _gpu(target: Target) -> GPUTarget:
     return GPUTarget(vendor, int(architecture) if vendor == "cuda" else architecture, lanes)
 
 
+def _run_tool(command: Sequence[str], **options: Any) -> str:
+    status, said = jobs.run(command)
+    if status:
+        raise CompileError(f"{command[0]} failed with status {status}", *said.splitlines()[:20])
+    return said
+
+
+def _confine_ptxas(backend: Any, folder: str) -> None:
+    """Triton would run it with no time limit, and leave its files behind if it did not finish."""
+    made = type(backend).make_cubin
+    modules = {
+        "subprocess": SimpleNamespace(**vars(subprocess) | {"run": _run_tool}),
+        "tempfile": SimpleNamespace(NamedTemporaryFile=partial(tempfile.NamedTemporaryFile, dir=folder)),
+    }
+    confined = FunctionType(made.__code__, made.__globals__ | modules, None, made.__defaults__)
+    backend.make_cubin = MethodType(confined, backend)
+
+
 def compile_kernel(
     text: str, types: Sequence[str], aligned: Iterable[int], target: Target, options: Mapping[str, Any]
 ) -> tuple[bytes, str, dict[str, Any]]:
@@ -76,11 +90,12 @@ def compile_kernel(
     writable, grows without bound, and costs each process a hash of the whole compiler.
     """
     gpu = _gpu(target)
-    backend = make_backend(gpu)
-    parsed = backend.parse_options(dict(options))
-    context = ir.context()
-    ir.load_dialects(context)
-    backend.load_dialects(context)
+    with forks.postponed():  # here and in the stages, LLVM holds locks of its own
+        backend = make_backend(gpu)
+        parsed = backend.parse_options(dict(options))
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
     with _defined(text) as (*_, kernel):
         hints = {(position,): [["tt.divisibility", 16]] for position in aligned}
         source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), {}, hints)
@@ -90,8 +105,15 @@ def compile_kernel(
     stages: dict[str, Callable[..., Any]] = {}
     backend.add_stages(stages, parsed, source.language)
     for name, stage in stages.items():
-        assembly = with_split_descriptors(module) if name == "cubin" else module
-        module = stage(assembly, metadata)
+        jobs.check_stop()
+        if name == "cubin":
+            assembly = with_split_descriptors(module)
+            with jobs.scratch_folder() as folder:
+                _confine_ptxas(backend, str(folder))
+                module = stage(assembly, metadata)
+        else:
+            with forks.postponed():
+                assembly, module = module, stage(module, metadata)
     metadata.pop("extern_libs", None)  # paths of this machine
     return module, assembly, json.loads(json.dumps(metadata, default=vars))
 
@@ -106,29 +128,42 @@ def registers_and_spills(binary: bytes, assembly: str, target: Target) -> tuple[
         return number(r"\.vgpr_count:\s+(\d+)", assembly), 4 * number(
             r"\.vgpr_spill_count:\s+(\d+)", assembly
         )
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with jobs.scratch_folder() as folder:
+        (file := folder / "kernel.cubin").write_bytes(binary)
+        usage = _run_tool([triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(file)])
     arrays = -(-number(r"__local_depot\d+\[(\d+)\]", assembly) // 8) * 8  # sin's table is no spill
     return number(r"REG:(\d+)", usage), max(0, number(r"STACK:(\d+)", usage) - arrays)
 
 
-def load_kernel(
-    binary: bytes, metadata: Mapping[str, Any], types: Sequence[str], device: int
-) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """(launch, handles), to call as `launch(x, y, z, stream, *handles, *arguments)`. `device` is current."""
+class Loaded(NamedTuple):
+    """To call as `launch(x, y, z, stream, *handles, *arguments)`."""
+
+    launch: Callable[..., None]
+    handles: tuple[Any, ...]
+    module: Any
+
+
+def load_kernel(binary: bytes, metadata: Mapping[str, Any], types: Sequence[str], device: int) -> Loaded:
+    """`device` is current."""
     gpu = GPUTarget(**metadata["target"])
     fields = {**metadata, "target": gpu}
     kernel: Any = namedtuple("KernelMetadata", fields)(**fields)
     signature = {f"arg{position}": kind for position, kind in enumerate(types)}
     source = ASTSource(SimpleNamespace(__name__=kernel.name, arg_names=list(signature)), signature)
     launch = driver().launcher_cls(source, kernel)
-    _, function, _, _, most_threads = driver().utils.load_binary(kernel.name, binary, kernel.shared, device)
+    module, function, _, _, most_threads = driver().utils.load_binary(
+        kernel.name, binary, kernel.shared, device
+    )
     if kernel.num_warps * gpu.warp_size > most_threads:
+        unload([module])
         raise RuntimeError(f"its registers leave room for only {most_threads} threads")
-    return launch, (function, make_backend(gpu).pack_metadata(kernel), None, None, None)
+    return Loaded(launch, (function, make_backend(gpu).pack_metadata(kernel), None, None, None), module)
+
+
+def unload(modules: Iterable[Any]) -> None:
+    """Their device is current, and has finished with them. Not every release of Triton can."""
+    for module in modules if hasattr(driver().utils, "unload_module") else ():
+        driver().utils.unload_module(module)
 
 
 class Memory(Protocol):
@@ -161,13 +196,15 @@ class Interpreted:
             return body(*args, **options)
 
         builder = interpreter.interpreter_builder
-        with _language, np.errstate(all="ignore"):
+        with forks.postponed(), _language, np.errstate(all="ignore"):
             patches = [interpreter._patch_lang(fn) for fn in (tl.sum.fn, self.kernel)]
             try:
                 patch = patches[-1].set_attr
                 patch(JITFunction, "__call__", call)
                 patch(tl, "range", _counters)
                 patch(tl, "reduce", _reduce_by_halves)
+                patch(interpreter.ReduceOps, "sum", _sum_by_halves)
+                patch(interpreter.ScanOps, "cumsum", _running_sum)
                 patch(tl.tensor, "__index__", lambda x: x.handle.data.item())
                 patch(builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
                 for name, method in {**_ARITHMETIC, **_accesses(memory)}.items():
@@ -211,6 +248,20 @@ def _reduce_by_halves(x: Any, axis: int, combine: Any) -> Any:
     while data.shape[axis] > 1:
         data = combine(*(_tensor(half, kind, half.shape) for half in np.split(data, 2, axis))).handle.data
     return _tensor(data, kind, data.squeeze(axis).shape)
+
+
+def _sum_by_halves(reduction: Any, x: Any) -> Any:
+    """NumPy would add one by one along any axis but the last, where a GPU adds as a tree."""
+    data, axis = x.handle.data, reduction.axis
+    while axis is not None and data.shape[axis] > 1:
+        data = np.add(*np.split(data, 2, axis))
+    return reduction.to_tensor(data.sum(axis, keepdims=reduction.keep_dims), x.dtype)
+
+
+def _running_sum(scan: Any, x: Any) -> list[Any]:
+    """A GPU's is a tree too, whose error does not grow with the length."""
+    wide = np.float64 if x.dtype.is_floating() else None
+    return [scan.to_tensor(np.cumsum(x.handle.data, scan.axis, wide), x.dtype)]
 
 
 def _from_numpy(meaning: Callable[..., np.ndarray]) -> Callable[..., Any]:

@@ -34,6 +34,6 @@ class Together(Binaries):
     def _compile_all(self, launches: dict[str, Launch]) -> None:
         first, *rest = (_FILE_SCOPE.sub(rf"\1_{n}", text) for n, text in enumerate(launches))
         source = "".join([first, *(text.partition('#include "tdsl.h"')[2] for text in rest)])
-        library = cpu.load_library(self.backend.run_compiler(source, "of a random program"))
+        code = self.backend.run_compiler(source, "of a random program")
         for n, (text, launch) in enumerate(launches.items()):
-            _known[self.backend.instructions.flags, text] = cpu.CpuBinary(launch, library, f"_{n}")
+            _known[self.backend.instructions.flags, text] = cpu.CpuBinary(launch, code, f"_{n}")

@@ -1,0 +1,202 @@
+"""Runs compilers: side by side, each within a time limit, and so that Ctrl-C ends them at once."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tdsl.ir.errors import CompileError
+from tdsl.runtime import forks
+from tdsl.runtime.settings import working_folder
+
+#: The seconds that compiling one kernel may take.
+TIME_LIMIT = 120.0
+_POLL = 0.005
+#: The seconds in which a job that is told to stop ends its process and removes its files.
+_GRACE = 0.4
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+class Overrun(CompileError):
+    """A compiler that was stopped at the time limit."""
+
+
+class Stopped(BaseException):
+    """Ends a job whose result nobody waits for any more."""
+
+
+class _Current(threading.local):
+    stop = threading.Event()
+
+
+_current = _Current()
+#: What each of this process's jobs would leave behind, with how to remove it.
+_litter: dict[Any, Callable[[Any], None]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_litter.clear)
+
+
+def _remove(thing: Any) -> None:
+    if remove := _litter.pop(thing, None):
+        remove(thing)
+
+
+@atexit.register
+def _remove_all() -> None:
+    """A daemon thread ends without running its `finally`."""
+    for thing in reversed(list(_litter)):
+        _remove(thing)
+
+
+def compilers() -> int:
+    """How many to run at once."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 16)
+
+
+def check_stop() -> None:
+    """For a job to call between its steps."""
+    if _current.stop.is_set():
+        raise Stopped
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Unlike a TemporaryDirectory, it is not deleted when a forked child exits."""
+    try:
+        with forks.postponed():
+            folder = Path(tempfile.mkdtemp(prefix="tdsl-"))
+            _litter[folder] = lambda path: shutil.rmtree(path, ignore_errors=True)
+    except OSError as error:
+        raise CompileError(f"a compiler needs a temporary folder: {error}", "name one in $TMPDIR") from None
+    try:
+        yield folder
+    finally:
+        _remove(folder)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With all that it has started: a compiler's driver does none of the work itself."""
+    if process.returncode is None:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run(command: Sequence[str], given: bytes = b"", limit: float | None = None) -> tuple[int, str]:
+    """A tool's exit status and all that it printed, with `given` as its input."""
+    limit, process = limit or TIME_LIMIT, None
+    deadline = time.monotonic() + limit
+    # Files, because a pipe would stay open in any child that is forked meanwhile.
+    with scratch_folder() as folder:
+        try:
+            (folder / "input").write_bytes(given)
+            with open(folder / "input") as source, open(folder / "output", "w") as sink, forks.postponed():
+                process = subprocess.Popen(
+                    command,
+                    stdin=source,
+                    stdout=sink,
+                    stderr=sink,
+                    cwd=working_folder() or folder,
+                    env=os.environ | {"TMPDIR": str(folder)},
+                    start_new_session=True,
+                )
+                _litter[process] = _kill
+            while process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise Overrun(f"{command[0]} did not finish in {limit:g} s, and was stopped")
+                check_stop()
+                time.sleep(_POLL)
+            return process.returncode, (folder / "output").read_text(errors="replace")
+        except OSError as error:
+            raise CompileError(f"{command[0]} could not be run: {error.strerror}") from None
+        finally:
+            _remove(process)
+
+
+@dataclass(eq=False)
+class _Job:
+    name: str
+    work: Callable[[], Any]
+    stop: threading.Event = field(default_factory=threading.Event)
+    began: float = math.inf
+    #: Its result, or what it raised.
+    outcome: Any = None
+    done: bool = False
+
+    def perform(self, changed: threading.Event) -> None:
+        self.began, _current.stop = time.monotonic(), self.stop
+        try:
+            self.outcome = self.work()
+        except CompileError as error:
+            # A traceback holds every caller's frame, and with them a search's tensors, in a cycle.
+            self.outcome = type(error)(str(error))
+        except BaseException as error:
+            self.outcome = error
+        finally:
+            del _current.stop
+            self.done = True
+            changed.set()
+
+
+def in_parallel(works: Mapping[Key, tuple[str, Callable[[], Result]]]) -> dict[Key, Result | CompileError]:
+    """Each kernel's compilation, given with its name. After an overrun, those not begun share its error.
+
+    The caller only waits, so it sees Ctrl-C and the time limit even while a job is in native code.
+    """
+    waiting, changed = deque(works), threading.Event()
+    running: dict[Key, _Job] = {}
+    outcomes: dict[Key, Any] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < compilers():
+                key = waiting.popleft()
+                job = running[key] = _Job(*works[key])
+                try:
+                    threading.Thread(target=job.perform, args=[changed], name="tdsl-compiler").start()
+                except RuntimeError:  # Python is exiting, or the process may have no more threads
+                    job.perform(changed)
+                    break
+            changed.wait(0.1)
+            changed.clear()
+            for key, job in list(running.items()):
+                if job.done:
+                    outcome = job.outcome
+                elif time.monotonic() > job.began + TIME_LIMIT + _GRACE:
+                    _stop([job])
+                    outcome = Overrun(f"kernel {job.name} did not compile in {TIME_LIMIT:g} s")
+                else:
+                    continue
+                del running[key]
+                if isinstance(outcome, BaseException) and not isinstance(outcome, CompileError):
+                    raise outcome
+                outcomes[key] = outcome
+                while waiting and isinstance(outcome, Overrun):
+                    outcomes[waiting.pop()] = outcome
+    finally:
+        _stop(list(running.values()))
+    return outcomes
+
+
+def _stop(jobs: Sequence[_Job]) -> None:
+    """One that is in native code goes on to the end of its step, unseen."""
+    deadline = time.monotonic() + _GRACE
+    for job in jobs:
+        job.stop.set()
+    while not all(job.done for job in jobs) and time.monotonic() < deadline:
+        time.sleep(_POLL)

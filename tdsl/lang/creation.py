@@ -23,7 +23,7 @@ from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.manipulation import broadcast_arrays, stack
 from tdsl.lang.operands import as_node, as_tensor, to_dtype, to_length, to_shape, to_size
 from tdsl.lang.tensor import Tensor
-from tdsl.lang.trace import constants, need, operation
+from tdsl.lang.trace import MAX_ELEMENTS, constants, need, operation
 
 
 def _cast(x: Tensor, dtype: Any) -> Tensor:
@@ -116,17 +116,24 @@ def arange(
         )
     if any(isinstance(x, float) for x in bounds):
         dtype = dtype or dtypes.float32
-        if not fractional:
+        if not fractional and all(isinstance(x, Dim) or abs(x) < 2**62 for x in bounds):
             start, stop, step = (int(x) if isinstance(x, float) else x for x in bounds)
             return arange(start, stop, step, dtype)
         if not all(map(math.isfinite, bounds)):
             raise ShapeError(f"arange takes finite numbers, not {bounds}", at=here())
-        steps = Tensor(prims.iota(max(math.ceil((stop - start) / step), 0)))
+        steps = Tensor(prims.iota(*to_shape(max(math.ceil((stop - start) / step), 0))))
         return _cast(_cast(steps, dtypes.float64) * step + start, dtype)
     first, end, stride = (to_size(x, "an argument of arange") for x in (start, stop, step))
-    gap, pace = (first - end, -stride) if isinstance(stride, int) and stride < 0 else (end - first, stride)
+    backwards = isinstance(stride, int) and stride < 0
+    gap, pace = (first - end, -stride) if backwards else (end - first, stride)
     need(1, "<=", pace, f"arange's symbolic step {stride} must be positive")
-    values = Tensor(prims.iota(sizes.maximum(sizes.ceildiv(gap, pace), 0)))
+    pace = operands.capped(pace, sizes.maximum(gap, 1)) if isinstance(gap, sizes.Sym) else pace
+    (count,) = operands.addressable([sizes.maximum(sizes.ceildiv(gap, pace), 0)])
+    stride = 1 if count in (0, 1) else -pace if backwards else pace
+    for number in (first, first + (count - 1) * stride if count != 0 else first):
+        if isinstance(number, int) and not operands.holds(dtypes.int64, number):
+            raise DTypeError(f"arange reaches {number}, which does not fit in int64", at=here())
+    values = Tensor(prims.iota(count))
     values = values if stride == 1 else values * wrap(stride)
     return _cast(values if first == 0 else values + wrap(first), dtype)
 
@@ -136,7 +143,7 @@ def linspace(
     start: Any, stop: Any, /, num: Any, dtype: Any = None, *, device: Any = None, endpoint: bool = True
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
-    count = to_length(num, "num")
+    (count,) = operands.addressable([to_length(num, "num")])
     index = Tensor(prims.iota(count))
     gaps = wrap(sizes.maximum(count - 1 if endpoint else count, 1))
     values = start + _cast(index, dtypes.float64) * (ew.subtract(stop, start) / gaps)
@@ -148,17 +155,25 @@ def _offsets(shape: sizes.Shape) -> Tensor:
     return operands.positions(shape[-2:], 1) - operands.positions(shape[-2:], 0)
 
 
+def _diagonal(k: Any, shape: sizes.Shape) -> Any:
+    """The number of a diagonal, drawn in so far that adding it to a position cannot wrap."""
+    k = operands.operand(k)
+    if isinstance(k, Tensor) and not k.weak and k.dtype is dtypes.int64:
+        return ew.clip(k, -MAX_ELEMENTS, MAX_ELEMENTS)
+    return wrap(operands.capped(k, shape[-2] + shape[-1])) if isinstance(k, int) else k
+
+
 @operation
 def eye(n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Ones on the `k`-th diagonal, zeros elsewhere."""
     shape = to_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return _cast(_offsets(shape) == k, dtype or dtypes.float32)
+    return _cast(_offsets(shape) == _diagonal(k, shape), dtype or dtypes.float32)
 
 
 def _triangle(x: Any, k: Any, lower: bool) -> Tensor:
     node = operands.need_rank(as_node(x), 2, "tril" if lower else "triu")
     row, column = (operands.positions(node.shape[-2:], axis) for axis in (0, 1))
-    row = row if isinstance(k, int) and k == 0 else row + k
+    row = row if isinstance(k, int) and k == 0 else row + _diagonal(k, node.shape)
     return ew.where(column <= row if lower else column >= row, Tensor(node), False)
 
 

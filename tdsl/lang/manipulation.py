@@ -187,6 +187,7 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
     parts = [prims.reshape(part, _with(common, axis, part.shape[axis])) for part in parts]
     *starts, total = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     shape = _with(common, axis, total)
+    operands.addressable(shape)
     if len(parts) > _SELECTED_PARTS:
         node = prims.const(0, shape, parts[0].dtype)
         for start, part in zip(starts, parts):
@@ -254,12 +255,14 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
     node = x.node
     for amount, a in zip(itertools.cycle(shifts), (to_axis(a, x.ndim) for a in axes)):
         length = node.shape[a]
-        if isinstance(amount, int) and isinstance(length, int):
-            cut = -amount % max(length, 1)
+        if isinstance(amount, int | np.integer) and isinstance(length, int):
+            cut = -int(amount) % max(length, 1)
             halves = prims.slice_axis(node, a, cut, length - cut), prims.slice_axis(node, a, 0, cut)
             node = concat([Tensor(half) for half in halves], a).node
         else:
             places = Tensor(operands.fit(amount, (), dtypes.int64, "roll"))
+            if not (isinstance(amount, int) and abs(amount) <= operands.LARGE):
+                places = places % wrap(length)
             node = _gathered(node, a, (Tensor(prims.iota(length)) - places) % wrap(length))
     return Tensor(node)
 
@@ -268,7 +271,8 @@ def _repeated(x: Node, axis: int, count: Size, each: bool) -> Node:
     """`count` copies along `axis`, of each element or of the whole."""
     size = x.shape[axis]
     narrow, wide = ((size, 1), (size, count)) if each else ((1, size), (count, size))
-    copies = prims.broadcast(prims.reshape(x, _with(x.shape, axis, *narrow)), _with(x.shape, axis, *wide))
+    shape = operands.addressable(_with(x.shape, axis, *wide))
+    copies = prims.broadcast(prims.reshape(x, _with(x.shape, axis, *narrow)), shape)
     return prims.reshape(copies, _with(x.shape, axis, size * count))
 
 
@@ -342,6 +346,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         total = before + length + after
         if total == length:
             continue
+        operands.addressable(_with(node.shape, axis, total))
         if mode != "constant":
             need(1, "<=", length, f"{mode} padding has nothing to copy from axis {axis} of {node.type}")
             node = _gathered(

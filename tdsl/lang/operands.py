@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections.abc import Sequence
 from numbers import Integral
@@ -24,6 +23,8 @@ from tdsl.lang.dims import Dim, resolve
 from tdsl.lang.tensor import Tensor
 
 Number = bool | int | float
+#: A step, offset or count up to this cannot take a tensor in memory near the limits of 64 bits.
+LARGE = 2**20
 _KINDS = ("bool", "int", "float")
 _DEFAULTS = {"bool": dtypes.bool, "int": dtypes.int64, "float": dtypes.float32}
 
@@ -72,9 +73,24 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 def to_shape(value: Any) -> Shape:
     shape = tuple(to_length(size) for size in listed(value))
-    if math.prod(size for size in shape if isinstance(size, int)) > trace.MAX_ELEMENTS:
-        raise ShapeError(f"a tensor may have 2**56 elements, but the shape {list(shape)} has more", at=here())
-    return shape
+    return addressable(shape)
+
+
+def addressable(shape: Sequence[Size]) -> Shape:
+    """A shape that numbers may have made too large to index. Where they come near that, each call checks."""
+    count = sizes.product(size for size in shape if size != 0)
+    if any(isinstance(part, int) and abs(part) > LARGE for part in sizes.parts(count)):
+        problem = f"a tensor may have 2**56 elements, but the shape {list(shape)} has more"
+        trace.need(count, "<=", trace.MAX_ELEMENTS, problem)
+    return tuple(shape)
+
+
+def capped(distance: Size, reach: Size) -> Size:
+    """A distance of either sign, of which no more than `reach` matters. Cutting it keeps offsets small."""
+    if not isinstance(distance, int) or abs(distance) <= LARGE:
+        return distance
+    size = reach if abs(distance) >= trace.MAX_ELEMENTS else sizes.minimum(abs(distance), reach)
+    return size if distance > 0 else -size
 
 
 def to_axis(axis: Any, ndim: int) -> int:
@@ -96,10 +112,8 @@ def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def dense_dtype(value: torch.Tensor | np.ndarray, what: str) -> DType:
     """The dtype of a real tensor, whose elements must be in memory for a kernel to read."""
-    if isinstance(value, torch.Tensor):
-        wrapped = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if value.layout is not torch.strided or value.is_nested or wrapped:
-            raise DTypeError(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.", at=here())
+    if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
+        raise DTypeError(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.", at=here())
     return to_dtype(value.dtype)
 
 

@@ -42,6 +42,8 @@ def span_of(part: slice, x: Node, axis: int) -> Span:
     backwards = isinstance(step, int) and step < 0
     stride = -step if backwards else step
     need(1, "<=", stride, f"a slice's step cannot be 0, nor a negative size, but is {step}")
+    stride = operands.capped(stride, sizes.maximum(length, 1))
+    step = -stride if backwards else stride
     start, stop = (_bound(bound) for bound in (part.start, part.stop))
     problem = f"does not fit axis {axis} of {x.type}"
     if isinstance(start, Node) or isinstance(stop, Node):
@@ -60,6 +62,8 @@ def span_of(part: slice, x: Node, axis: int) -> Span:
             need(low, "<=", high, f"the slice {text} {problem}", "A symbolic bound does not clamp.")
     else:
         size = sizes.maximum(size, 0)
+    if backwards and isinstance(step, sizes.Sym):  # no view has such a step, so this is a gather
+        return Span(prims.size_value(length - 1 - first), size, step)
     return Span(length - 1 - first if backwards else first, size, step)
 
 
@@ -80,9 +84,10 @@ def _position(bound: Size, length: Size, backwards: bool, is_stop: bool) -> Size
         position = bound + length if sizes.at_most(bound, 0) else bound
         return length - 1 - position if backwards else position
     bound = -1 - bound if backwards else bound
+    distance = operands.capped(abs(bound), length)
     if is_stop:
-        return length + bound if bound < 0 else sizes.minimum(bound, length)
-    return length - sizes.minimum(-bound, length) if bound < 0 else bound
+        return length - distance if bound < 0 else sizes.minimum(distance, length)
+    return length - sizes.minimum(distance, length) if bound < 0 else distance
 
 
 def _tensor_span(

@@ -14,9 +14,9 @@ from tdsl.ir.sizes import Size
 from tdsl.ir.windows import Slide, convolve
 from tdsl.lang import trace
 from tdsl.lang.linalg import autocast
-from tdsl.lang.operands import as_node, describe, need_kind, promote, same_size, to_size
+from tdsl.lang.operands import addressable, as_node, describe, need_kind, promote, same_size, to_size
 from tdsl.lang.tensor import Tensor
-from tdsl.nn.sliding import count_windows, named, need_image, per_axis
+from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
 
 
 def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tuple[Node, Node, Size]:
@@ -38,6 +38,7 @@ def _apply(
 ) -> Tensor:
     """The convolution or its transpose, whose result has `shape` after the batch axis."""
     batch = x.shape[: x.ndim - len(shape)]
+    addressable((*batch, *shape))
     x = prims.reshape(x, x.shape if batch else (1, *x.shape))
     a, b = (x, w) if role == "out" else (w, x)
     result = Tensor(
@@ -77,7 +78,10 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
             raise ShapeError(
                 f'padding is numbers, "valid" or, with a stride of 1, "same", not {padding!r}', at=here()
             )
-        slides = [Slide(s, d, total // 2) for s, d, total in zip(strides, dilations, totals)]
+        paddings = [total // 2 for total in totals]
+        slides = [
+            slide_over(*axis) for axis in zip(x.shape[-rank:], w.shape[2:], strides, dilations, paddings)
+        ]
         counts = [
             count_windows(x, axis, w.shape[axis], slide, False, what, after=total - slide.padding)
             for axis, slide, total in zip(range(-rank, 0), slides, totals)
@@ -115,6 +119,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
             problem = f"output_padding must be smaller than the stride or the dilation, not {extra}"
             trace.need(extra + 1, "<=", sizes.maximum(slide.stride, slide.dilation), problem)
             reach = (x.shape[axis] - 1) * slide.stride + slide.span(w.shape[axis])
+            addressable([reach + slide.stride + slide.dilation])
             lengths.append(reach + extra - 2 * slide.padding)
             problem = f"the padding of {what} leaves {lengths[-1]} elements of an axis of {describe(x)}"
             trace.need(1, "<=", lengths[-1], problem, "Use less padding.")

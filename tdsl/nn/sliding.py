@@ -12,7 +12,7 @@ from tdsl.ir.location import here
 from tdsl.ir.sizes import Size
 from tdsl.ir.windows import Slide
 from tdsl.lang import trace
-from tdsl.lang.operands import describe, listed, to_size
+from tdsl.lang.operands import addressable, capped, describe, listed, to_size
 
 
 def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -38,6 +38,13 @@ def need_image(x: Node, rank: int, what: str) -> None:
             f"{what} takes [batch, channels, {spatial}], with or without the batch, not {describe(x)}",
             at=here(),
         )
+
+
+def slide_over(length: Size, width: Size, stride: Size, dilation: Size, padding: Size) -> Slide:
+    """How windows move along an axis, with no step longer than can matter."""
+    reach = length + 2 * padding + Slide(stride, dilation, padding).span(width)
+    addressable([reach])
+    return Slide(capped(stride, reach), capped(dilation, reach), padding)
 
 
 def count_windows(

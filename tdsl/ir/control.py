@@ -15,8 +15,9 @@ import numpy as np
 
 from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
+from tdsl.ir.dtypes import DType
 from tdsl.ir.graph import Graph, Node, ancestors
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.sizes import Shape, Size, Sym
 
 T = TypeVar("T")
 
@@ -106,6 +107,12 @@ def placeholder(like: Node, name: str = "value") -> Node:
     return prims.parameter(like["name"] if like.op == "input" else name, like.shape, like.dtype)
 
 
+def _stand_in(name: str, shape: Shape, dtype: DType, source: Node | None) -> Node:
+    """An input of a subgraph being traced. It holds elements of `source`, or with None a computed value."""
+    node = prims.parameter(name, shape, dtype)
+    return replace(node, params={**node.params, "source": source})
+
+
 def close(inputs: Sequence[Node], traced: Traced) -> Graph:
     """The graph from `inputs`, which may be any nodes, to what was traced from them."""
     fresh = tuple(placeholder(node) for node in inputs)
@@ -127,8 +134,8 @@ def scan(
     are visited from the last, and each y is stored at the place of its slice.
     """
     since = now()
-    carries = [prims.parameter("carry", node.shape, node.dtype) for node in init]
-    slices = [prims.parameter("x", node.shape[1:], node.dtype) for node in xs]
+    carries = [_stand_in("carry", node.shape, node.dtype, None) for node in init]
+    slices = [_stand_in("x", node.shape[1:], node.dtype, node) for node in xs]
     outputs, effects = step(carries, slices)
     consts = captures([*carries, *slices], [*outputs, *effects], since)
     body = close([*carries, *slices, *consts], (outputs, effects))
@@ -187,7 +194,7 @@ def custom_vjp(
     the outputs were made from: no gradient can reach them.
     """
     since = now()
-    cotangents = [placeholder(node, "cotangent") for node in outputs]
+    cotangents = [_stand_in("cotangent", node.shape, node.dtype, None) for node in outputs]
     results, effects = backward(cotangents)
     residuals = captures(cotangents, [*results, *effects], since)
     graph = close([*cotangents, *residuals], (results, effects))

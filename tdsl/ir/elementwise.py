@@ -27,6 +27,10 @@ def _erf(x: np.ndarray) -> np.ndarray:
     return torch.erf(torch.from_numpy(np.array(x))).numpy()  # NumPy has none
 
 
+def _log10(x: np.ndarray) -> np.ndarray:
+    return np.log10(x, dtype=np.float64).astype(x.dtype)  # in float32, NumPy's may miss a power of ten
+
+
 def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
     """An integer to a negative power is truncated, as in torch."""
     if base.dtype.kind == "f":
@@ -62,6 +66,8 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "exp": Elementwise(1, _FLOAT, 10, np.exp),
     "expm1": Elementwise(1, _FLOAT, 20, np.expm1),
     "log": Elementwise(1, _FLOAT, 20, np.log),
+    "log2": Elementwise(1, _FLOAT, 20, np.log2),
+    "log10": Elementwise(1, _FLOAT, 25, _log10),
     "log1p": Elementwise(1, _FLOAT, 25, np.log1p),
     "sigmoid": Elementwise(1, _FLOAT, 15, lambda x: 1 / (1 + np.exp(-x))),
     "tanh": Elementwise(1, _FLOAT, 20, np.tanh),

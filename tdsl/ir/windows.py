@@ -95,10 +95,10 @@ def _interleaved(x: Node, axis: int, length: Size, slide: Slide) -> Node:
     return prims.slice_axis(merged, axis, slide.padding % slide.stride, length)
 
 
-def first_max(x: Node, axes: Sequence[int]) -> Node:
-    """The maximum over `axes`, whose whole gradient goes to the first of several ties."""
+def first_max(x: Node, axes: Sequence[int], eligible: Node | None = None) -> Node:
+    """The maximum over `axes`, whose whole gradient goes to the first of the ties that are `eligible`."""
     plain = prims.reduce("max", x, axes)
-    return Node("first_max", (x,), plain.shape, x.dtype, plain.params)
+    return Node("first_max", (x,) if eligible is None else (x, eligible), plain.shape, x.dtype, plain.params)
 
 
 #: The three tensors of a convolution: image[b, g·c, *spatial], weight[g·o, c, *widths], out[b, g·o, *counts].
@@ -166,6 +166,6 @@ def as_contraction(node: Node) -> Node:
 #: Each marker, in primitives.
 LOWERINGS: dict[str, Callable[[Node], Node]] = {
     "windows": as_views,
-    "first_max": lambda node: replace(node, op="reduce"),
+    "first_max": lambda node: replace(node, op="reduce", args=node.args[:1]),
     "convolve": as_contraction,
 }

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import control, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import DTypeError
+from tdsl.ir.graph import Node
 from tdsl.ir.location import here
 from tdsl.lang import operands, trace
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.operands import Number, as_node, is_weak, kind_of, operand, to_dtype, to_size
+from tdsl.lang.stored import is_stored, rounded
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
 
@@ -44,18 +44,27 @@ def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
     return dtypes.float64 if dtype.is_float and all(map(is_weak, values)) else dtype
 
 
-def _as_compared(value: Tensor | Number) -> Tensor | Number:
-    """A Python float as a float32 kernel sees it, so that the float64 reference compares alike."""
-    if not is_weak(value) or kind_of(value) != "float":
+def _as_compared(value: Tensor | Number, dtype: DType, beside: Sequence[Node]) -> Tensor | Number:
+    """A Python number as it is compared in `dtype`, by kernels and by the float64 reference alike.
+
+    It rounds to 16 bits only `beside` stored values.
+    """
+    if not is_weak(value) or not (isinstance(value, Tensor) or operands.holds(dtype, value)):
         return value
-    if isinstance(value, Tensor):
-        return Tensor(prims.astype(value.node, dtypes.float32))
-    with np.errstate(over="ignore"):
-        return float(np.float32(value))
+    if not isinstance(value, Tensor) and rounded(value, dtype) == value:
+        return value
+    if not (dtype.is_half and beside and all(map(is_stored, beside))):
+        if kind_of(value) != "float":
+            return value
+        dtype = dtypes.float32
+    return Tensor(prims.astype(value.node, dtype)) if isinstance(value, Tensor) else rounded(value, dtype)
 
 
-def apply(op: str, *args: Any, name: str = "") -> Tensor:
-    """The primitive `op` on promoted, broadcast operands. `name` is what users call it."""
+def apply(op: str, *args: Any, name: str = "", unrounded: bool = False) -> Tensor:
+    """The primitive `op` on promoted, broadcast operands. `name` is what users call it.
+
+    An `unrounded` comparison never rounds a Python number to 16 bits.
+    """
     values = [operand(arg) for arg in args]
     condition = [values.pop(0)] if op == "where" else []
     if op in _ON_BOOLS and all(kind_of(value) == "bool" for value in values):
@@ -67,7 +76,13 @@ def apply(op: str, *args: Any, name: str = "") -> Tensor:
     if dtype.is_float and shape and all(map(is_weak, values)):
         dtype = dtypes.float32
     if ELEMENTWISE[op].compares and dtype.is_float and dtype is not dtypes.float64:
-        values = [_as_compared(value) for value in values]
+        beside = [x.node for x in values if isinstance(x, Tensor) and not x.weak and not unrounded]
+        values = [_as_compared(value, dtype, beside) for value in values]
+    # A size may not fit a narrow dtype, and these would not merely wrap round as a sum does.
+    narrow = dtype.kind == "int" and dtype.itemsize < 4 and op in ("maximum", "minimum", "floordiv", "mod")
+    if narrow and any(isinstance(x, Tensor) and x.weak for x in values):
+        wide = (Tensor(operands.converted(x, dtypes.int64)) for x in values)
+        return Tensor(prims.convert(apply(op, *wide, name=name).node, dtype))
     nodes = [operands.converted(value, dtypes.bool, shape) for value in condition]
     nodes += [operands.converted(value, dtype, shape) for value in values]
     result = prims.elementwise(op, *(operands.spread(node, shape) for node in nodes))
@@ -117,7 +132,7 @@ def truth(x: Any) -> Tensor:
 sqrt, rsqrt, exp, expm1, log, log1p = map(_unary, ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p"))
 sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-abs, erf, sigmoid = map(_unary, ("abs", "erf", "sigmoid"))
+abs, erf, sigmoid, log2, log10 = map(_unary, ("abs", "erf", "sigmoid", "log2", "log10"))
 floor, ceil, round = map(_rounding, ("floor", "ceil", "round"))
 add, atan2, hypot, copysign = map(_binary, ("add", "atan2", "hypot", "copysign"))
 negative = _unary("negative", "neg")
@@ -143,8 +158,6 @@ logical_not = _named("logical_not", lambda x, /: ~truth(x))
 positive, real, conj = (_named(name, lambda x, /: _tensor(x)) for name in ("positive", "real", "conj"))
 square = _named("square", lambda x, /: multiply(x, x))
 reciprocal = _named("reciprocal", lambda x, /: divide(1, x))
-log2 = _named("log2", lambda x, /: log(x) / math.log(2))
-log10 = _named("log10", lambda x, /: log(x) / math.log(10))
 isnan = _named("isnan", lambda x, /: not_equal(x, x))
 isinf = _named("isinf", lambda x, /: abs(x) == math.inf if _is_float(x) else not_equal(x, x))
 isfinite = _named("isfinite", lambda x, /: abs(x) < math.inf if _is_float(x) else equal(x, x))
@@ -179,17 +192,16 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """`x` held within the bounds. At a bound the gradient is all `x`'s, as in torch."""
     x = _tensor(x)
-    for bound, outside in ((min, less), (max, greater)):
-        if bound is not None:
-            number = operand(bound)
-            if isinstance(number, Tensor) or math.isnan(number):
-                x = where(outside(x, number) | isnan(number), number, x)
-            elif (
-                not isinstance(number, int)
-                or operands.holds(x.dtype, number)
-                or (number > 0) == (outside is less)
-            ):
-                x = where(outside(x, number), number, x)
+    for bound, is_lower in ((min, True), (max, False)):
+        if bound is None:
+            continue
+        number = operand(bound)
+        if isinstance(number, int) and not operands.holds(x.dtype, number) and (number > 0) != is_lower:
+            continue
+        # Rounded to 16 bits, a lower bound such as 1e-12 would let 0 through.
+        outside = apply("lt", *((x, number) if is_lower else (number, x)), name="clip", unrounded=True)
+        may_be_nan = isinstance(number, Tensor) or number != number
+        x = where(outside | isnan(number) if may_be_nan else outside, number, x)
     return x
 
 
@@ -220,7 +232,8 @@ def remainder(x1: Any, x2: Any, /) -> Tensor:
     if not _is_float(x1, x2):
         return apply("mod", x1, x2, name="remainder")
     rest = apply("fmod", x1, x2, name="remainder")
-    return where(_wraps_round(rest, x2), rest + x2, where(rest == 0, copysign(rest, x2), rest))
+    zero = copysign(rest, x2) - (0.0 - rest)  # the second term only carries the gradient
+    return where(_wraps_round(rest, x2), rest + x2, where(rest == 0, zero, rest))
 
 
 @operation
@@ -241,15 +254,20 @@ def pow(x1: Any, x2: Any, /) -> Tensor:
     base, exponent = _tensor(x1), operand(x2)
     if isinstance(exponent, Tensor) or base.dtype is dtypes.bool:
         return apply("pow", base, exponent)
-    if isinstance(exponent, float) and not base.dtype.is_float:
+    whole = not base.dtype.is_float
+    if isinstance(exponent, float) and whole:
         base = base * 1.0
-    if base.dtype.is_float and builtins.abs(exponent) == 0.5:
-        return sqrt(base) if exponent > 0 else rsqrt(base)
+    if exponent == 0.5:  # the square root at -0 and -inf too, as in NumPy and torch
+        return sqrt(base)
+    if exponent == -0.5:  # unlike a root, a power takes -0 for 0 and -inf for inf
+        return rsqrt(base if whole else where(base == -math.inf, math.inf, base + 0.0))
     if exponent not in (1, 2, 3, 4) and not (base.dtype.is_float and exponent in (-1, -2)):
         return apply("pow", base, exponent)
     count = int(builtins.abs(exponent))
     power = base if count == 1 else base * base
     power = power if count <= 2 else power * (base if count == 3 else power)
+    if exponent == -2:  # the same value, but with a slope at 0, so that the pole's gradient is not inf * 0
+        power = where(base == 0, base * copysign(1.0, base), power)
     return power if exponent > 0 else 1 / power
 
 
@@ -258,12 +276,14 @@ def logaddexp(x1: Any, x2: Any, /) -> Tensor:
     """`log(exp(x1) + exp(x2))`, without overflow."""
     x1, x2 = (x if _is_float(x1, x2) else multiply(x, 1.0) for x in (x1, x2))
     gap = subtract(x1, x2)
-    return where(isnan(gap), add(x1, x2), apply("maximum", x1, x2) + log1p(exp(-abs(gap))))
+    # At a tie this takes one side whole. With `maximum` and `abs`, the second derivative would be lost.
+    total = where(gap < 0, x2, x1) + log1p(exp(where(gap < 0, gap, -gap)))
+    return where(isnan(gap), add(x1, x2), total)
 
 
 @operation
 def nextafter(x1: Any, x2: Any, /) -> Tensor:
-    """The next value of the dtype after `x1`, towards `x2`."""
+    """The next value of the dtype after `x1`, towards `x2`. Where it moves, it has the gradient of `x1`."""
     nodes = [operands.need_kind(node, ["float"], "nextafter") for node in operands.promote(x1, x2)]
     dtype = nodes[0].dtype
     start, goal = (Tensor(prims.astype(node, dtype)) for node in nodes)
@@ -272,7 +292,14 @@ def nextafter(x1: Any, x2: Any, /) -> Tensor:
     stepped = where((start < goal) == (start > 0), bits + 1, bits - 1)
     least = where(goal < 0, bits & 0 | sign_bit, 0) | 1
     moved = Tensor(prims.bitcast(where(start == 0, least, stepped).node, dtype))
-    return where(isnan(start) | isnan(goal), math.nan, where(start == goal, goal, moved))
+    arrived = start == goal
+    result = where(isnan(start) | isnan(goal), math.nan, where(arrived, goal, moved))
+
+    def backward(cotangents: list[Node]) -> control.Traced:
+        return [formulas.op("where", arrived.node, 0, cotangents[0])], []
+
+    primal = operands.spread(start.node, result.node.shape)
+    return Tensor(control.pick(control.custom_vjp([result.node], [primal], [], backward), 0))
 
 
 @operation

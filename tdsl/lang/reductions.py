@@ -120,8 +120,9 @@ def var(
 def std(
     x: Any, /, axis: Any = None, *, correction: Any = 0, keepdims: bool = False, ddof: Any = None
 ) -> Tensor:
-    """The square root of `var`."""
-    return ew.sqrt(var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof))
+    """The square root of `var`. Where that is 0, so is the gradient."""
+    variance = var(x, axis, correction=correction, keepdims=keepdims, ddof=ddof)
+    return ew.where(variance == 0, 0, ew.sqrt(variance))
 
 
 def peak(x: Tensor, axis: Any) -> Tensor:
@@ -213,11 +214,14 @@ def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: 
     """The `n`-th differences of neighbours along `axis`."""
     x = as_tensor(x)
     axis = to_axis(axis, x.ndim)
+    count = operands.to_int(operands.to_length(n, "n"), "n")
+    if not count:
+        return x
     edge = (*x.node.shape[:axis], 1, *x.node.shape[axis + 1 :])
     parts = operands.promote(*(part for part in (prepend, x, append) if part is not None))
     x = concat([Tensor(part if part.ndim else prims.broadcast(part, edge)) for part in parts], axis=axis)
     before = (slice(None),) * axis
-    for _ in range(operands.to_int(operands.to_length(n, "n"), "n")):
+    for _ in range(count):
         size = sizes.maximum(x.node.shape[axis] - 1, 0)
         later, earlier = Tensor(prims.slice_axis(x.node, axis, 1, size)), x[(*before, slice(-1))]
         x = later != earlier if x.dtype is dtypes.bool else later - earlier
@@ -233,12 +237,13 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
             f'searchsorted takes a 1-d tensor and "left" or "right", not {table.node.type} and {side!r}',
             at=here(),
         )
+    values = x2 if operands.is_weak(operands.operand(x2)) else values  # a comparison rounds a number
     table = table if sorter is None else table[sorter]
     length = table.node.shape[0]
     longest = sizes.interval(length)[1]
     if math.isinf(longest):
         need(length, "<=", _INT32_MAX, "searchsorted takes at most 2**31 - 1 elements of a symbolic size")
-    count = Tensor(prims.const(0, values.node.shape, dtypes.int64))
+    count = Tensor(prims.const(0, as_node(values).shape, dtypes.int64))
     for bit in reversed(range((_INT32_MAX if math.isinf(longest) else int(longest)).bit_length())):
         more = count + (1 << bit)
         last = Tensor(prims.gather(table.node, [0], [(more - 1).node]))

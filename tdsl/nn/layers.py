@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tdsl import lang
@@ -15,7 +16,7 @@ from tdsl.lang import operands
 from tdsl.lang.dims import wrap
 from tdsl.lang.linalg import autocast
 from tdsl.lang.operands import as_float, as_node, as_tensor, describe, need_kind, need_rank, same_size
-from tdsl.lang.reductions import peak
+from tdsl.lang.reductions import peak, reduce
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, need, operation
 from tdsl.nn.dropout import dropout
@@ -263,13 +264,23 @@ def batch_norm(
 
 def _norm(x: Tensor, p: Any, axis: Any, least: Any) -> Tensor:
     """The p-norm, with its axes kept, or `least` if that is more."""
-    if isinstance(p, int | float) and p in (1, 2, math.inf):
-        reduce = lang.max if p == math.inf else lang.sum
-        norm = reduce(x * x if p == 2 else lang.abs(x), axis, keepdims=True)
-        return lang.clip(lang.sqrt(norm) if p == 2 else norm, least)
-    norm = lang.sum(lang.abs(x) ** p, axis, keepdims=True) ** (1 / p)
-    if isinstance(p, Tensor):
-        norm = lang.where(p == math.inf, lang.max(lang.abs(x), axis, keepdims=True), norm)
+    axis = axis if x.ndim or axis not in (0, -1) else None
+
+    def total(terms: Tensor) -> Tensor:
+        return lang.sum(terms, axis, keepdims=True)
+
+    special: dict[float, Callable[[], Tensor]] = {
+        0: lambda: total(_like(x != 0, x)),
+        math.inf: lambda: reduce("max", lang.abs(x).node, axis, keepdims=True),
+        -math.inf: lambda: reduce("min", lang.abs(x).node, axis, keepdims=True),
+    }
+    if not isinstance(p, Tensor) and p in special:
+        return lang.clip(special[p](), least)
+    if not isinstance(p, Tensor) and p == 2:
+        return lang.clip(lang.sqrt(total(x * x)), least)
+    norm = total(lang.abs(x) ** p) ** (1 / p)
+    for power, formula in special.items() if isinstance(p, Tensor) else ():
+        norm = lang.where(p == power, formula(), norm)
     return lang.clip(norm, least)
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir import sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op, ordinals, positions, unreduce
 from tdsl.ir.graph import Node
 from tdsl.ir.location import here
-from tdsl.ir.windows import Slide, first_max, windows
+from tdsl.ir.windows import first_max, windows
 from tdsl.lang import trace
 from tdsl.lang.operands import as_float, as_node, listed, need_kind
 from tdsl.lang.tensor import Tensor
-from tdsl.nn.sliding import count_windows, named, need_image, per_axis
+from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
 
 
 class _Pool:
@@ -36,7 +36,7 @@ class _Pool:
         self.widths = tuple(per_axis(kernel, rank, "kernel_size", 1))
         strides = self.widths if stride is None or not listed(stride) else per_axis(stride, rank, "stride", 1)
         options = strides, per_axis(dilation, rank, "dilation", 1), per_axis(padding, rank, "padding", 0)
-        self.slides = [Slide(*slide) for slide in zip(*options)]
+        self.slides = [slide_over(*axis) for axis in zip(x.shape[-rank:], self.widths, *options)]
         for width, slide in zip(self.widths, self.slides):
             problem = f"the padding of {what} may be half the kernel size, {width}, but is {slide.padding}"
             trace.need(2 * slide.padding, "<=", width, problem)
@@ -85,7 +85,9 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         x = as_node(input)
         pool = _Pool(what, rank, x, kernel_size, stride, padding, dilation, ceil_mode)
         view = pool.view(x, prims.identity_of("max", x.dtype))
-        largest = first_max(view, pool.taps)
+        padded = any(slide.padding != 0 for slide in pool.slides)  # else a window starts on an element
+        real = pool.view(prims.const(True, x.shape, dtypes.bool), False) if padded else None
+        largest = first_max(view, pool.taps, real)
         if not return_indices:
             return Tensor(largest)
         nowhere = 2**63 - 1

@@ -76,6 +76,8 @@ _SLOPES: dict[str, Callable[[Node, Node], Node]] = {
     "exp": lambda x, y: y,
     "expm1": lambda x, y: op("exp", x),
     "log": lambda x, y: _inverse(x),
+    "log2": lambda x, y: op("div", 1 / math.log(2), x),
+    "log10": lambda x, y: op("div", 1 / math.log(10), x),
     "log1p": lambda x, y: _inverse(op("add", x, 1)),
     "sigmoid": lambda x, y: op("mul", y, op("sub", 1, y)),
     "tanh": lambda x, y: _one_minus_square(y),
@@ -167,7 +169,8 @@ def _pow(node: Node, g: Node) -> Cotangents:
         slope = op("mul_zero", exponent, op("pow", base, op("sub", exponent, 1)))
     else:
         slope = op("mul", base if power == 2 else op("pow", base, power - 1), power)
-    by_exponent = scaled(g, op("mul_zero", op("log", op("where", op("eq", base, 0), 1, base)), node))
+    flat = op("and", op("eq", base, 0), op("le", 0, exponent))
+    by_exponent = scaled(g, op("mul_zero", op("log", op("where", flat, 1, base)), node))
     return [None if power == 0 else scaled(g, slope), by_exponent]
 
 
@@ -175,6 +178,7 @@ def _pow(node: Node, g: Node) -> Cotangents:
 def _atan2(node: Node, g: Node) -> Cotangents:
     y, x = node.args
     radius = op("hypot", y, x)
+    radius = op("where", op("eq", radius, 0), math.inf, radius)  # flat at the origin, as in torch
     part = scaled(g, _inverse(radius))
     return [scaled(part, op("div", x, radius)), op("neg", scaled(part, op("div", y, radius)))]
 
@@ -316,9 +320,10 @@ def _reduce(node: Node, g: Node) -> Cotangents:
 
 @rule("first_max")
 def _first_max(node: Node, g: Node) -> Cotangents:
-    (x,) = node.args
+    x, *eligible = node.args
     axes = node["axes"]
     ties = op("or", op("eq", x, unreduce(node, axes, x.shape)), op("ne", x, x))
+    ties = op("and", ties, *eligible) if eligible else ties
     place = prims.convert(ordinals(x.shape, axes), dtypes.int32)
     first = prims.reduce("min", _if(ties, place, 2**31 - 1), axes)
     return [_if(op("eq", place, unreduce(first, axes, x.shape)), unreduce(g, axes, x.shape))]

@@ -38,6 +38,7 @@ BOTH(LIBRARY_2, fmod) BOTH(LIBRARY_2, pow) BOTH(LIBRARY_2, atan2) BOTH(LIBRARY_2
 LIBRARY(floor_d, vd, floor) LIBRARY(ceil_d, vd, ceil) LIBRARY(round_d, vd, rint) LIBRARY(sqrt_d, vd, sqrt)
 LIBRARY(exp_d, vd, exp) LIBRARY(expm1_d, vd, expm1) LIBRARY(log_d, vd, log) LIBRARY(log1p_d, vd, log1p)
 LIBRARY(tanh_d, vd, tanh) LIBRARY(erf_d, vd, erf) LIBRARY(sin_d, vd, sin) LIBRARY(cos_d, vd, cos)
+LIBRARY(log2_d, vd, log2) LIBRARY(log10_d, vd, log10)
 LIBRARY(far_sin, vf, sinf) LIBRARY(far_cos, vf, cosf)
 
 #if W > 4
@@ -140,16 +141,20 @@ INLINE vf expm1_f(vf x) {
 INLINE vf sigmoid_f(vf x) { return 1 / (1 + exp_f(-x)); }
 static inline vd sigmoid_d(vd x) { return 1 / (1 + exp_d(-x)); }
 
-INLINE vf log_f(vf x) {
+/* A logarithm, from that of 2 in two parts, and that of e. Its base's powers come out exact. */
+INLINE vf logarithm(vf x, float of_2, float rest_of_2, float of_e) {
   vi tiny = x < 0x1p-126f;
   vi bits = (vi)where_f(tiny, x * 0x1p24f, x) - 0x3f3504f3; /* x = m 2^e, with m between sqrt(1/2) and sqrt(2) */
   vf e = CONVERT((bits >> 23) - (tiny & 24), vf), f = (vf)((bits & 0x7fffff) + 0x3f3504f3) - 1;
   vf s = f / (2 + f), z = s * s; /* log(m) = 2 atanh(s), and 2s = f - sf */
   vf y = fma_f(s, fma_f(z, POLYNOMIAL(z, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3), -f), f);
-  y = fma_f(e, splat_f(0.693145751953125f), fma_f(e, splat_f(1.428606820e-06f), y));
+  y = fma_f(e, splat_f(of_2), fma_f(e, splat_f(rest_of_2), y * of_e));
   vf special = where_f(x == 0, splat_f(-INF), where_f(x < 0, splat_f(NOT_A_NUMBER), x));
   return where_f((x > 0) & (x < INF), y, special);
 }
+INLINE vf log_f(vf x) { return logarithm(x, 0.693145751953125f, 1.428606820e-06f, 1); }
+INLINE vf log2_f(vf x) { return logarithm(x, 1, 0, 1.442695041f); }
+INLINE vf log10_f(vf x) { return logarithm(x, 0.301025390625f, 4.605038981e-06f, 0.4342944819f); }
 
 INLINE vf log1p_f(vf x) {
   vf u = 1 + x; /* the quotient undoes the rounding of this sum */

@@ -125,7 +125,7 @@ _FUNCTIONS = {
 #: Triton's plain division and square root of float32 are approximate, and x / x must be 1.
 _FLOAT32_FUNCTIONS = {
     **{"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt"},
-    **{"exp": "precise_exp", "tanh": "tanh"},
+    **{"exp": "precise_exp", "tanh": "tanh", "log2": "exact_log2", "log10": "exact_log10"},
 }
 _INTEGER_FUNCTIONS = {"maximum": "tl.maximum", "minimum": "tl.minimum", "pow": "int_pow"}
 _TAKE_BARE_NUMBERS = {*_OPERATORS, "div", "where", "fma", "maximum", "minimum"}
@@ -176,6 +176,10 @@ def _spell(op: str, dtype: DType, *args: Expr) -> Expr:
     if op == "sigmoid" and dtype is dtypes.float32:
         below = infix(Expr("1.0"), "+", _spell("exp", dtype, _spell("neg", dtype, a)), SUM)
         return infix(Expr("1.0"), "/", below, PRODUCT)
+    if op == "log2":
+        return call("whole_log2", call("libdevice.log2", a), a)
+    if op == "log10":
+        return call("whole_log10", call("libdevice.log10", a))
     if op == "rsqrt":
         return infix(Expr("1.0"), "/", call("tl.sqrt", a), PRODUCT)
     if op in ("shl", "shr") and b.number is not None and 0 <= b.number < 8 * dtype.itemsize:

@@ -25,6 +25,35 @@ def precise_exp(x):
     e = tl.exp2(t)
     return tl.where(tl.abs(t) < 128.0, tl.fma(e, lost, e), e)
 
+def split_log(x):
+    # (e, log(m)) for x = m * 2**e, with m near 1. What is not positive and finite stays so in m.
+    tiny = x < 2.0**-100
+    x = tl.where(tiny, x * 2.0**24, x)
+    e = tl.minimum(tl.maximum((tl.cast(x, tl.int32, bitcast=True) - 0x3F3504F3) >> 23, -126), 128)
+    half = e >> 1
+    first = tl.cast((127 - half) << 23, tl.float32, bitcast=True)
+    second = tl.cast((127 - e + half) << 23, tl.float32, bitcast=True)
+    return tl.cast(tl.where(tiny, e - 24, e), tl.float32), tl.log(x * first * second)
+
+def exact_log2(x):
+    e, rest = split_log(x)
+    return tl.fma(rest, 1.442695, e)
+
+def exact_log10(x):
+    e, rest = split_log(x)
+    return tl.fma(e, 0.301025390625, tl.fma(e, 4.605039e-06, rest * 0.4342945))
+
+def whole_log2(y, x):
+    # In float64, the library's logarithm y of a power x may miss by one place.
+    whole = tl.floor(y + 0.5)
+    return tl.where(tl.exp2(whole) == x, whole, y)
+
+def whole_log10(y):
+    # Few powers of ten are floats, so here a result within that place of a whole number becomes it.
+    whole = tl.floor(y + 0.5)
+    near = (tl.abs(whole) > 1) & (tl.abs(y - whole) <= tl.abs(whole) * 2.0**-52)
+    return tl.where(near, whole, y)
+
 def tanh(x):
     # 1 - e cancels near 0, where the series takes over.
     e = tl.exp(-2.0 * tl.abs(x))
@@ -82,7 +111,7 @@ def needed_by(texts: Iterable[str]) -> list[str]:
     pending = list(texts)
     while pending:
         code = re.sub(r"#.*", "", pending.pop())
-        new = set(re.findall(r"(?<![\w.])[a-z_]+\b", code)) & HELPERS.keys() - found
+        new = set(re.findall(r"(?<![\w.])[a-z_]\w*", code)) & HELPERS.keys() - found
         found |= new
         pending += (HELPERS[name] for name in new)
     return [f"@triton.jit\n{text}" for name, text in HELPERS.items() if name in found]

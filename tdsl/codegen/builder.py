@@ -35,6 +35,7 @@ class Builder:
         self._values: dict[object, Value] = {}
         self._changing: Container[Buffer] = ()
         self._clock: tuple[Axis, ...] = ()
+        self._open: list[Axis] = []  # the loops being built
 
     def most(self, size: Size) -> float:
         return sizes.interval(size, self.bounds)[1]
@@ -217,9 +218,11 @@ class Builder:
         self.body.append(Store(buffer, self.index(offset), value, valid, _ordered(axes), mode, self.location))
 
     @contextmanager
-    def _block(self) -> Iterator[list[Statement]]:
+    def _block(self, axis: Axis) -> Iterator[list[Statement]]:
         outer, self.body = self.body, []
+        self._open.append(axis)
         yield self.body
+        self._open.pop()
         self.body = outer
 
     def loop(
@@ -236,12 +239,13 @@ class Builder:
             Value("carry", (), init.dtype, _ordered(axes), frozenset({axis, *axes}), None, self.location)
             for init, axes in zip(inits, [list(axes) for axes in carried], strict=True)
         ]
-        with self._block() as body:
+        with self._block(axis) as body:
             updates = tuple(step(carries))
         loop = Loop(axis, lo, hi, tuple(carries), tuple(inits), updates, tuple(body))
-        if body:
-            self.body.append(loop)
         bounding = {self._axis_of[s] for s in sizes.symbols(lo, hi) if s in self._axis_of}
+        if body:  # its results must not be moved out of the loops around it, for its stores would go along
+            self.body.append(loop)
+            bounding.update(self._open)
         scope = frozenset(bounding).union(*(value.scope for value in (*inits, *updates, *carries))) - {axis}
         return [
             Value("result", (), carry.dtype, carry.axes, scope, (loop, position), self.location)
@@ -264,7 +268,9 @@ class Builder:
         used |= {item.buffer for item in items if isinstance(item, Store)}
         spans = [*(buffer.size for buffer in used), *(axis.extent for axis in self.axes), *symbols]
         spans += [value.param[0] for value in values if value.op in ("index", "test") and not value.args]
-        wide = any(self._magnitude(span) >= NARROW for span in spans)
+        for loop in (item for item in items if isinstance(item, Loop)):
+            spans += [loop.lo, loop.hi + loop.axis.tile]
+        wide = any(self._magnitude(part) >= NARROW for span in spans for part in sizes.parts(span))
         kept = tuple(buffer for buffer in buffers if buffer in used)
         return Launch(
             name, tuple(grid), tuple(self.axes), kept, tuple(symbols), tuple(self.body), wide, tf32, options

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
+from tdsl.ir import dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Node
 from tdsl.ir.tile import Axis, Value
@@ -58,9 +59,27 @@ class Fold:
         """`state`, with the current tile taken in."""
         element = self.element()
         new = self.merge(lambda kind, term: self.build.reduce(kind, term(element), self.inner))
-        if state is None:
-            return new
-        return self.merge(lambda kind, term: self.lowering.combine(kind, term(state), term(new)))
+        return new if state is None else self.joined(state, new)
+
+    def joined(self, first: State, second: State) -> State:
+        self.build.location = self.node.location
+        return self.merge(lambda kind, term: self.lowering.combine(kind, term(first), term(second)))
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the order of merging matters to its error."""
+        return self.node.dtype.is_float and self.node.params.get("kind", "sum") == "sum"
+
+    @property
+    def widens(self) -> bool:
+        """Whether it is a plain sum, which can be kept in a wider dtype."""
+        return self.drifts and len(self.empty()) == 1 and self.node.dtype is dtypes.float32
+
+    def widened(self, state: State) -> State:
+        return [self.build.convert(x, dtypes.float64) for x in state] if self.widens else state
+
+    def narrowed(self, state: State) -> State:
+        return [self.build.convert(x, self.node.dtype) for x in state]
 
     def merge(self, total: Total) -> State:
         return [total(self.node.params.get("kind", "sum"), lambda state: state[0])]
@@ -176,37 +195,45 @@ class SumOfExp(_Centred):
 
 
 class SumOfSquares(_Centred):
-    """The state is the count, the sum, and the sum of squares about the mean."""
+    """The state is the count, a rough mean, and the sums of the distances from it and of their squares.
 
-    def _mean(self, count: Value, total: Value) -> Value:
-        one = self.number(1)
-        return total if count is one else self.build.op("div", total, self.build.op("maximum", count, one))
+    The first of those sums makes up for the rounding of the mean, however large that is beside the spread.
+    """
 
-    def _about(self, state: State, centre: Value) -> Value:
-        mean = self._mean(state[0], state[1])
-        if state[0] is not self.number(1):
-            # Squares are taken about 0 where the mean is not finite; only an infinite centre makes them NaN.
-            finite = self.build.op("eq", self.shift(centre), centre)
-            mean = self.build.op("where", finite, self.shift(mean), mean)
-        distance = self.build.op("sub", mean, centre)
-        moved = self.build.op("mul", distance, distance)
-        if state[0] is self.number(1):
-            return moved
-        return self.build.op("add", state[2], self.build.op("mul_zero", state[0], moved))
+    def _moved(self, state: State, step: Value) -> tuple[Value, Value]:
+        """The two sums, once each distance has grown by `step`."""
+        op, (count, _, distances, squares) = self.build.op, state
+        if count is self.number(1):
+            return step, op("mul", step, step)
+        # Where the mixed term is not finite, one of the others is not either, and decides.
+        mixed = self.shift(op("mul", op("add", step, step), distances))
+        gained = op("add", op("mul_zero", count, op("mul", step, step)), mixed)
+        return op("add", distances, op("mul_zero", count, step)), op("add", squares, gained)
 
     def empty(self) -> State:
-        return [self.number(0)] * 3
+        return [self.number(0)] * 4
 
     def element(self) -> State:
-        return [self.number(1), self.x(), self.number(0)]
+        return [self.number(1), self.x(), self.number(0), self.number(0)]
 
     def merge(self, total: Total) -> State:
-        count, added = total("sum", lambda state: state[0]), total("sum", lambda state: state[1])
-        centre = self.shift(self._mean(count, added))
-        return [count, added, total("sum", lambda state: self._about(state, centre))]
+        def added(state: State) -> Value:
+            return state[1] if state[0] is self.number(1) else self.build.op("mul", state[0], state[1])
+
+        def about(state: State) -> tuple[Value, Value]:
+            return self._moved(state, self.build.op("sub", state[1], centre))
+
+        count = total("sum", lambda state: state[0])
+        divisor = self.build.op("maximum", count, self.number(1))
+        centre = self.shift(self.build.op("div", total("sum", added), divisor))
+        distances = total("sum", lambda state: about(state)[0])
+        return [count, centre, distances, total("sum", lambda state: about(state)[1])]
 
     def finish(self, state: State) -> Value:
-        return self._about(state, self.centre())
+        op, centre = self.build.op, self.centre()
+        # An infinite centre gives NaN if some x is the same infinity, as the sum of the distances then is.
+        old = op("where", op("eq", self.shift(centre), centre), state[1], state[2])
+        return op("maximum", self._moved(state, op("sub", old, centre))[1], self.number(0))
 
 
 def _difference(node: Node) -> Node:

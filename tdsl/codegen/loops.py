@@ -7,7 +7,6 @@ runs every step for its own rows, and the step's kernels become stages with a ba
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import State
@@ -145,7 +144,7 @@ def schedule_loop(
 
     def run(stages: Sequence[Stage]) -> State:
         for one in stages:
-            one.visit(one.uncovered([axis for axis in one.outer if axis not in grid]), partial(_work, one))
+            one.visit(one.uncovered([axis for axis in one.outer if axis not in grid]), one.run)
             build.barrier()
         return ()
 
@@ -161,11 +160,6 @@ def schedule_loop(
     run(stages[last:])
     launch = build.finish(kernel.name, grid, [*every.values()], kernel.symbols, launch_options(config), tf32)
     return Schedule((launch,), tuple(own.values()), tuple(scratch.values()))
-
-
-def _work(stage: Stage, state: State) -> State:
-    stage.run()
-    return state
 
 
 def _stays_in_registers(geometry: LoopGeometry) -> bool:

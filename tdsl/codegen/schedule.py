@@ -7,14 +7,16 @@ partial results through scratch: sharing a row among programs, and reducing acro
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tdsl.codegen.builder import Builder
+from tdsl.codegen.cascade import Cascade, States
 from tdsl.codegen.folds import Fold, State
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
-from tdsl.codegen.stage import Stage, share
+from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, spread, tile_runs
 from tdsl.ir import sizes
@@ -77,9 +79,9 @@ class _Scheduler:
             self.kernel.name + suffix, grid, buffers, self.kernel.symbols, options, self.tf32
         )
 
-    def allocate(self, fold: Fold, axes: Sequence[Axis]) -> list[Buffer]:
+    def allocate(self, fold: Fold, state: State, axes: Sequence[Axis]) -> list[Buffer]:
         size = self.split * sizes.product(axis.extent for axis in axes)
-        self.partials[fold.node] = [Buffer("partial", value.dtype, size) for value in fold.empty()]
+        self.partials[fold.node] = [Buffer("partial", value.dtype, size) for value in state]
         return self.partials[fold.node]
 
     def gather_partials(self, fold: Fold, parts: Axis, axes: Sequence[Axis]) -> None:
@@ -88,8 +90,10 @@ class _Scheduler:
         states = []
         for buffer, carried in zip(self.partials[fold.node], fold.carried(axes)):
             same_along = {axis.index: 0 for axis in axes if axis not in carried}
-            states.append(build.load(buffer, sizes.substitute(_offset(parts, *axes), same_along)))
-        fold.learn(fold.merge(lambda kind, term: build.reduce(kind, term(states), [parts])))
+            partial = build.load(buffer, sizes.substitute(_offset(parts, *axes), same_along))
+            states.append(build.convert(partial, fold.node.dtype))
+        wide = states if self.target.is_gpu else fold.widened(states)  # a GPU adds them as a tree
+        fold.learn(fold.narrowed(fold.merge(lambda kind, term: build.reduce(kind, term(wide), [parts]))))
 
     def launches(self) -> list[Launch]:
         if self.kernel.across:
@@ -106,7 +110,7 @@ class _Scheduler:
         launches = []
         for number, forms in enumerate(stage.passes, 1):
             for fold, state in stage.run_pass(forms).items():
-                for buffer, value in zip(self.allocate(fold, stage.outer), state):
+                for buffer, value in zip(self.allocate(fold, state, stage.outer), state):
                     stage.build.store(buffer, _offset(part, *stage.outer), value, stage.outer)
             launches.append(self.finish(stage, [part, *stage.outer], f"_pass{number}"))
             # With only the merging left, smaller tiles make room for all the parts.
@@ -128,36 +132,42 @@ class _Scheduler:
         stage, part = self.stage()
         build, columns = stage.build, stage.inner
         folds = [Fold(node, stage.lowering, stage.outer) for node in stage.across]
-        buffers = [self.allocate(fold, columns)[0] for fold in folds]
-        spans = {stage.outer[0]: share(stage.outer[0], part)}
-        empty = [fold.empty()[0] for fold in folds]
+        spans = {axis: (0, axis.extent) for axis in stage.outer} | {
+            stage.outer[0]: share(stage.outer[0], part)
+        }
+        steps, stretch = stage.steps(stage.outer, part), max(stage.stretch(folds), 16)
+        # Sums that stay in memory cannot start again for each stretch, so long ones are wider.
+        wide = bool(stage.looped) and math.prod(steps.values()) > stretch
+        empty = {fold: fold.widened(fold.empty()) if wide else fold.empty() for fold in folds}
+        buffers = {fold: self.allocate(fold, empty[fold], columns)[0] for fold in folds}
+        place = _offset(part, *columns)
 
-        def advance(sums: State) -> State:
-            return [fold.advance([old])[0] for fold, old in zip(folds, sums)]
+        def keep(sums: States) -> None:
+            for fold, (value,) in sums.items():
+                build.store(buffers[fold], place, value, columns)
 
-        def keep(sums: State) -> State:
-            for buffer, value in zip(buffers, sums):
-                build.store(buffer, _offset(part, *columns), value, columns)
-            return ()
-
-        def on_chip(sums: State) -> State:
+        def on_chip(sums: States | None) -> States:
             stage.run()
-            return advance(sums)
+            return advanced(folds, sums)
 
         def add_to_memory() -> None:
-            keep(advance([build.load(buffer, _offset(part, *columns)) for buffer in buffers]))
+            sums = {}
+            for fold, new in advanced(folds, None).items():
+                sums[fold] = fold.joined(
+                    [build.load(buffers[fold], place)], fold.widened(new) if wide else new
+                )
+            keep(sums)
 
-        def in_memory(_: State) -> State:
+        def in_memory() -> None:
             build.barrier()
             stage.run(add_to_memory)
-            return ()
 
         if stage.looped:
-            stage.visit(stage.looped, lambda _: keep(empty))
-            build.changing(buffers, stage.outer)
-            stage.visit(stage.outer, in_memory, spans=spans)
+            stage.visit(stage.looped, lambda: keep(empty))
+            build.changing(set(buffers.values()), stage.outer)
+            stage.visit(stage.outer, in_memory, spans)
         else:
-            keep(stage.visit(stage.outer, on_chip, empty, [columns] * len(folds), spans))
+            keep(Cascade(build, folds, columns, on_chip).run(steps, spans, stretch))
         first = self.finish(stage, [part])
 
         stage, _ = self.stage(self.merging_tiles(inner=True))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from tdsl.codegen import skipping
 from tdsl.codegen.builder import Builder
+from tdsl.codegen.cascade import Cascade, Span, Spans, States, most_steps
 from tdsl.codegen.folds import Fold, State, plan_passes
 from tdsl.codegen.geometry import Geometry, Run, contraction
 from tdsl.codegen.lower import Lowering
@@ -18,13 +20,21 @@ from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Buffer, Value
 
 Pass = Mapping[Node, type[Fold]]
-Span = tuple[Size, Size]
 
 
 def share(axis: Axis, part: Axis) -> Span:
     """The tiles of `axis` that fall to one of several programs."""
     chunk = sizes.ceildiv(axis.tiles, part.extent) * axis.tile
     return part.index * chunk, sizes.minimum((part.index + 1) * chunk, axis.extent)
+
+
+def advanced(folds: Sequence[Fold], states: States | None) -> States:
+    """`states`, with the current tile taken in."""
+    following = {}
+    for fold in folds:
+        fold.build.location = fold.node.location
+        following[fold] = fold.advance(states[fold] if states else None)
+    return following
 
 
 class Stage:
@@ -45,6 +55,7 @@ class Stage:
         part: Axis | None = None,
     ) -> None:
         self.build, self.geometry, self.kernel, self.part = build, geometry, geometry.kernel, part
+        self.target = target
         self.axes: dict[Run, Axis] = {}
         positions: list[Size] = [0] * len(geometry.extents)
         for number, (run, tile) in enumerate(tiles.items(), 1):
@@ -73,22 +84,17 @@ class Stage:
     def uncovered(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis.tile == 1 or not self.build.covers(axis)]
 
-    def visit(
-        self,
-        axes: Sequence[Axis],
-        step: Callable[[State], State],
-        state: State = (),
-        carried: Sequence[Sequence[Axis]] = (),
-        spans: Mapping[Axis, Span] | None = None,
-    ) -> State:
-        """Runs `step` inside loops over `axes`."""
-        if not axes:
-            return step(state)
+    def visit(self, axes: Sequence[Axis], work: Callable[[], object], spans: Spans | None = None) -> None:
+        """Does `work` inside loops over `axes`."""
 
-        def inside(now: State) -> State:
-            return self.visit(axes[1:], step, now, carried, spans)
+        def inside(_: State) -> State:
+            self.visit(axes[1:], work, spans)
+            return ()
 
-        return self.build.loop(axes[0], inside, state, carried, (spans or {}).get(axes[0]))
+        if axes:
+            self.build.loop(axes[0], inside, span=(spans or {}).get(axes[0]))
+        else:
+            work()
 
     def _spans(self) -> dict[Axis, Span]:
         shared = self.looped[:1] if self.part else []
@@ -97,30 +103,37 @@ class Stage:
     def folds(self, forms: Pass) -> list[Fold]:
         return [form(node, self.lowering, self.inner) for node, form in forms.items()]
 
-    def run_pass(self, forms: Pass) -> dict[Fold, State]:
+    def run_pass(self, forms: Pass) -> States:
         folds = self.folds(forms)
 
-        def advance(fold: Fold, state: State | None) -> State:
-            self.build.location = fold.node.location
-            return fold.advance(state)
+        def take(states: States | None) -> States:
+            return advanced(folds, states)
 
         if not self.looped:
-            return {fold: advance(fold, None) for fold in folds}
-
-        def shared_out(flat: State) -> dict[Fold, State]:
-            values = iter(flat)
-            return {fold: [next(values) for _ in fold.empty()] for fold in folds}
-
-        def step(flat: State) -> State:
-            return [value for fold, state in shared_out(flat).items() for value in advance(fold, state)]
-
+            return take(None)
         spans, last = self._spans(), self.looped[-1]
         spans[last] = skipping.span(last, [fold.vanishing() for fold in folds], *spans[last])
-        empty = [value for fold in folds for value in fold.empty()]
-        carried = [axes for fold in folds for axes in fold.carried(self.outer)]
-        return shared_out(self.visit(self.looped, step, empty, carried, spans))
+        steps = self.steps(self.looped, self.part)
+        return Cascade(self.build, folds, self.outer, take).run(steps, spans, self.stretch(folds))
 
-    def store(self, nodes: Sequence[Node], valid: Value | None = None) -> State:
+    def steps(self, axes: Sequence[Axis], part: Axis | None) -> dict[Axis, int]:
+        """The most tiles that a program visits along each axis, if those of `part` share the first."""
+        programs = [sizes.evaluate(part.extent, {}) if part else 1, *[1] * len(axes)]
+        return {axis: most_steps(self.build, axis, count) for axis, count in zip(axes, programs)}
+
+    def stretch(self, folds: Sequence[Fold]) -> float:
+        """How many tiles may be added one by one. Fewer are more accurate, and more are quicker."""
+        terms = math.prod(axis.tile for axis in folds[0].inner)
+        if (product := contraction(self.kernel)) is not None:
+            narrow = product.args[1].dtype.is_half or self.kernel.family == "attend"
+            if self.target.is_gpu and self.lowering.dots and narrow:
+                return math.inf  # as in cuBLAS and flash attention: no registers are left for a second sum
+            return min(max(4096 // terms, 16 if self.target.is_gpu else 1), 64)
+        if self.target.is_gpu and all(type(fold) is Fold for fold in folds):
+            return 16  # each thread sums its own elements, and they meet only after a stretch
+        return min(max(256 // terms, 1), 16)
+
+    def store(self, nodes: Sequence[Node], valid: Value | None = None) -> None:
         # Checks come first, since they read what an update in place would overwrite.
         for node in sorted(nodes, key=lambda node: node.op != "require"):
             layout = set(self.kernel.layouts[node])
@@ -129,7 +142,6 @@ class Stage:
             once = [self.build.test(-axis.start) for axis in self.uncovered(self.outer) if axis not in axes]
             first = once if node.op == "attend_statistic" else []
             self.lowering.store(node, axes, self.build.all_of(valid, *first))
-        return ()
 
     @property
     def full_outputs(self) -> list[Node]:
@@ -143,14 +155,13 @@ class Stage:
         first = self.build.test(-self.part.index) if self.part and full else None
         self.store([node for node in self.kernel.outputs if node not in (*full, *self.late)], first)
 
-        def step(state: State) -> State:
+        def step() -> None:
             self.store(full)
             if also is not None:
                 also()
-            return ()
 
         if full or also:
-            self.visit(self.looped, step, spans=self._spans())
+            self.visit(self.looped, step, self._spans())
 
     def run(self, also: Callable[[], None] | None = None) -> None:
         """All the work for the current tile of the outer axes."""
@@ -164,14 +175,20 @@ class Stage:
 
     def _cumulate(self, node: Node) -> None:
         build, lowering, kind = self.build, self.lowering, node["kind"]
-        x = lowering.value(node.args[0], lowering.operand_index(node))
+        fold = Fold(node, lowering, self.inner)
+        (x,) = fold.element()
         build.location = node.location
 
         def step(before: State) -> State:
             running = build.prefix(kind, x, self.inner[-1]) if self.inner else x
-            lowering.known[node] = lowering.combine(kind, before[0], running) if before else running
+            for total in before:
+                running = lowering.combine(kind, build.convert(total, node.dtype), running)
+            lowering.known[node] = running
             self.store(self.kernel.outputs)
-            return [lowering.combine(kind, total, build.reduce(kind, x, self.inner)) for total in before]
+            return fold.joined(before, fold.widened(fold.advance(None))) if before else ()
 
-        before = [build.const(prims.identity_of(kind, node.dtype), node.dtype)] if self.looped else []
-        self.visit(self.looped, step, before, [self.outer] * len(before))
+        if self.looped:
+            (axis,) = self.looped
+            build.loop(axis, step, fold.widened(fold.empty()), [self.outer])
+        else:
+            step(())

@@ -17,6 +17,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tdsl.fp16.sums import accumulated, roundoff, scattered
 from tdsl.ir import control, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
@@ -37,7 +38,7 @@ _ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
 
 #: For a function with a pole, a jump or an end to its domain: the distance of its arguments from there.
 _EDGES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("sqrt", "rsqrt", "log"), lambda x: x),
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10"), lambda x: x),
     **dict.fromkeys(("asin", "acos", "acosh", "atanh"), lambda x: np.abs(x) - 1),
     **dict.fromkeys(("div", "copysign"), lambda a, b: b),
     "log1p": lambda x: x + 1,
@@ -86,11 +87,6 @@ def _without_attention(graph: Graph) -> Graph:
         return replace(product, dtype=node.dtype)
 
     return graph.rewrite(spelled_out) if control.contains(graph, "attend", "attend_statistic") else graph
-
-
-def roundoff(dtype: DType) -> float:
-    """Half the gap above 1; more for float64, in which the reference errs as much as a kernel."""
-    return 2.0**-51 if dtype is dtypes.float64 else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
 
 
 def resolution(dtype: DType) -> float:
@@ -226,7 +222,7 @@ class _Sampler:
             else:
                 if node not in self._sized:
                     self._sized[node] = node.map_sizes(lambda size: sizes.evaluate(size, self.known))
-                values[node] = self._value(self._sized[node], args, graph.users[node])
+                values[node] = self._value(self._sized[node], args)
             for arg in set(node.args) - outputs:
                 if graph.users[arg][-1] is node:
                     del values[arg]
@@ -246,10 +242,10 @@ class _Sampler:
                 stack[:, step] = y
         return [*carries, *stacks]
 
-    def _value(self, node: Node, args: list[np.ndarray], users: Sequence[Node]) -> np.ndarray:
+    def _value(self, node: Node, args: list[np.ndarray]) -> np.ndarray:
         op, dtype = node.op, node.dtype
         if op == "const" and node.shape:
-            scalar = self._value(replace(node, shape=()), args, users)
+            scalar = self._value(replace(node, shape=()), args)
             return np.broadcast_to(scalar.reshape(-1, *[1] * node.ndim), (len(scalar), *node.shape))  # type: ignore[arg-type]
         if op == "contract" and dtype.is_float:
             args = [self._operand(arg, x, node) for arg, x in zip(node.args, args)]
@@ -271,7 +267,7 @@ class _Sampler:
         if op in ("reduce", "cumulate", "contract", "scatter"):
             noise = _noise(runs[0], int(self.random.integers(2**63)))
             noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
-            size = _accumulated(node, runs[0], [x[0] for x in args]) / math.sqrt(2)
+            size = accumulated(node, runs[0], [x[0] for x in args], _DOUBT) / math.sqrt(2)
             return self._in_float32(node, _disturbed(runs, size, noise))
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
@@ -280,10 +276,6 @@ class _Sampler:
             runs = self._inexact(node, runs, args)
         if len(runs) == 1:
             return runs
-        squared = any(user.op == "mul" and len(set(user.args)) == 1 for user in users)
-        if op == "sub" and squared and node.args[1].op == "broadcast":
-            # A one-pass variance takes each tile about a mean of its own, each with its own error.
-            runs = _disturbed(runs, _spread(args[1]) / 2, _noise(runs[0], 1))
         if (switched := _switched(node, args)) is not None and switched.any():
             # The value that was not chosen may matter, and all of its uncertainty with it.
             doubt = sum(_spread(x) for x in args if x.dtype.kind == "f") * np.sign(_noise(runs[0], 5)[1])
@@ -378,7 +370,7 @@ class _Sampler:
         if same.all():
             return runs
         gaps = np.where(same, 0, np.abs(np.subtract(updates, kept, dtype=np.float64)))
-        reach = _added(node, np.zeros(base.shape), gaps, *indices)
+        reach = scattered(node, np.zeros(base.shape), gaps, *indices)
         runs = _all_runs(runs)
         runs[2] = runs[2] ^ (reach > 0) if node.dtype.kind == "bool" else runs[2] + reach.astype(runs.dtype)
         return runs
@@ -392,76 +384,3 @@ def _misread(node: Node, runs: np.ndarray, table: np.ndarray, indices: Sequence[
         push = np.multiply.outer(doubt, np.ptp(finite, tuple(node["axes"])) / 4)
         runs[4] += (push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
     return runs
-
-
-def _added(node: Node, *args: np.ndarray) -> np.ndarray:
-    return MEANINGS["scatter"](replace(node, params={**node.params, "mode": "add"}), *args)
-
-
-def _accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
-    """The noise of a sum or product whose terms may be taken in any order."""
-    dtype, x = dtypes.widened(node.dtype), args[0]
-    unit = roundoff(dtype)
-
-    def total(*terms: np.ndarray) -> Any:
-        return MEANINGS[node.op](replace(node, params={**node.params, "kind": "sum"}), *terms)
-
-    count: Any
-    if node.op == "contract":
-        count = math.prod(x.shape[x.ndim - node["inner"] :])
-        mass = total(*(np.abs(operand, dtype=dtype.numpy) for operand in args)).astype(np.float64)
-    elif node.op == "scatter":
-        count = _added(node, np.zeros(x.shape), np.ones(args[1].shape), *args[2:])
-        mass = _added(node, np.abs(x), np.abs(args[1]), *args[2:]) * (count > 0)
-    else:
-        count, mass = total(np.broadcast_to(1.0, x.shape)), total(np.abs(x))
-    limits = np.finfo(dtype.numpy)
-    if node.params.get("kind") == "prod":
-        logs = np.log(np.where(x == 0, 1, np.abs(x)))
-        may_vanish = total(np.minimum(logs, 0)) < np.log(limits.smallest_normal)
-        size = np.abs(exact) * np.where(may_vanish, 1, unit * (np.sqrt(count) / 2 + count / 32))
-        return np.where(total(np.maximum(logs, 0)) > np.log(limits.max), math.inf, size)
-    root = np.sqrt(count)
-    swing = mass / 8  # how far partial sums may stray, were the terms sorted by sign
-    if node.op == "contract" and node["inner"]:
-        # A contraction takes its terms in runs or in strides, so only those orders need allowing for.
-        place = np.arange(x.shape[-1])
-        signs = (place < len(place) / 2) - place % 2.0
-        swing = np.abs(total((x * signs).astype(dtype.numpy), args[1].astype(dtype.numpy)))
-    size = unit * (0.15 * mass + 0.1 * root * (np.abs(exact) + swing))
-    size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / _DOUBT  # flushed terms
-    if node.op in ("contract", "scatter"):
-        # Errors add up, rather than cancel, as far as the terms resemble each other.
-        alike = np.nan_to_num(exact / mass) * exact * (_flatness(x, node) / 3 if node.op == "contract" else 1)
-        size = size + unit * count / 8 * alike
-    else:
-        size = size + (_drift(node, x, dtype) + _absorbed(node, x, unit, total)) / 3
-    return np.where(mass > limits.max, math.inf, size)
-
-
-def _flatness(x: np.ndarray, node: Node) -> np.ndarray:
-    """For each row of a contraction's first operand: 1 if its elements are equal in size, less if not."""
-    axes = tuple(range(x.ndim - node["inner"], x.ndim))
-    count = math.prod(x.shape[axis] for axis in axes)
-    flatness = np.nan_to_num(np.abs(x).sum(axes) ** 2 / (count * np.square(x).sum(axes)), posinf=1)
-    return flatness.reshape(flatness.shape + (1,) * (node.ndim - flatness.ndim))
-
-
-def _drift(node: Node, x: np.ndarray, dtype: DType) -> Any:
-    """The greatest error on the way, when the terms are added one by one."""
-    axes = node["axes"] if node.op == "reduce" else (node["axis"],)
-    rows = np.moveaxis(x, axes, range(-len(axes), 0))
-    rows = rows.reshape(*rows.shape[: -len(axes)], math.prod(rows.shape[-len(axes) :]))
-    wider = np.float64 if dtype is dtypes.float32 else np.longdouble
-    errors = np.abs(np.cumsum(rows, -1, dtype.numpy) - np.cumsum(rows, -1, wider)).astype(np.float64)
-    if node.op == "reduce":
-        return errors.max(-1, initial=0)
-    return np.moveaxis(np.maximum.accumulate(errors, -1), -1, axes[0])
-
-
-def _absorbed(node: Node, x: np.ndarray, unit: float, total: Callable[..., Any]) -> Any:
-    """The terms that would vanish if the large ones came first."""
-    size = np.abs(x)
-    if node.op == "cumulate":
-        return total(np.where(size < unit * total(size), size, 0))
-    return total(np.where(size < unit * size.sum(node["axes"], keepdims=True), size, 0))

@@ -267,6 +267,11 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
 
 @meaning("reduce")
 def _reduce(node: Node, x: np.ndarray) -> Any:
+    count = math.prod(x.shape[axis] for axis in node["axes"])
+    if node["kind"] == "sum" and node.dtype.is_float and count > 16:
+        # NumPy adds pairwise only along a contiguous last axis.
+        rows = np.ascontiguousarray(np.moveaxis(x, node["axes"], range(-len(node["axes"]), 0)))
+        return rows.reshape(*rows.shape[: -len(node["axes"])], count).sum(-1, x.dtype)
     combine: Any = ELEMENTWISE[COMBINERS[node["kind"]]].meaning
     return combine.reduce(x, node["axes"], x.dtype, initial=identity_of(node["kind"], node.dtype))
 
@@ -278,7 +283,9 @@ def cumulate(kind: str, x: Node, axis: int) -> Node:
 
 @meaning("cumulate")
 def _cumulate(node: Node, x: np.ndarray) -> Any:
-    return (np.cumsum if node["kind"] == "sum" else np.cumprod)(x, node["axis"], x.dtype)
+    if node["kind"] == "prod":
+        return np.cumprod(x, node["axis"], x.dtype)
+    return np.cumsum(x, node["axis"], np.float64 if node.dtype.is_float else x.dtype).astype(x.dtype)
 
 
 def contract(a: Node, b: Node, batch: int, inner: int) -> Node:

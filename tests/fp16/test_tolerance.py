@@ -35,24 +35,37 @@ TERMS = {
 }
 
 
+def in_stretches(terms, stride):
+    """128 at a time one by one, as a kernel may at worst."""
+    totals = one_by_one(terms.reshape(*terms.shape[:-1], -1, 128, stride).swapaxes(-1, -2))
+    return totals.sum((-1, -2), np.float64).astype(np.float32)
+
+
 @pytest.mark.parametrize("kind", TERMS)
-def test_sums_and_contractions_may_be_taken_in_any_order(kind):
+def test_a_contraction_may_be_taken_in_any_order_and_a_sum_in_short_stretches(kind):
     x = TERMS[kind].astype(np.float32)
     expected = expect(lambda x, ones: (x.sum(axis=-1), x @ ones), x, np.ones(4096, np.float32))
-    for order in ORDERS.values():
-        expected.compare([order(x), order(x)])
+    for order, stride in zip(ORDERS.values(), (1, 4, 16, 32)):
+        expected.compare([in_stretches(x, stride), order(x)])
 
 
-def test_a_sum_may_be_sorted_so_that_small_terms_vanish():
-    x = np.array([*[2e-8] * 100_000, 1], np.float32)
-    assert one_by_one(x[::-1]) == 1
-    expect(tdsl.sum, x).compare([np.array(1, np.float32)])
-
-
-def test_a_long_sum_is_still_held_to_a_thousandth_of_itself():
-    x = RANDOM.random(100_000).astype(np.float32)
+def test_a_large_term_may_absorb_the_small_ones_of_its_stretch_but_not_all():
+    x = np.array([1, *[5e-8] * (2**17 - 1)], np.float32)
+    expected = expect(tdsl.sum, x)
+    expected.compare([in_stretches(x, 1)])
     with pytest.raises(tdsl.NumericsError):
-        expect(tdsl.sum, x).compare([np.array(x.sum() * 1.001, np.float32)])
+        expected.compare([one_by_one(x)])
+
+
+@pytest.mark.parametrize("x", [np.full(2**14, 0.1), RANDOM.random(2**22), 1e6 + RANDOM.random(2**20)])
+def test_a_sum_that_drifts_fails(x):
+    x = x.astype(np.float32)
+    for function, drifted in [
+        (tdsl.sum, one_by_one(x)),
+        (lambda x: tdsl.cumsum(x)[::64], np.cumsum(x)[::64]),
+    ]:
+        with pytest.raises(tdsl.NumericsError):
+            expect(function, x).compare([drifted])
 
 
 def test_float16_accumulation_and_tf32_operands_are_not_allowed():
@@ -106,7 +119,17 @@ def test_only_a_decision_that_rounding_could_tip_may_go_either_way():
 def test_an_index_in_doubt_may_read_any_of_its_candidates():
     x, table = torch.ones(64, 3), torch.zeros(64).index_fill(0, torch.tensor(41), 100)
     expected = Expectation(tdsl.jit(lambda x, table: table[tdsl.argmax(x.sum(1) / 7)]), (x, table), {})
-    expected.compare([np.float32(100)])
+    assert expected.compare([np.float32(100)]).unchecked == 1
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.float32(1000)])
+
+
+def test_an_index_that_is_not_in_doubt_reads_one_place():
+    x, table = torch.ones(64, 3), torch.zeros(64).index_fill(0, torch.tensor(41), 100)
+    x[5] = 2
+    expected = Expectation(tdsl.jit(lambda x, table: table[tdsl.argmax(x.sum(1) / 7)]), (x, table), {})
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.float32(100)])
 
 
 def test_a_tie_between_exact_values_has_one_answer():

@@ -19,6 +19,7 @@ from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
+_IN_A_ROW = 32  # terms that one of them takes before it is emptied into a double
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
 
 
@@ -231,7 +232,12 @@ class Printer:
         terms = math.prod(axis.tile for axis in reduced) // (self.context.width if lane in reduced else 1)
         long = terms >= (8 if lane in reduced else 32) and value.dtype.itemsize < 8
         sums = [f"sum{n}" for n in range(_ACCUMULATORS if long else 1)]
+        drifts = kind == "sum" and value.dtype.is_float and terms > _IN_A_ROW * len(sums)
         with self._nest([x], order, lane) as nest:
+
+            def gathered() -> str:
+                parts = sums if len(sums) == 1 else [f"{combine}({a}, {b})" for a, b in (sums[:2], sums[2:])]
+                return parts[0] if len(parts) == 1 else f"{combine}({', '.join(parts)})"
 
             def take_in() -> None:
                 live = nest.live(reduced)
@@ -247,14 +253,20 @@ class Printer:
                     following = f"{combine}(sum0, {term})"
                 nest.lines.append(f"const v{suffix} next = {following};")
                 nest.lines.append(" ".join(f"{a} = {b};" for a, b in zip(sums, [*sums[1:], "next"])))
+                if drifts:
+                    emptied = f"wide += CONVERT({gathered()}, vd); {' = '.join(sums)} = {identity};"
+                    nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {_IN_A_ROW * len(sums)}; }}")
                 if value is self.prefetching and not live:
                     self._prefetch(nest, order)
 
             def one_result() -> None:
                 nest.mention(value.location)
                 nest.lines.append(f"v{suffix} {', '.join(f'{name} = {identity}' for name in sums)};")
+                if drifts:
+                    nest.lines.append(f"vd wide = {{0}}; int left = {_IN_A_ROW * len(sums)};")
                 nest.loops(order[len(kept) :], take_in)
-                nest.lines.extend(f"sum0 = {combine}(sum0, {name});" for name in sums[1:])
+                total = f"CONVERT(wide + CONVERT({gathered()}, vd), v{suffix})" if drifts else gathered()
+                nest.lines.append(f"sum0 = {total};")
                 nest.lines.extend([f"fold_lanes({combine}, sum0);"] if lane in reduced else [])
                 nest.write(array, syntax.narrowed("sum0", value.dtype))
 
@@ -282,6 +294,9 @@ class Printer:
         lane = lanes.best_lane(self.context, values, self.arrays, others, [axis])
         array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
         combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
+        zero = syntax.constant(0, value.dtype)
+        steps = axis.tile // (self.context.width if lane is axis else 1)
+        drifts = kind == "sum" and value.dtype.is_float and steps > _IN_A_ROW
         with self._nest([x], lanes.loop_order(others, [axis], lane), lane) as nest:
 
             def advance() -> None:
@@ -290,10 +305,17 @@ class Printer:
                 nest.lines.append(
                     across if lane is axis else f"running = before = {combine}(before, running);"
                 )
-                nest.write(array, syntax.narrowed("running", value.dtype))
+                nest.write(array, syntax.narrowed("earlier + running" if drifts else "running", value.dtype))
+                if drifts:
+                    emptied = (
+                        f"wide += CONVERT(before, vd); earlier = CONVERT(wide, v{suffix}); before = {zero};"
+                    )
+                    nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {_IN_A_ROW}; }}")
 
             def one_row() -> None:
                 nest.lines.append(f"v{suffix} before = {syntax.constant(kind == 'prod', value.dtype)};")
+                if drifts:
+                    nest.lines.append(f"vd wide = {{0}}; v{suffix} earlier = {zero}; int left = {_IN_A_ROW};")
                 nest.loops([axis], advance)
 
             nest.loops(lanes.loop_order(others, (), lane), one_row)

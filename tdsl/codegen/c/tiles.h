@@ -2,6 +2,7 @@
 
 #define add(a, b) ((a) + (b))
 #define mul(a, b) ((a) * (b))
+#define SELDOM(x) __builtin_expect(x, 0)
 #define swap(a, b) do { void *other_ = a; a = b; b = other_; } while (0)
 
 #if defined(__clang__)
@@ -64,7 +65,9 @@ INLINE void fetch_line(struct coming *c) {
 
 /* out = start + a b, or just a b where start is null; out and start have rows `stride` apart.
  * b is packed in panels, `panel` apart, that are VECTORS registers wide. ROWS by VECTORS sums stay
- * in registers over the whole of k. Rows past m repeat the last, so out needs room for them. */
+ * in registers over DEPTH terms, more of which would drift. Rows past m repeat the last, so out needs
+ * room for them. */
+#define DEPTH 256
 #define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS) \
   static __attribute__((noinline)) void name(element *out, const element *start, i64 stride, const element *a, \
       i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct coming coming) { \
@@ -74,18 +77,23 @@ INLINE void fetch_line(struct coming *c) {
       UNROLLED for (int r = 0; r < ROWS; r++) rows[r] = a + least(i + r, m - 1) * a_row; \
       for (i64 j = 0; j < n; j += VECTORS * lanes) { \
         const vector *column = (const vector *)(b + j / (VECTORS * lanes) * panel); \
-        vector sums[ROWS][VECTORS] = {0}; \
-        for (i64 p = 0, at = 0; p < k; p++, at += a_step, column += VECTORS) { \
-          if (p % 4 == 0) fetch_line(&coming); \
-          UNROLLED for (int r = 0; r < ROWS; r++) { \
-            vector x = rows[r][at] - (vector){0}; \
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \
+        const element *from = start; \
+        i64 p = 0, at = 0; \
+        do { \
+          vector sums[ROWS][VECTORS] = {0}; \
+          for (i64 end = least(p + DEPTH, k); p < end; p++, at += a_step, column += VECTORS) { \
+            if (p % 4 == 0) fetch_line(&coming); \
+            UNROLLED for (int r = 0; r < ROWS; r++) { \
+              vector x = rows[r][at] - (vector){0}; \
+              UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \
+            } \
           } \
-        } \
-        UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) { \
-          i64 at = (i + r) * stride + j + v * lanes; \
-          *(vector *)(out + at) = start ? *(const vector *)(start + at) + sums[r][v] : sums[r][v]; \
-        } \
+          UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) { \
+            i64 to = (i + r) * stride + j + v * lanes; \
+            *(vector *)(out + to) = from ? *(const vector *)(from + to) + sums[r][v] : sums[r][v]; \
+          } \
+          from = out; \
+        } while (p < k); \
       } \
     } \
   }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import textwrap
 from collections import defaultdict
@@ -22,6 +23,7 @@ from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value, walk
 
 _LONGEST_INLINED = 64
+_IN_A_ROW = 128  # terms that a thread adds one by one, before the threads add theirs as a tree
 _STEMS = {"sum": "total", "prod": "product", "max": "largest", "min": "smallest"}
 
 
@@ -354,6 +356,9 @@ class _Printer:
                 if axis.tile == 1:
                     return self.operand(args[0], scope)
                 x = self.filled(self.operand(args[0], scope), value.dtype, ex.union(args[0].axes, (axis,)))
+                if kind == "sum" and self.would_drift(value.dtype, x, (axis,)):
+                    x = ex.prefix(kind, dtypes.float64, ex.cast(x, dtypes.float64), axis)
+                    return ex.cast(x, value.dtype)
                 return ex.prefix(kind, value.dtype, x, axis)  # the tail comes last, and so affects nothing
             case "exp" if value.param == "weight":
                 return ex.call("tl.exp", self.operand(args[0], scope))
@@ -381,9 +386,17 @@ class _Printer:
         return self.masked(reduce.args[0], ex.union(axes), identity_of(kind, reduce.dtype), scope)
 
     def reduced(self, reduce: Value, x: Expr) -> Expr:
-        for axis in reversed(ex.union(reduce.param[1])):
-            x = ex.reduction(reduce.param[0], reduce.dtype, x, axis)
-        return x
+        kind, axes = reduce.param
+        wide = kind == "sum" and self.would_drift(reduce.dtype, x, axes)
+        x = ex.cast(x, dtypes.float64) if wide else x
+        for axis in reversed(ex.union(axes)):
+            x = ex.reduction(kind, reduce.dtype, x, axis)
+        return ex.cast(x, reduce.dtype) if wide else x
+
+    def would_drift(self, dtype: DType, x: Expr, axes: Axes) -> bool:
+        """Whether a thread may hold so many terms of one sum that it must not add them up in float32."""
+        held = math.prod(axis.tile for axis in x.axes) // (32 * self.launch.options.get("warps", 4))
+        return dtype is dtypes.float32 and min(held, math.prod(axis.tile for axis in axes)) > _IN_A_ROW
 
     def dot(self, value: Value, scope: Scope) -> Expr:
         (a, b, acc), (m, k, n) = value.args, value.param

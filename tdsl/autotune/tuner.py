@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import shlex
-import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tdsl.autotune import vendor
+from tdsl.autotune import misses, vendor
 from tdsl.autotune.model import predict
 from tdsl.autotune.results import Results, distance, same_buckets, size_list
 from tdsl.autotune.search import Outcome, Search
@@ -233,10 +231,5 @@ def _own_error(error: Exception) -> CompileError:
 
 def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:
     values = " ".join(f"{symbol}={size}" for symbol, size in sizes.items())
-    script = shlex.join([sys.argv[0], *["--"] * (len(sys.argv) > 1), *sys.argv[1:]]) if sys.argv else "SCRIPT"
-    return CacheMiss(
-        f'tune="frozen", but {settings.cache_dir} has no binary of {space.kernel.name} {values}'.rstrip(),
-        f"run: tdsl warm --script {script}",
-        f"or:  tdsl warm FILE.py:FUNCTION {values}",
-        at=next(iter(space.kernel.locations), None),
-    )
+    problem = f'tune="frozen", but {settings.cache_dir} has no binary of {space.kernel.name} {values}'
+    return misses.miss(problem.rstrip(), next(iter(space.kernel.locations), None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import os
 import re
@@ -9,6 +10,7 @@ import runpy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
@@ -106,16 +108,29 @@ def _for_function(subject: Subject, target: str | None, grad: bool) -> tuple[lis
 def _as_main(script: Path, arguments: Sequence[str], backend: str | None) -> Iterator[None]:
     environment = {"TDSL_BACKEND": settings.parse("backend", backend)} if backend else {}
     with mock.patch.object(sys, "argv", [str(script), *arguments]), mock.patch.dict(os.environ, environment):
-        sys.path.insert(0, str(script.absolute().parent))
         yield
 
 
+def _is_module(name: str) -> bool:
+    """As `python -m` would find it."""
+    sys.path.insert(0, str(settings.working_folder() or settings.FIRST_FOLDER))
+    try:
+        return not name.endswith(".py") and importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
 def _for_script(script: Path, arguments: Sequence[str], backend: str | None) -> list[Request]:
-    if not script.is_file():
+    if script.is_file():
+        sys.path.insert(0, str(script.absolute().parent))
+        run = partial(runpy.run_path, str(script.absolute()))
+    elif _is_module(str(script)):
+        run = partial(runpy.run_module, str(script), alter_sys=True)
+    else:
         raise ConfigError(f"there is no file {script}")
     with _as_main(script, arguments, backend), recording() as requests:
         try:
-            runpy.run_path(str(script), run_name="__main__")
+            run(run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise CheckError(f"{script} failed ({stop.code}), so nothing was warmed") from None
@@ -169,7 +184,7 @@ def warm(
             metavar="FILE.py:FUNCTION [NAME=VALUES]...", help="With --script, its arguments, after --."
         ),
     ] = None,
-    script: Annotated[Path | None, typer.Option(help="Warm every call that this script makes.")] = None,
+    script: Annotated[Path | None, typer.Option(help="Warm every call of this script or module.")] = None,
     budget: Annotated[float | None, typer.Option(min=0, help="Seconds for the whole run's searches.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Also what torch's autograd will need.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Do only this share of the work.")] = None,
@@ -191,7 +206,9 @@ def warm(
             raise ConfigError("--target, --dtype and --grad do not go with --script, whose own calls decide")
         found = _for_script(script, words or (), backend)
     elif words:
-        found, notes = _for_function(Subject(words[0], words[1:], dtype, backend), target, grad)
+        with recording():  # or a frozen call that the module makes as it is imported would fail
+            subject = Subject(words[0], words[1:], dtype, backend)
+        found, notes = _for_function(subject, target, grad)
     else:
         raise ConfigError("warm needs FILE.py:FUNCTION and its sizes, or --script FILE.py")
     requests = warming.distinct(found)

@@ -1,0 +1,133 @@
+"""Words a call that missed the cache as arguments of `tdsl warm`, where the command line can say it."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from tdsl.autotune import misses
+from tdsl.ir.dtypes import Spec
+from tdsl.ir.errors import CacheMiss
+from tdsl.lang import pytree
+from tdsl.lang.annotations import Each, Fields
+from tdsl.lang.specs import innermost
+
+if TYPE_CHECKING:
+    from tdsl.function.jit import Function
+    from tdsl.function.tracing import Invocation
+
+
+class _Unsayable(Exception):
+    """Only running the program again would make the same call."""
+
+
+def advise(miss: CacheMiss, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> CacheMiss:
+    """`miss`, with the command that warms just this call if there is one."""
+    try:
+        invocation = function.prepare(args, kwargs)
+        values = {str(name): invocation.sizes[symbol] for name, symbol in invocation.traced.symbols.items()}
+        words = {name: str(value) for name, value in sorted(values.items())}
+        words |= _arguments(function, function.signature.python.bind(*args, **kwargs).arguments)
+        call = [_name(function), *(f"{name}={text}" for name, text in words.items()), *_options(invocation)]
+    except _Unsayable:
+        return miss
+    return misses.reworded(miss, call, first=innermost(function).__module__ != "__main__")
+
+
+def _recipe(function: Function) -> tuple[Any, ...]:
+    """All that decides its kernels."""
+    plain: Any = function
+    while isinstance(plain, type(function)):
+        plain = plain.function
+    options = function.options
+    specs = repr(function.signature.templates)
+    return plain, specs, function.donated, options.checks, options.tf32, function.settings.disable
+
+
+def _name(function: Function) -> str:
+    """Under which a new process finds it, or one with the same kernels, and makes tensors from its specs."""
+    jitted, written = type(function), innermost(function)
+    module = sys.modules.get(getattr(written, "__module__", ""))
+    file = getattr(module, "__file__", None)
+    if module is None or not str(file).endswith(".py"):
+        raise _Unsayable
+    found = vars(module).copy()
+    if module.__name__ == "__main__":  # importing it must define the function, and not run the program
+        lines, own = linecache.getlines(str(file)), written.__name__
+        guarded = any(line.startswith("if __name__") for line in lines)
+        found = {own: found.get(own)} if guarded and f"\ndef {own}(" in "".join(["\n", *lines]) else {}
+    place = module.__spec__.name if module.__package__ and module.__spec__ else file
+    recipe = _recipe(function)
+    for name, value in found.items():
+        other = jitted(value, type(function.options)()) if value is recipe[0] else value
+        twin = isinstance(other, jitted) and innermost(other) is written and _recipe(other) == recipe
+        if twin and other.options.example is None:
+            return f"{place}:{name}"
+    raise _Unsayable
+
+
+def _is_complete(template: Any) -> bool:
+    """Whether it says all that is in its argument."""
+    if isinstance(template, Fields):
+        return all(map(_is_complete, template.fields.values()))
+    if template is None or isinstance(template, Each):
+        return False
+    parts = pytree.split(template)
+    return isinstance(template, Spec) or parts is None or all(map(_is_complete, parts[2]))
+
+
+def _literal(value: Any) -> str:
+    text = repr(value)
+    try:
+        same = repr(ast.literal_eval(text)) == text
+    except (ValueError, SyntaxError):
+        same = False
+    inner = text[1:-1] if type(value) in (tuple, list) else text.replace(",", "(")
+    if not same or set(inner) & set("()[]"):  # the command line would cut it at a comma
+        raise _Unsayable
+    return text
+
+
+def _arguments(function: Function, given: Mapping[str, Any]) -> dict[str, str]:
+    words = {}
+    for name, value in given.items():
+        parameter, template = function.signature.python.parameters[name], function.signature.templates[name]
+        arrays = [isinstance(x, torch.Tensor | np.ndarray) for x in pytree.tree_leaves(value)]
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise _Unsayable
+        if not any(arrays) and not isinstance(template, Each):
+            words[name] = _literal(value)
+            continue
+        if isinstance(template, Each) and isinstance(value, tuple | list):
+            words[name], template = str(len(value)), template.item
+        if not (all(arrays) and _is_complete(template) and parameter.default is inspect.Parameter.empty):
+            raise _Unsayable
+    return words
+
+
+def _options(invocation: Invocation) -> list[str]:
+    traced, inputs = invocation.traced, invocation.inputs()
+    tensors = [
+        (leaf.spec, kind.dtype) for leaf, kind in zip(traced.leaves, traced.kinds) if kind.role == "tensor"
+    ]
+    floating = {str(dtype) for spec, dtype in tensors if isinstance(spec, Spec) and spec.dtype is None}
+    if len(floating) > 1 or torch._C._is_any_autocast_enabled():
+        raise _Unsayable
+    options = [word for dtype in floating - {"float32"} for word in ("--dtype", dtype)]
+    if invocation.device().type == "cpu" and torch.cuda.is_available():
+        options += ["--backend", "cpu"]
+    wanted = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+    if wanted and torch.is_grad_enabled():
+        nodes = traced.graph.inputs[: len(traced.positions)]
+        floats = [n for n, node in enumerate(nodes) if node.dtype.is_float and not node["by_value"]]
+        if wanted != ([n for n in wanted if n >= len(nodes)] or floats):  # which is what --grad takes
+            raise _Unsayable
+        options.append("--grad")
+    return options

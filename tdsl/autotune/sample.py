@@ -108,7 +108,8 @@ class Sampler:
             weights = np.exp(scores - peak)
             total = _reduced("sum", node, weights, keys, index)
             if op == "attend_statistic":
-                return np.log(total) + peak
+                return peak if node["part"] == "peak" else np.log(total)
+            total = np.where(total == 0, 1, total) if len(args) > 2 else total
             values = yield args[1], (*index[:batch], row[-1], *index[rows:])
             scale = (yield args[2], row) if len(args) > 2 else 1
             return _reduced("sum", node, weights * scale * values, keys, index) / total

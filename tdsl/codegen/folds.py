@@ -158,10 +158,12 @@ class Attention(Fold):
 
     def finish(self, state: State) -> Value:
         build, (peak, total, acc) = self.build, state
+        parts = {"peak": self.shift(peak), "log_total": build.op("log", total)}
         for node in self.lowering.kernel.layouts:
             if node.op == "attend_statistic":
-                self.lowering.known[node] = build.op("add", build.op("log", total), self.shift(peak))
+                self.lowering.known[node] = parts[node["part"]]
         some = build.test(self.node.args[0].shape[-1] - 1)  # with no keys at all, the result is an empty sum
+        some = build.op("ne", total, self.number(0)) if self.node.args[2:] else some
         return build.op("div", acc, build.op("where", some, total, self.number(1)))
 
 

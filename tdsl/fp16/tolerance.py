@@ -79,7 +79,9 @@ def _without_attention(graph: Graph) -> Graph:
         weights = formulas.op("exp", formulas.op("sub", scores, formulas.unreduce(peak, last, scores.shape)))
         total = prims.reduce("sum", weights, last)
         if node.op == "attend_statistic":
-            return formulas.op("add", formulas.op("log", total), peak)
+            return peak if node["part"] == "peak" else formulas.op("log", total)
+        if node.args[2:]:
+            total = formulas.op("where", formulas.op("eq", total, 0), 1, total)
         weights = formulas.op("div", weights, formulas.unreduce(total, last, scores.shape))
         for scale in node.args[2:]:
             weights = formulas.op("mul", weights, prims.convert(scale, weights.dtype))

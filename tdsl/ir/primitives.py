@@ -320,7 +320,8 @@ def is_transient(node: Node) -> bool:
 def attend(scores: Node, values: Node, batch: int, scale: Node | None = None) -> Node:
     """The contraction of softmax(scores) * scale, along the scores' last axis, with values[b…, k, n…].
 
-    The weights may round to the values' dtype before they are normalised.
+    The weights may round to the values' dtype before they are normalised. With a `scale`, which may
+    select, a row whose scores are all -inf gives 0.
     """
     shape = (*scores.shape[:-1], *values.shape[batch + 1 :])
     args = (scores, values) if scale is None else (scores, values, scale)
@@ -337,21 +338,25 @@ def _exponentials(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _attend(node: Node, scores: np.ndarray, values: np.ndarray, scale: Any = 1) -> Any:
     weights = _exponentials(scores)[0]
     total = weights.sum(-1).reshape(scores.shape[:-1] + (1,) * (node.ndim - scores.ndim + 1))
-    return _contract(node, (weights * scale).astype(values.dtype), values) / (
-        total if scores.shape[-1] else 1
-    )
+    if len(node.args) > 2 or not scores.shape[-1]:
+        total = np.where(total == 0, 1, total)
+    return _contract(node, (weights * scale).astype(values.dtype), values) / total
 
 
-def attend_statistic(attention: Node) -> Node:
-    """The log-sum-exp of each row of an `attend`'s scores, which its kernel has at hand."""
+def attend_statistic(attention: Node, part: str) -> Node:
+    """One of two numbers for each row of an `attend`'s scores, which its kernel has at hand.
+
+    "peak" is the greatest score, or 0 if that is not finite, and "log_total" the logarithm of the sum of
+    exp(score - peak). They stay apart, since a large peak would swallow the other.
+    """
     scores = attention.args[0]
-    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype)
+    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype, {"part": part})
 
 
 @meaning("attend_statistic")
 def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> Any:
-    weights, shift = _exponentials(scores)
-    return np.log(weights.sum(-1)) + shift
+    weights, peak = _exponentials(scores)
+    return peak if node["part"] == "peak" else np.log(weights.sum(-1))
 
 
 def require(condition: Node, message: str) -> Node:

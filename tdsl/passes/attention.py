@@ -207,6 +207,21 @@ def _score_chain(scores: Node) -> list[Node]:
     return [] if pending else list(chain)
 
 
+def _masks_again(change: Node, position: int, scores: Node) -> bool:
+    """Whether `change` zeroes just the weights whose scores were set to -inf, for the sake of empty rows."""
+
+    def source(mask: Node) -> Node:
+        return mask.args[0] if mask.op == "broadcast" else mask
+
+    scores = _bare(scores)
+    if (change.op, scores.op) != ("where", "where") or constant_of(scores.args[3 - position]) != -math.inf:
+        return False
+    first, second = source(scores.args[0]), source(change.args[0])
+    return first is second or (
+        first.op == second.op == "reshape" and (first.args, first.shape) == (second.args, second.shape)
+    )
+
+
 def _attend(match: _Match, new: Callable[[Node], Node]) -> Node:
     def viewed(x: Node) -> Node:
         for view in match.views:
@@ -217,6 +232,8 @@ def _attend(match: _Match, new: Callable[[Node], Node]) -> Node:
     scale = None
     for change, position in match.changes:
         scale = scale or prims.const(1, scores.shape, change.dtype)
+        if _masks_again(change, position, match.scores):
+            continue
         scale = change.on(
             *(prims.convert(scale, x.dtype) if n == position else new(x) for n, x in enumerate(change.args))
         )

@@ -359,13 +359,17 @@ def _contract(node: Node, g: Node) -> Cotangents:
 
 
 def _attention_weights(attention: Node) -> Node:
-    """The softmax again, from the scores and each row's log-sum-exp; 0 in a row that a mask has emptied."""
-    scores, total = attention.args[0], prims.attend_statistic(attention)
-    shift = _if(op("ne", total, -math.inf), total)
+    """The softmax again, from the scores and each row's statistics; 0 in a row that a mask has emptied."""
+    scores = attention.args[0]
+    peak, total = (prims.attend_statistic(attention, part) for part in ("peak", "log_total"))
+    total = _if(op("ne", total, -math.inf), total)
     width = sizes.product(attention.shape[total.ndim :])
-    if not sizes.at_most(1, width):  # with no result to compute, no program stores the total
-        shift = op("where", op("lt", 0, prims.size_value(width)), shift, math.inf)
-    return op("exp", op("sub", scores, unreduce(shift, [scores.ndim - 1], scores.shape)))
+    if not sizes.at_most(1, width):  # with no result to compute, no program stores them
+        some = op("lt", 0, prims.size_value(width))
+        peak, total = op("where", some, peak, 0), op("where", some, total, math.inf)
+    for row in (peak, total):
+        scores = op("sub", scores, unreduce(row, [scores.ndim - 1], scores.shape))
+    return op("exp", scores)
 
 
 @rule("attend")
@@ -389,7 +393,10 @@ def _attend(node: Node, g: Node) -> Cotangents:
 
 @rule("attend_statistic")
 def _attend_statistic(node: Node, g: Node) -> Cotangents:
+    """The peak counts as a constant: whatever it is, the weights are the same."""
     scores, attention = node.args
+    if node["part"] == "peak":
+        return [None]
     return [op("mul", _attention_weights(attention), unreduce(g, [node.ndim], scores.shape))]
 
 

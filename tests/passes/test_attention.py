@@ -116,7 +116,7 @@ def test_grouped_heads_and_a_mask_that_empties_a_row(backend, device):
     def attend(q, k, v, mask):
         return nn.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
-    assert families(tdsl.jit(attend), q, k, v, mask) == ["reduce", "attend"]  # the first finds empty rows
+    assert families(tdsl.jit(attend), q, k, v, mask) == ["reduce", "attend"]
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     assert_close(run(attend, q, k, v, mask, backend=backend, device=device), expected)
 
@@ -146,3 +146,37 @@ def test_tiles_that_a_mask_empties_are_never_loaded():
         <= 0.65 * everything
     )
     assert keys_loaded(lambda s: causal(tdsl, s, window=32)) <= 0.4 * everything
+
+
+@pytest.mark.parametrize("same_mask", [True, False])
+def test_weights_selected_after_the_softmax_leave_an_empty_row_zero(same_mask, backend, device):
+    (q, k, v), mask = qkv(queries=5, keys=9), sample(5, 9, dtype=torch.bool)
+    mask[3] = False
+
+    def attend(xp, softmax, q, k, v, mask):
+        weights = softmax(xp.where(mask, q @ k.mT, -math.inf), -1)
+        return xp.where(mask if same_mask else mask.any(-1)[:, None], weights, 0) @ v
+
+    found = run(lambda *x: attend(tdsl, nn.softmax, *x), q, k, v, mask, backend=backend, device=device)
+    assert_close(found, attend(torch, torch.softmax, q.double(), k.double(), v.double(), mask), roundings=4)
+
+
+@pytest.mark.parametrize("how", ["added", "selected", "attn_mask"])
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_the_gradient_is_right_in_a_row_that_a_large_finite_mask_covers(low, how, backend, device):
+    (q, k, v), g = qkv(queries=6, keys=19), sample(2, 6, 24, seed=7)
+    allowed = (torch.arange(19) <= torch.arange(6)[:, None]) & (torch.arange(19) > 1)  # padded on the left
+
+    def attend(xp, layers, allowed, q, k, v):
+        bias = xp.where(allowed, 0.0, low)
+        if how == "attn_mask" and xp is tdsl:
+            return layers.scaled_dot_product_attention(q, k, v, bias, scale=0.2)
+        scores = q @ k.mT * 0.2
+        return layers.softmax(xp.where(allowed, scores, low) if how == "selected" else scores + bias, -1) @ v
+
+    def gradients(allowed, g, *x):
+        return tdsl.vjp(lambda *x: attend(tdsl, nn, allowed, *x), *x)[1](g)
+
+    expected = torch.func.vjp(lambda *x: attend(torch, torch.nn.functional, allowed, *x), q, k, v)[1](g)
+    for found, wanted in zip(run(gradients, allowed, g, q, k, v, backend=backend, device=device), expected):
+        torch.testing.assert_close(found.cpu(), wanted, rtol=1e-4, atol=1e-5)

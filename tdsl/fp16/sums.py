@@ -67,7 +67,8 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
     size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / reach  # flushed terms
     if node.op in ("contract", "scatter"):
         # Errors add up, rather than cancel, as far as the terms resemble each other.
-        alike = np.nan_to_num(exact / mass) * exact * (_flatness(x, node) / 3 if node.op == "contract" else 1)
+        alike = np.where(mass > 0, np.nan_to_num(exact / mass) * exact, 0)
+        alike = alike * (_flatness(x, node) / 3 if node.op == "contract" else 1)
         size = size + unit * count / 8 * alike
     else:
         absorbed = np.minimum(_absorbed(node, x, unit, in_a_row, total), unit * in_a_row * mass / 2)

@@ -159,3 +159,9 @@ def test_the_tolerance_stays_within_a_hundred_times_the_error_through_24_layers(
     expected, results = Expectation(function, args, {}), call(function, args, {})
     assert expected.compare(results).unchecked == 0
     assert np.median(expected.bounds.tolerance[0] / np.abs(results[0] - expected.truth[0])) < 100
+
+
+def test_the_places_that_a_scatter_leaves_alone_are_checked():
+    args = np.float32([3, 5, 7]), np.array([0, 0]), np.float32([0.1, 0.2])
+    expected = expect(lambda x, i, v: x.at[i].add(v), *args)
+    assert expected.compare([np.float32([3.3, 5, 7])]).unchecked == 0

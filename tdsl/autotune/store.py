@@ -15,6 +15,7 @@ from tdsl.runtime.files import write_atomically
 
 VERSION = 1
 MOST_BYTES = 1_000_000
+_LOCK_SECONDS = 30.0
 
 
 class Unreadable(Exception):
@@ -124,7 +125,11 @@ def add(
     Raises Unreadable or OSError, and then leaves the file as it was.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_name(".lock")):  # the operating system frees it if we die
+    try:  # the operating system frees the lock if its holder dies, but not if it is stopped
+        locked = filelock.FileLock(path.with_name(".lock")).acquire(_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise Unreadable(path, "is locked by another process") from None
+    with locked:
         old = read(path) or Record(kernel, ())
         new = Record(old.kernel, merged([*filter(keep, old.entries), *entries]))
         data = _text(new).encode()

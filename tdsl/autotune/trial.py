@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
+from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler, TooLarge
 from tdsl.codegen.configs import Space
 from tdsl.ir import dtypes
@@ -19,6 +20,7 @@ from tdsl.ir.kernel import Kernel, by_value
 from tdsl.ir.primitives import CONTRACTIONS
 from tdsl.ir.sizes import Size, Sym, evaluate
 from tdsl.ir.tile import Buffer
+from tdsl.runtime import jobs
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 
@@ -33,6 +35,8 @@ _MOST_SAMPLES = 1024
 _TIPPED = 10_000
 #: The elements in one step of torch's, between which Python can notice Ctrl-C.
 _PIECE = 1 << 22
+#: The predicted seconds from which a CPU's candidates run on another thread, for the same reason.
+_LONG = 0.1
 
 
 def _host_bytes() -> float:
@@ -106,6 +110,7 @@ class Trial:
             {dtypes.float16} if space.tf32 else set()
         )
         self.tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in involved)
+        self._long: bool | None = None
         self._trusted: dict[Node, torch.Tensor] = {}
         self._reset()
 
@@ -166,7 +171,10 @@ class Trial:
             for run, arguments in steps:
                 run(context, *arguments)
 
-        return run_all
+        if self._long is None:  # the same for all, so that they are timed alike
+            target = self.backend.target
+            self._long = not target.is_gpu and predict(schedule, self.sizes, target) > _LONG
+        return partial(jobs.aside, run_all) if self._long else run_all
 
     @cached_property
     def _reference(self) -> dict[Node, tuple[torch.Tensor, torch.Tensor]]:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import filelock  # noqa: F401 (its hooks must not be added by an import that a fork is waiting for)
 import torch
 
 #: The seconds for which a fork waits for other threads.

@@ -139,7 +139,16 @@ class _Job:
     outcome: Any = None
     done: bool = False
 
-    def perform(self, changed: threading.Event) -> None:
+    def start(self, changed: threading.Event) -> bool:
+        """False if it had to be done here and now."""
+        try:
+            threading.Thread(target=self._perform, args=[changed], name="tdsl-job").start()
+        except RuntimeError:  # Python is exiting, or the process may have no more threads
+            self._perform(changed)
+            return False
+        return True
+
+    def _perform(self, changed: threading.Event) -> None:
         self.began, _current.stop = time.monotonic(), self.stop
         try:
             self.outcome = self.work()
@@ -152,6 +161,16 @@ class _Job:
             del _current.stop
             self.done = True
             changed.set()
+
+
+def aside(work: Callable[[], None]) -> None:
+    """Waits for native code that takes long. After Ctrl-C it runs to its end, unseen."""
+    job, ended = _Job("", work), threading.Event()
+    job.start(ended)
+    while not ended.wait(0.1):  # the signal may have gone to another thread, which wakes nobody
+        pass
+    if job.outcome is not None:
+        raise job.outcome
 
 
 def in_parallel(works: Mapping[Key, tuple[str, Callable[[], Result]]]) -> dict[Key, Result | CompileError]:
@@ -167,10 +186,7 @@ def in_parallel(works: Mapping[Key, tuple[str, Callable[[], Result]]]) -> dict[K
             while waiting and len(running) < compilers():
                 key = waiting.popleft()
                 job = running[key] = _Job(*works[key])
-                try:
-                    threading.Thread(target=job.perform, args=[changed], name="tdsl-compiler").start()
-                except RuntimeError:  # Python is exiting, or the process may have no more threads
-                    job.perform(changed)
+                if not job.start(changed):
                     break
             changed.wait(0.1)
             changed.clear()

@@ -14,6 +14,7 @@ from tuning import entries, forget_binaries, forked, only_candidates
 
 import tdsl
 from tdsl.autotune import store
+from tdsl.autotune.results import device_kind
 from tdsl.autotune.store import Entry, Unreadable
 from tdsl.cli import main
 from tdsl.cli.subject import load
@@ -108,6 +109,14 @@ def test_a_file_never_grows_past_what_can_be_read(tmp_path):
         store.add(
             tmp_path / "big.json", "big", [Entry((n,), 2, SAMPLE_ENTRY.config, 1, 1, 1) for n in range(9999)]
         )
+
+
+def test_a_writer_that_never_lets_go_costs_a_warning(folders, monkeypatch):
+    only_candidates(monkeypatch)
+    monkeypatch.setattr(store, "_LOCK_SECONDS", 0.05)
+    (folder := folders.cache / "tuning" / device_kind(CpuBackend())).mkdir(parents=True)
+    with filelock.FileLock(folder / ".lock"), pytest.warns(UserWarning, match="locked by another process"):
+        assert [doubles().tunings, doubles().tunings] == [1, 0]
 
 
 def test_eight_processes_warm_one_folder_at_once(folders):

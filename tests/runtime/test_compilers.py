@@ -18,7 +18,7 @@ import tdsl
 from tdsl.autotune.search import Search
 from tdsl.passes import pipeline
 from tdsl.runtime import jobs
-from tdsl.runtime.cpu import CpuBackend
+from tdsl.runtime.cpu import CpuBackend, CpuBinary
 
 pytestmark = pytest.mark.usefixtures("folders")
 X = torch.arange(6.0).reshape(2, 3)
@@ -124,6 +124,31 @@ def test_ctrl_c_ends_the_compilers_and_the_call_can_be_made_again(hanging, monke
     hanging.check_nothing_is_left()
     monkeypatch.delenv("CC")
     assert function(X)[0].tolist() == [6, 10, 14]
+
+
+def test_ctrl_c_need_not_wait_for_a_long_candidate(monkeypatch):
+    """Native code that holds its thread is played by a wait during which the signal is blocked."""
+    released, ended, real = threading.Event(), [], CpuBinary.bind
+
+    def long_kernel(*_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ended.append(released.wait(20))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    only_candidates(monkeypatch, {"outer": 4})
+    monkeypatch.setattr("tdsl.autotune.trial._LONG", 0)
+    monkeypatch.setattr(CpuBinary, "bind", lambda *_: long_kernel)
+    function, before = tdsl.jit(lambda x: x * 5), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            function(x := torch.ones(40, 600))
+        assert not ended
+    finally:
+        signal.signal(signal.SIGINT, before)
+        released.set()
+    monkeypatch.setattr(CpuBinary, "bind", real)
+    assert function(x).eq(5).all() and function.cache_info().tunings == 2
 
 
 def test_a_search_ends_at_a_candidate_that_overruns(folders, monkeypatch):

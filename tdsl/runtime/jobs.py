@@ -80,6 +80,7 @@ def scratch_folder() -> Iterator[Path]:
     """Unlike a TemporaryDirectory, it is not deleted when a forked child exits."""
     try:
         with forks.postponed():
+            os.makedirs(tempfile.gettempdir(), exist_ok=True)  # it may have been deleted
             folder = Path(tempfile.mkdtemp(prefix="tdsl-"))
             _litter[folder] = lambda path: shutil.rmtree(path, ignore_errors=True)
     except OSError as error:

@@ -293,6 +293,7 @@ def test_deleted_folders_break_no_call(backend, device, folders, cli, monkeypatc
     function = tdsl.jit(lambda x: x + 1, backend=backend)
     function(x)
     only_candidates(monkeypatch)
+    monkeypatch.setattr(tempfile, "tempdir", str(folders.root / "temporary"))
     shutil.rmtree(folders.root)
     assert function(x[:1]).sum() == 6 and tdsl.jit(lambda x: x + 2, backend=backend)(x).sum() == 27
     assert cli("doctor").status == 0

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from tdsl.ir import dtypes
 from tdsl.ir.dtypes import DType
@@ -17,6 +19,92 @@ from tdsl.lang import operands
 CPU = torch.device("cpu")
 #: Kernels for a GPU assume that every tensor starts on a multiple of this many bytes.
 ALIGNMENT = 16
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_stand_in(value: Any) -> bool:
+    """Whether this is one of the tensors with which torch works out shapes."""
+    return isinstance(value, FakeTensor | FunctionalTensor) or (
+        isinstance(value, torch.Tensor) and value.is_meta
+    )
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def check_kind(value: torch.Tensor | np.ndarray, what: str) -> None:
+    """Refuses a subclass that means more than the numbers in its memory."""
+    kind: Any = type(value)
+    if kind is np.ndarray or kind in _ORDINARY:
+        return
+    if isinstance(value, torch.Tensor):
+        if (_is_wrapper(value) and not is_stand_in(value)) or torch.nn.parameter.is_lazy(value):
+            advice = "Pass the plain tensor that it stands for, as a DTensor's to_local() gives."
+            raise DTypeError(f"{what} is a {kind.__name__}, not a dense tensor", advice, at=here())
+    elif np.ma.is_masked(value):
+        advice = "Pass x.filled(value), and x.mask beside it."
+        raise DTypeError(f"{what} is a masked array, whose mask a kernel cannot see", advice, at=here())
+    elif kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+        advice = "Pass np.asarray(x) if its numbers are all that matters."
+        raise DTypeError(f"{what} is a {kind.__name__}, which has arithmetic of its own", advice, at=here())
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether there is an address for each element."""
+    if _is_wrapper(tensor) or tensor.is_meta:
+        return False
+    try:
+        memory = tensor.untyped_storage()
+        return _bounds(tensor)[1] <= memory.data_ptr() + memory.nbytes()
+    except RuntimeError:
+        return False
+
+
+def _alignment(tensor: torch.Tensor) -> int:
+    return ALIGNMENT if on_gpu(tensor.device) else tensor.itemsize
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can take the tensor as it is."""
+    return (
+        type(tensor) in _ORDINARY
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and has_memory(tensor)
+        and not tensor.data_ptr() % _alignment(tensor)
+    )
+
+
+def plain_condition(x: str, like: torch.Tensor) -> str:
+    """`is_plain(x)` as source, for the type, dtype and device of `like`. It may raise, which means no."""
+    return (
+        f"{x}.is_contiguous() and not {x}.is_neg() and not (start := {x}.data_ptr()) % {_alignment(like)}"
+        f" and start + {x}.nbytes <= (memory := {x}.untyped_storage()).data_ptr() + memory.nbytes()"
+    )
+
+
+def readable(value: Any, what: str) -> Any:
+    """The value, if it is not a tensor; else an ordinary tensor with memory, and with any strides."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        check_kind(value, what)
+    if not isinstance(value, torch.Tensor):
+        return value
+    if type(value) not in _ORDINARY and not _is_wrapper(value):
+        claimed = value.shape, value.dtype
+        with torch._C.DisableTorchFunctionSubclass():
+            value = value.as_subclass(torch.Tensor)
+        if claimed != (value.shape, value.dtype):
+            raise DTypeError(f"{what} has another shape or dtype than its memory", at=here())
+    if value._is_zerotensor():
+        return value.clone()
+    if not has_memory(value):
+        raise DTypeError(
+            f"{what} has no memory for a kernel to read",
+            "It is a fake, meta or functional tensor, or one of vmap's, or its storage was freed or shrunk.",
+            at=here(),
+        )
+    return value
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -38,19 +126,18 @@ def to_numpy(value: Any) -> np.ndarray:
     return value.numpy(force=True)
 
 
-def dense(value: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
-    """A contiguous, aligned tensor on `device`: the value itself if it is one."""
+def dense(value: torch.Tensor | np.ndarray, device: torch.device, what: str = "a tensor") -> torch.Tensor:
+    """A plain tensor on `device`: the value itself if it is one."""
+    if isinstance(value, torch.Tensor) and is_plain(value) and value.device == device:
+        return value
+    value = readable(value, what)
     tensor = to_torch(value) if isinstance(value, np.ndarray) else value
     tensor = tensor.to(device).resolve_neg().contiguous()
-    return aligned(tensor) if on_gpu(device) else tensor
+    return tensor.clone() if tensor.data_ptr() % _alignment(tensor) else tensor
 
 
 def on_gpu(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def written_back(result: torch.Tensor, donated: torch.Tensor | np.ndarray) -> torch.Tensor:
@@ -99,6 +186,8 @@ def device_of(value: Any) -> torch.device:
 
 def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
     """The device on which a call with these tensors and arrays runs."""
+    if len(every := {device_of(value) for _, value in named}) == 1:  # without a look at a symbolic size
+        return every.pop()
     devices = {device_of(value): name for name, value in reversed(named) if not goes_anywhere(value)}
     if len(devices) > 1:
         places = [f"{name} is on {device}" for device, name in reversed(devices.items())]
@@ -114,7 +203,7 @@ def _bounds(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
     if isinstance(value, np.ndarray):
         return np.lib.array_utils.byte_bounds(value)
     start = value.data_ptr()
-    if value.is_contiguous():
+    if value.is_contiguous() or not value.numel():
         return start, start + value.nbytes
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
     return start, start + (last + 1) * value.itemsize

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tdsl.function import arrays
+from tdsl.function import arrays, modes
 from tdsl.ir import control, dtypes
 from tdsl.ir import primitives as prims
+from tdsl.ir.errors import TraceError
 from tdsl.ir.graph import Graph, Node, ancestors
-from tdsl.ir.location import at
+from tdsl.ir.location import at, here
 from tdsl.ir.sizes import Sym
 from tdsl.passes.attention import recognise_attention
 from tdsl.passes.gradients import expand_gradients
@@ -128,14 +129,18 @@ class _Bound:
     sizes: Mapping[Sym, int]
     device: torch.device
     forward: Run
+    _backward: Run | None = None
+    _differentiable_backward: Run | None = None
 
-    @cached_property
+    # Not cached properties, which in Python 3.11 would hold one lock for all instances through a search.
     def backward(self) -> Run:
-        return self.function.programs[1].bind(self.sizes, self.device)
+        self._backward = self._backward or self.function.programs[1].bind(self.sizes, self.device)
+        return self._backward
 
-    @cached_property
     def differentiable_backward(self) -> Run:
-        return self.function.derivative.bind(self.sizes, self.device)
+        if self._differentiable_backward is None:
+            self._differentiable_backward = self.function.derivative.bind(self.sizes, self.device)
+        return self._differentiable_backward
 
 
 class TdslFunction(torch.autograd.Function):
@@ -152,17 +157,36 @@ class TdslFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        bound: _Bound = ctx.bound
-        function, count = bound.function, len(bound.function.graph.inputs)
-        # Hooks on saved tensors may have moved them, and cotangents come with any strides.
-        kept = [
-            ctx.numbers[i] if x is None else arrays.dense(x, bound.device)
-            for i, x in enumerate(ctx.saved_tensors)
-        ]
-        cotangents = [arrays.dense(given[i], bound.device) for i in function.flowing]
-        if torch.is_grad_enabled():
-            gradients = bound.differentiable_backward(*kept[:count], *cotangents)
-        else:
-            gradients = bound.backward(*kept, *cotangents)
-        found = dict(zip(function.wanted, gradients))
-        return (None, *(found.get(i) for i in range(count)))
+        if modes.dispatching():
+            if not modes.only_observed():
+                raise TraceError(
+                    "torch is tracing the backward of a jitted call that it did not see",
+                    "Make the call under the same mode.",
+                    at=here(),
+                )
+            saved = ctx.saved_tensors  # a checkpoint computes them again, as the mode must see
+            with modes.suspended():
+                return _gradients(ctx, saved, given)
+        return _gradients(ctx, ctx.saved_tensors, given)
+
+
+def _gradients(
+    ctx: Any, saved: Sequence[Any], given: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    bound: _Bound = ctx.bound
+    function, count = bound.function, len(bound.function.graph.inputs)
+    # Hooks on saved tensors may have moved or freed them, and cotangents come in any form.
+    kept = [
+        ctx.numbers[i] if x is None else arrays.dense(x, bound.device, "a tensor saved for the backward")
+        for i, x in enumerate(saved)
+    ]
+    cotangents = [
+        arrays.dense(x if x.layout is torch.strided else x.to_dense(), bound.device, "a gradient")
+        for x in (given[i] for i in function.flowing)
+    ]
+    if torch.is_grad_enabled():
+        gradients = bound.differentiable_backward()(*kept[:count], *cotangents)
+    else:
+        gradients = bound.backward()(*kept, *cotangents)
+    found = dict(zip(function.wanted, gradients))
+    return (None, *(found.get(i) for i in range(count)))

@@ -1,75 +1,153 @@
-"""The path of a repeated call: a flat key for its arguments, and what to do with arguments of that key."""
+"""The path of a repeated call: generated checks that know its arguments again, and what to do with them."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.autograd.graph import increment_version
 
-from tdsl.function import arrays
-from tdsl.function.tracing import Invocation, Traced
+from tdsl.function import arrays, modes, warming
+from tdsl.function.straight import Checks
+from tdsl.function.tracing import Invocation, Traced, static_key
 from tdsl.ir import dtypes
+from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
 
 if TYPE_CHECKING:
     from tdsl.function.jit import Function
 
+#: How many sets of sizes, and how many routes, a site remembers. Forgetting one costs no compilation.
+_MOST_CALLS = 4096
+_MOST_ROUTES = 1024
+#: How many states of the program, such as training and evaluation, are kept for one kind of arguments.
+MOST_STATES = 32
+#: What a site gives for arguments that are not its own.
+ELSEWHERE = object()
 
-#: How many sets of sizes are remembered. Forgetting one costs a lookup, not a compilation.
-_REMEMBERED = 4096
-_Tensor = torch.Tensor
-
-#: From the arguments' leaves to the function's result.
-Call = Callable[[list[Any]], Any]
+#: For each leaf of the arguments, its shape, its value if that is static or a size, or `()` for a number.
+Details = tuple[Any, ...]
+#: `Route.read`, what takes the graph's inputs to its outputs, what takes those to the result, and the trace.
+Call = tuple[Callable[[], Any], Callable[..., Any], Callable[[Sequence[Any]], Any], Traced]
 
 
-def scan(items: Iterable[Any], key: list[Any], values: list[Any], details: list[Any]) -> None:
-    """Appends the leaves of `items` to `values`, their shapes or values to `details`, the rest to `key`."""
-    for x in items:
-        kind = type(x)
-        if kind is _Tensor or issubclass(kind, _Tensor):
-            key += (
-                kind,
-                x.dtype,
-                x.is_cpu or x.device,
-                x.requires_grad,
-                x.is_contiguous() and not x.is_neg(),
-            )
-            details.append(x.shape)
-        elif kind is float or kind is int:
-            key.append(kind)
-            details.append(x)
-        elif isinstance(x, (tuple, list)):
-            key += (kind, len(x))
-            scan(x, key, values, details)
-            continue
-        elif isinstance(x, np.ndarray):
-            key += (np.ndarray, x.dtype)
-            details.append(x.shape)
-        elif (parts := pytree.split(x)) is not None:
-            key += (kind, parts[1])
-            scan(parts[2], key, values, details)
-            continue
+def autocast_dtypes() -> tuple[Any, ...]:
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+
+
+def _leaves(checks: Checks, x: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Checks that `x` has the structure and the types of `tree`. Gives each leaf with its variable."""
+    checks.need(f"type({x}) is {checks.constant(type(tree))}")
+    if (parts := pytree.split(tree)) is None:
+        yield x, tree
+        return
+    _, keys, children = parts
+    if isinstance(tree, tuple | list):
+        checks.need(f"len({x}) == {len(keys)}")
+        steps = [f"[{n}]" for n in range(len(keys))]
+    elif pytree.fields(type(tree), tree) is None and tree is not None:
+        checks.need(f"tuple({x}) == {checks.constant(keys)}")
+        steps = [f"[{checks.constant(key)}]" for key in keys]
+    else:
+        steps = [f".{key}" for key in keys]
+    for step, child in zip(steps, children):
+        yield from _leaves(checks, checks.let(x + step), child)
+
+
+def _check_tensor(checks: Checks, x: str, tensor: torch.Tensor) -> None:
+    """Checks all that a route depends on but the type, the dtype and the shape."""
+    place = f"{x}.is_cpu" if tensor.is_cpu else f"{x}.device == {checks.constant(tensor.device)}"
+    checks.need(f"{place} and {'not ' * (not tensor.requires_grad)}{x}.requires_grad")
+    if arrays.is_plain(tensor):
+        checks.need(arrays.plain_condition(x, tensor))
+    else:
+        checks.need(f"not {checks.constant(arrays.is_plain)}({x})")
+
+
+class Site:
+    """The calls that have been made with arguments of one structure, dtype, device and layout."""
+
+    def __init__(self, function: Function, args: Any, kwargs: dict[str, Any], traced: Traced) -> None:
+        self._function = function
+        self._calls: dict[Details, tuple[Call, ...]] = {}
+        self._routes: tuple[Route, ...] = ()
+        checks = Checks()
+        checks.need(f"{'not ' * (not torch.is_grad_enabled())}{checks.constant(torch.is_grad_enabled)}()")
+        if torch._C._is_any_autocast_enabled():
+            checks.need(f"{checks.constant(autocast_dtypes)}() == {checks.constant(autocast_dtypes())}")
         else:
-            key.append(kind)
-            details.append(x)
-        values.append(x)
+            checks.need(f"not {checks.constant(torch._C._is_any_autocast_enabled)}()")
+        checks.need(f"len(args) == {len(args)}" + " and not kwargs" * (not kwargs))
+        leaves = [leaf for n, x in enumerate(args) for leaf in _leaves(checks, checks.let(f"args[{n}]"), x)]
+        leaves += _leaves(checks, "kwargs", kwargs) if kwargs else ()
+        details = []
+        for (x, value), kind in zip(leaves, traced.kinds):
+            if isinstance(value, np.ndarray):
+                checks.need(f"{x}.dtype == {checks.constant(value.dtype)}")
+            elif isinstance(value, torch.Tensor):
+                checks.need(f"{x}.dtype is {checks.constant(value.dtype)}")
+                _check_tensor(checks, x, value)
+            if kind.role == "static" and (key := static_key(value)):
+                x = f"{checks.constant(key)}({x})"
+            details.append({"tensor": f"{x}.shape", "number": "()"}.get(kind.role, x))
+        found = checks.let(f"({''.join(f'{text}, ' for text in details)})")
+        calls = checks.let(f"{checks.constant(self._calls)}.get({found}, ())")
+        inputs = "".join(f"{leaves[i][0]}, " for i in traced.positions)
+        #: Makes a call with `(args, kwargs)`, or gives `ELSEWHERE`.
+        self.enter = checks.function(
+            "args, kwargs",
+            ELSEWHERE,
+            f"for read, run, pack, _ in {calls}:",
+            f"  if (captured := read()): return pack(run({inputs}*captured))",
+            f"  if captured is not None: return pack(run({inputs}))",
+            f"return {checks.constant(self._learn)}(args, kwargs, {found}, ({inputs}))",
+        )
+
+    def _learn(self, args: Any, kwargs: dict[str, Any], details: Details, inputs: Sequence[Any]) -> Any:
+        """The first call with these sizes, or in this state."""
+        modes.refuse_transforms(())
+        for route in self._routes:
+            if route.takes(details) and (captured := route.read()) is not None:
+                break
+        else:
+            invocation = self._function.prepare(args, kwargs)
+            route = Route(self._function, invocation, details)
+            captured = [route.constants.get(n, c.value) for n, c in enumerate(invocation.captures)]
+            self._routes = (route, *self._routes[: _MOST_ROUTES - 1])
+        try:
+            _, run, pack, _ = call = route.call(details)
+        except CacheMiss as miss:
+            raise warming.advise(miss, self._function, args, kwargs) from None
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls.clear()
+        self._calls[details] = (call, *self._calls.get(details, ())[: MOST_STATES - 1])
+        return pack(run(*inputs, *captured))
+
+    def forget(self, traced: Traced) -> None:
+        """Drops what was made from a trace. The garbage collector may call this at any time."""
+        self._routes = tuple(route for route in self._routes if route.traced is not traced)
+        for details, calls in self._calls.copy().items():
+            if kept := tuple(call for call in calls if call[-1] is not traced):
+                self._calls[details] = kept
+            else:
+                self._calls.pop(details, None)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Hashable]:
+def _picker(positions: Sequence[int]) -> Callable[[Details], Hashable]:
     return operator.itemgetter(*positions) if positions else len
 
 
 class Route:
-    """What to do with arguments of one key and one trace, whatever the sizes in their specs."""
+    """What to do with arguments of one site and one trace, whatever the sizes in their specs."""
 
-    def __init__(self, function: Function, invocation: Invocation, details: list[Any]) -> None:
-        traced, inputs, device = invocation.traced, invocation.inputs(), invocation.device()
-        self._traced, self._device, self._numpy = traced, device, invocation.gives_numpy()
+    def __init__(self, function: Function, invocation: Invocation, details: Details) -> None:
+        traced, inputs, device = invocation.traced, invocation.given(), invocation.device()
+        self.traced, self._device, self._numpy = traced, device, invocation.gives_numpy()
         wanted = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
         differentiated = bool(wanted) and torch.is_grad_enabled()
         self._program = (
@@ -78,13 +156,19 @@ class Route:
         self._donated = () if differentiated else function.donations(traced)
         if differentiated and not set(function.donations(traced)) <= set(wanted):
             function.warn_of_copies("the call records gradients, which torch.no_grad() would stop")
-        self._extra = [arrays.dense(c.value, device) if c.constant else c.value for c in traced.captures]
-        inputs[len(traced.positions) :] = self._extra
+        captures = invocation.captures
+        self.constants = {n: arrays.dense(c.value, device) for n, c in enumerate(captures) if c.constant}
+        for n, constant in self.constants.items():
+            inputs[len(traced.positions) + n] = constant
+        #: Gives the captured inputs, or None if this route does not fit the present state.
+        self.read = self._reader(invocation)
         self._changes = [
             (n, change) for n, x in enumerate(inputs) if (change := _preparation(x, traced, n, device))
         ]
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor | np.ndarray)}
-        dense = all(isinstance(x, _Tensor) and x.is_contiguous() and not x.is_neg() for x in tensors.values())
+        #: The tensors whose memory must be looked into before anything touches it.
+        self._odd = [n for n, x in tensors.items() if isinstance(x, torch.Tensor) and not arrays.is_plain(x)]
+        dense = not self._odd and not any(isinstance(x, np.ndarray) for x in inputs)
         #: The tensors among the inputs, if only an overlap can keep a donation from being taken as it is.
         self._plain = list(tensors) if dense and set(wanted).isdisjoint(self._donated) else []
         # Among other devices or arrays, a tensor's size decides whether it is a key, which goes anywhere.
@@ -100,23 +184,48 @@ class Route:
         )
         self._fixed_details = self._fixed(details)
 
-    def takes(self, details: list[Any]) -> bool:
+    def _reader(self, invocation: Invocation) -> Callable[[], Any]:
+        checks, variables = Checks(), []
+        # Under torch.jit.trace an axis's size is a tensor, for which no call is found.
+        if not any(isinstance(x, torch.Tensor) and x.ndim for x in invocation.values):
+            checks.need(f"not {checks.constant(torch._C._is_tracing)}()")
+        if not (checks or invocation.captures):
+            return self.traced.guard.read
+        captured = checks.let(f"{checks.constant(self.traced.guard.read)}()")
+        checks.need(f"{captured} is not None")
+        for n, (value, _, constant) in enumerate(invocation.captures):
+            variables.append(
+                x := checks.constant(self.constants[n]) if constant else checks.let(f"{captured}[{n}]")
+            )
+            if isinstance(value, torch.Tensor):
+                checks.need(f"type({x}) is {checks.constant(type(value))}")
+                _check_tensor(checks, x, value)
+        return checks.function("", None, f"return ({''.join(f'{x}, ' for x in variables)})")
+
+    def takes(self, details: Details) -> bool:
         """Whether these differ from the first call's only in sizes that specs name."""
         same_ranks = all([len(details[i]) == rank for i, rank in self._ranks.items()])  # noqa: C419 (faster)
         return same_ranks and self._fixed(details) == self._fixed_details
 
-    def call(self, details: list[Any]) -> Call:
-        traced, positions = self._traced, self._traced.positions
-        extra, changes, donated, plain = self._extra, self._changes, self._donated, self._plain
+    def call(self, details: Details) -> Call:
+        traced, changes, donated, plain, odd = (
+            self.traced,
+            self._changes,
+            self._donated,
+            self._plain,
+            self._odd,
+        )
         known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
         run = self._program.bind(known, self._device)
         pack = _giving_numpy(traced.packer(known)) if self._numpy else traced.packer(known)
 
-        def prepared(values: list[Any]) -> Any:
-            inputs = [values[i] for i in positions] + extra
+        def prepared(*values: Any) -> Any:
+            inputs = list(values)
             if donated and plain and arrays.apart([inputs[n] for n in plain]):
                 increment_version([inputs[n] for n in donated])
             elif donated:
+                for n in odd:
+                    inputs[n] = arrays.readable(inputs[n], traced.input_name(n))
                 _donate(inputs, donated)
             copies = {}
             for n, change in changes:
@@ -129,45 +238,9 @@ class Route:
                 results = tuple(
                     arrays.written_back(x, copies[id(x)]) if id(x) in copies else x for x in results
                 )
-            return pack(results)
+            return results
 
-        ready = len(positions) == len(details) and not (extra or changes or donated)
-        return (lambda values: pack(run(*values))) if ready else prepared
-
-
-class Site:
-    """The calls that have been made with one key."""
-
-    def __init__(self, traced: Traced) -> None:
-        #: Picks the details that tell calls apart: all but the run-time numbers.
-        self.pick = _picker([i for i, kind in enumerate(traced.kinds) if kind.role != "number"])
-        self.calls: dict[Hashable, Call] = {}
-        self.routes: list[Route] = []
-        self.captured: list[Any] = []
-        self._rebound: list[Callable[[], bool]] = []
-        self._captured_types = self._scan_captured()
-
-    def add(self, route: Route, traced: Traced) -> None:
-        self.routes.append(route)
-        known = set(map(id, self.captured))
-        self.captured += [c.value for c in traced.captures if not c.constant and id(c.value) not in known]
-        self._rebound += traced.rebound
-        self._captured_types = self._scan_captured()
-
-    def remember(self, route: Route, details: list[Any]) -> Call:
-        if len(self.calls) >= _REMEMBERED:
-            self.calls.clear()
-        call = self.calls[self.pick(details)] = route.call(details)
-        return call
-
-    def _scan_captured(self) -> list[Any]:
-        types: list[Any] = []
-        scan(self.captured, types, [], types)
-        return types
-
-    def is_stale(self) -> bool:
-        """Whether a captured tensor has changed in more than its contents, or been replaced."""
-        return self._scan_captured() != self._captured_types or any(moved() for moved in self._rebound)
+        return self.read, prepared if changes or donated else run, pack, traced
 
 
 def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Callable[[Any], Any] | None:
@@ -179,14 +252,10 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
         return lambda x: arrays.integer(
             x, node["name"], traced.kinds[traced.positions[n]].dtype or node.dtype
         )
-    if (
-        not isinstance(value, torch.Tensor)
-        or value.device != device
-        or not value.is_contiguous()
-        or value.is_neg()
-    ):
-        return lambda x: arrays.dense(x, device)
-    return arrays.aligned if arrays.on_gpu(device) else None
+    if isinstance(value, torch.Tensor) and value.device == device and arrays.is_plain(value):
+        return None
+    name = traced.input_name(n)
+    return lambda x: arrays.dense(x, device, name)
 
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:

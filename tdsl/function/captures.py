@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tdsl import lang
+from tdsl.function import arrays
 from tdsl.ir import dtypes
 from tdsl.ir.errors import TraceError
 from tdsl.ir.location import here
@@ -30,6 +30,8 @@ _OPERATORS = ["add", "sub", "mul", "matmul", "pow", "floordiv", "and", "or", "xo
 _OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "getitem"]
 #: torch's functions that turn a tensor's values into Python's.
 _READS = ("item", "tolist", "__float__", "__int__", "__index__", "__bool__", "equal", "allclose")
+#: By the name of an attribute that Python may branch on, the one that decides it.
+_FACTS = {"requires_grad": "requires_grad"} | dict.fromkeys(("device", "is_cuda", "is_cpu"), "device")
 
 #: By torch's name and the number of arguments, the same function of tdsl's tensors.
 _TRANSLATIONS: dict[tuple[str, int], Callable[..., Any]] = {
@@ -55,6 +57,16 @@ class LiveCaptures(TorchFunctionMode):
         super().__init__()
         #: Tensors that the traced code made from nothing, which nobody else can change.
         self._own: dict[int, torch.Tensor] = {}
+        #: The others that it used, and by their ids, what it may have learnt of each.
+        self._others: list[Any] = []
+        self.used: dict[int, dict[str, Any]] = {}
+
+    def use(self, value: torch.Tensor | np.ndarray) -> dict[str, Any]:
+        if id(value) not in self.used:
+            self._others.append(value)
+            nested = getattr(value, "is_nested", False)  # which has no shape, and is refused later
+            self.used[id(value)] = {} if nested else {"dtype": value.dtype, "shape": value.shape}
+        return self.used[id(value)]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -63,6 +75,8 @@ class LiveCaptures(TorchFunctionMode):
         traced = any(isinstance(x, Tensor | Dim) for x in leaves)
         name = getattr(function, "__name__", "")
         name = (function.__self__.__name__ if name == "__get__" else name).strip("_") if name else name
+        for x in outside:
+            self.use(x).update({_FACTS[name]: getattr(x, _FACTS[name])} if name in _FACTS else {})
         if outside and function.__name__ in _READS:
             raise _frozen(name)
         translation = _TRANSLATIONS.get((name, len(args)))
@@ -94,6 +108,11 @@ class LiveCaptures(TorchFunctionMode):
                 self._own[id(made)] = made
             elif not any(_follows(made, x, name) for x in outside):
                 raise _frozen(name)
+        if isinstance(result, torch.Tensor | np.ndarray | tuple | list) and not isinstance(
+            result, torch.Size
+        ):
+            for x in filter(arrays.has_memory, outside):  # a view does not follow `x.data = ...`
+                self.use(x)["data_ptr()"] = x.data_ptr()
         return result
 
 
@@ -107,27 +126,5 @@ def _frozen(name: str) -> TraceError:
 
 def _follows(made: torch.Tensor, source: torch.Tensor, name: str) -> bool:
     """Whether `made` shows every later change to `source`, and loses none of its gradient by accident."""
-    shared = made.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    shared = torch._C._is_alias_of(made, source)  # type: ignore[attr-defined]
     return made is source or (shared and (not source.requires_grad or name in ("detach", "data")))
-
-
-def bindings(functions: Iterable[Any], captured: Iterable[Any]) -> list[Callable[[], bool]]:
-    """For each global or enclosing name in `functions` that means a captured tensor, whether it moved on."""
-    ids = {id(value) for value in captured}
-    readers: list[Callable[[], Any]] = []
-    for function in functions:
-        if ids and hasattr(function, "__code__"):
-            readers += [
-                functools.partial(function.__globals__.get, name) for name in function.__code__.co_names
-            ]
-            readers += [functools.partial(_contents, cell) for cell in function.__closure__ or ()]
-    return [functools.partial(_differs, read, read()) for read in readers if id(read()) in ids]
-
-
-def _contents(cell: Any) -> Any:
-    with contextlib.suppress(ValueError):  # the name is not bound yet, or any more
-        return cell.cell_contents
-
-
-def _differs(read: Callable[[], Any], value: Any) -> bool:
-    return read() is not value

@@ -1,4 +1,4 @@
-"""Presents a jitted function to `torch.compile` as one custom operator, and its backward as another.
+"""Presents a jitted function to torch's dispatcher as one custom operator, and its backward as another.
 
 Dynamo reads `call`, which only takes pytrees apart and puts them together. The functions marked constant
 run for real while it does, and the operator finds their work again by its name.
@@ -10,9 +10,12 @@ import hashlib
 import itertools
 import operator
 import types
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from tdsl.function import arrays
 from tdsl.function.autograd import Differentiable, Run
@@ -20,22 +23,33 @@ from tdsl.function.jit import EAGER, Function, by_serial
 from tdsl.function.tracing import Traced
 from tdsl.ir import control, sizes
 from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir.errors import TraceError
 from tdsl.ir.graph import Graph
+from tdsl.ir.location import here
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim, dim
 from tdsl.lang.operands import to_dtype
 from tdsl.lang.specs import Leaf
 from tdsl.lang.tensor import Tensor
 
+_MOST_BOUND = 4096
+
 
 class _Entry:
-    """One trace of a function, as the operator needs it."""
+    """One trace of a function, as the operator needs it; with `of`, the derivative of that."""
 
-    def __init__(self, function: Function, traced: Traced) -> None:
-        self.function, self.traced = function, traced
-        self.captured = [
-            x if isinstance(x, torch.Tensor) else arrays.to_torch(x) for x, _, _ in traced.captures
-        ]
+    def __init__(
+        self, function: Function, traced: Traced, placed: list[bool], of: Differentiable | None = None
+    ) -> None:
+        self.function, self.traced, self._of = function, traced, of
+        #: For each input, whether it has a device: captured arrays and lists go anywhere.
+        self.placed = placed
+        self._derivatives: dict[Differentiable, _Entry] = {}
+        # torch keeps compiled graphs on disk, so the name must say what the operator does.
+        text = f"{traced.graph}{of and of.wanted}"
+        self.name = f"function{function.serial}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        while _entries.setdefault(self.name, self) is not self:
+            self.name += "_"
         self.bound: dict[Any, Run] = {}
         #: Whether a call reads a check or a number on the host, which a replayed CUDA graph would not do.
         self.reads = any(node["by_value"] for node in traced.graph.inputs) or (
@@ -53,7 +67,12 @@ class _Entry:
         ]
 
     def differentiable(self, wanted: list[int]) -> Differentiable:
-        return self.function.differentiable(self.traced, tuple(wanted))
+        return self._of.derivative if self._of else self.function.differentiable(self.traced, tuple(wanted))
+
+    def derivative(self, wanted: list[int]) -> _Entry:
+        if (of := self.differentiable(wanted)) not in self._derivatives:
+            self._derivatives[of] = _Entry(self.function, self.traced, self.placed, of)
+        return self._derivatives[of]
 
     def graph(self, wanted: list[int], backward: bool) -> Graph:
         return self.differentiable(wanted).graphs[backward] if wanted else self.traced.graph
@@ -67,11 +86,46 @@ class _Entry:
 
     def size_results(self, backward: bool) -> list[sizes.Shape]:
         """A size that the function returns travels as the length of an empty tensor, after the others."""
-        return [(x.size, 0) for x in self.traced.results if isinstance(x, Dim) and not backward]
+        return [(x.size, 0) for x in self.traced.results if isinstance(x, Dim) and not (backward or self._of)]
 
 
-#: By name, as attributes: Dynamo would keep a stale copy of a dict.
-_entries: Any = types.ModuleType("entries")
+#: By name. Each lives as long as its trace, and for ever once a graph of torch's may name it.
+_entries: weakref.WeakValueDictionary[str, _Entry] = weakref.WeakValueDictionary()
+_recorded: set[_Entry] = set()
+#: The modules among the arguments, and the language's operations, for the constant functions.
+_objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_operations: dict[Any, Function] = {}
+
+
+def _entry(name: str) -> _Entry:
+    if (entry := _entries.get(name)) is None:
+        raise TraceError(f"this graph calls {name}, which no jitted function of this process made", at=here())
+    return entry
+
+
+@torch.compiler.disable
+def _look_up(attribute: str) -> Any:
+    kind, _, name = attribute.partition("_of_")
+    if kind == "entry":
+        return _entry(name)
+    if kind == "function":
+        return by_serial[name]
+    if kind != "captures":
+        raise AttributeError(attribute)
+    values = _entry(name).traced.guard.read()
+    return (
+        None
+        if values is None
+        else [
+            arrays.to_torch(arrays.readable(x, "a captured array")) if isinstance(x, np.ndarray) else x
+            for x in values
+        ]
+    )
+
+
+#: Dynamo reads a module's attribute again to guard each call, so it compiles again when a trace is stale.
+_live: Any = types.ModuleType("live")
+_live.__getattr__ = _look_up
 
 
 def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,12 +149,16 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             described.append(("value", 0.0 if isinstance(x, float) else False))
             tensors.append(torch.ones((), dtype=torch.float64 if isinstance(x, float) else torch.int64) * x)
         elif isinstance(x, torch.nn.Module):
-            described.append(("object", _keep(x)))
+            _keep(x)
+            described.append(("object", id(x)))
         else:
-            described.append(("value", operator.index(x) if type(x) is int else x))
+            described.append(("value", operator.index(x) if type(x) in (int, torch.SymInt) else x))
     name = _register(function.serial, structure, tuple(described), any([x.is_cuda for x in tensors]))  # noqa: C419
-    entry = getattr(_entries, name)
-    tensors += entry.captured
+    entry = getattr(_live, "entry_of_" + name)
+    captured = getattr(_live, "captures_of_" + name)
+    if captured is None:
+        raise TraceError("what the function reads was changed by another thread while it was called")
+    tensors += captured if torch.compiler.is_dynamo_compiling() else map(_lifted, captured)
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
     outputs = _operator_for(entry, tensors)(name, tensors, ints, wanted, False)
     leaves = [
@@ -108,6 +166,12 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         for how, x in entry.results
     ]
     return pytree.unflatten(entry.traced.structure, leaves)
+
+
+def _lifted(tensor: torch.Tensor) -> torch.Tensor:
+    """A real tensor, as a fake mode lets one in."""
+    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch.ops.aten.lift_fresh(tensor) if faking and not arrays.is_stand_in(tensor) else tensor
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Any:
@@ -139,23 +203,21 @@ def _specs(serial: str, plain: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _keep(value: Any) -> str:
-    """A name for an object, such as a method's `self`."""
-    setattr(_entries, f"object{id(value)}", value)
-    return f"object{id(value)}"
+def _keep(value: Any) -> None:
+    """Lets `_register` find an object, such as a method's `self`, by its id."""
+    _objects[id(value)] = value
 
 
 def call_operation(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`call`, for one of the language's operations."""
-    return call(getattr(_entries, _jitted(operation)), args, kwargs)
+    return call(getattr(_live, "function_of_" + _jitted(operation)), args, kwargs)
 
 
 @torch.compiler.assume_constant_result
 def _jitted(operation: Any) -> str:
-    name = f"operation{id(operation)}"
-    if not hasattr(_entries, name):
-        setattr(_entries, name, Function(operation, EAGER))
-    return name
+    if operation not in _operations:
+        _operations[operation] = Function(operation, EAGER)
+    return _operations[operation].serial
 
 
 def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
@@ -166,7 +228,7 @@ def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
         return (
             to_dtype(*details)
             if role == "dtype"
-            else getattr(_entries, *details)
+            else _objects[details[0]]
             if role == "object"
             else details[0]
         )
@@ -183,23 +245,20 @@ def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
 def _register(serial: str, plain: Any, described: tuple[Any, ...], on_gpu: bool) -> str:
     function, structure = by_serial[serial], _structure(plain)
     values = [_stand_in(leaf, *one) for leaf, one in zip(function.signature.leaves(structure), described)]
-    traced = function.match(values, structure, on_gpu).traced
-    # torch keeps compiled graphs on disk, so the name must say what the operator does.
-    name = f"function{serial}_{hashlib.sha256(str(traced.graph).encode()).hexdigest()[:16]}"
-    while hasattr(_entries, name) and getattr(_entries, name).traced is not traced:
-        name += "_"
-    if not hasattr(_entries, name):
-        setattr(_entries, name, _Entry(function, traced))
+    invocation = function.match(values, structure, on_gpu)
+    traced = invocation.traced
+    if traced.entry is None:
+        placed = [isinstance(capture.value, torch.Tensor) for capture in invocation.captures]
+        traced.entry = _Entry(function, traced, [True] * len(traced.positions) + placed)
         if function.donations(traced):
-            function.warn_of_copies("under torch.compile it changes no argument")
-    return name
+            function.warn_of_copies("under torch.compile and torch's other tracers it changes no argument")
+    if torch.compiler.is_compiling() or get_proxy_mode() is not None:
+        _recorded.add(traced.entry)
+    return str(traced.entry.name)
 
 
 def _device(entry: _Entry, tensors: list[torch.Tensor]) -> torch.device:
-    """Of the captured tensors, those that were arrays or lists go anywhere."""
-    count = len(entry.traced.positions)
-    placed = [isinstance(capture.value, torch.Tensor) for capture in entry.traced.captures]
-    pairs = zip(entry.traced.graph.inputs, tensors, [True] * count + placed)
+    pairs = zip(entry.traced.graph.inputs, tensors, entry.placed)
     return arrays.common_device([(node["name"], x) for node, x, counts in pairs if counts])
 
 
@@ -213,14 +272,14 @@ def _operator_for(entry: _Entry, tensors: list[torch.Tensor]) -> Any:
 def _run(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
-    entry = getattr(_entries, name)
+    entry = _entry(name)
     graph, device, shapes = (
         entry.graph(wanted, backward),
         _device(entry, tensors),
         entry.shapes(tensors, ints),
     )
     key = (*shapes, tuple(wanted), backward, device)
-    if key not in entry.bound:
+    if (bound := entry.bound.get(key)) is None:
         known = entry.traced.sizes(shapes)
         program = (
             entry.differentiable(wanted).programs[backward]
@@ -229,17 +288,19 @@ def _run(
         )
         run = program.bind(known, device)
         empty = [(sizes.evaluate(length, known), 0) for length, _ in entry.size_results(backward)]
-        entry.bound[key] = lambda *inputs: [*run(*inputs), *map(torch.empty, empty)]
+        if len(entry.bound) >= _MOST_BOUND:
+            entry.bound.clear()
+        bound = entry.bound[key] = lambda *inputs: [*run(*inputs), *map(torch.empty, empty)]
     inputs = (
         x.item() if node["by_value"] else arrays.dense(x, device) for node, x in zip(graph.inputs, tensors)
     )
-    return list(entry.bound[key](*inputs))
+    return list(bound(*inputs))
 
 
 def _fake(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
-    entry = getattr(_entries, name)
+    entry = _entry(name)
     pattern, shapes = entry.traced.pattern, entry.shapes(tensors, ints)
     values = pattern.solve(shapes)
     if not pattern.fits(shapes, values):
@@ -258,17 +319,29 @@ def _fake(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    ctx.name, tensors, ctx.ints, ctx.wanted, _ = inputs
-    function = getattr(_entries, ctx.name).differentiable(ctx.wanted)
+    name, tensors, ctx.ints, ctx.wanted, _ = inputs
+    ctx.entry = _entry(name)
+    function = ctx.entry.differentiable(ctx.wanted)
     ctx.save_for_backward(*tensors, *output[len(function.graph.outputs) : len(function.graphs[0].outputs)])
     ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in function.flowing))
 
 
 def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
-    function = getattr(_entries, ctx.name).differentiable(ctx.wanted)
-    tensors = [*ctx.saved_tensors, *(given[i] for i in function.flowing)]
-    call = _operator_for(getattr(_entries, ctx.name), tensors)
-    found = dict(zip(ctx.wanted, call(ctx.name, tensors, ctx.ints, ctx.wanted, True)))
+    entry, function = ctx.entry, ctx.entry.differentiable(ctx.wanted)
+    saved, cotangents = ctx.saved_tensors, [given[i] for i in function.flowing]
+    if torch.is_grad_enabled():  # create_graph=True
+        tensors = [*saved[: len(function.graph.inputs)], *cotangents]
+        arguments = (
+            entry.derivative(ctx.wanted).name,
+            tensors,
+            ctx.ints,
+            list(function.derivative.wanted),
+            False,
+        )
+    else:
+        tensors = [*saved, *cotangents]
+        arguments = entry.name, tensors, ctx.ints, ctx.wanted, True
+    found = dict(zip(ctx.wanted, _operator_for(entry, tensors)(*arguments)))
     gradients = [
         found[i].to(tensors[i].device) if i in found else None for i in range(len(function.graph.inputs))
     ]

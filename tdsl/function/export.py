@@ -46,9 +46,27 @@ _GLOBALS = (
 )
 
 _CHECKED = """def _checked(tensor, name, dtype, shape, device):
+    if not torch.is_tensor(tensor):
+        raise ValueError(f"{name} is not a tensor")
     if tensor.dtype != dtype or tuple(tensor.shape) != shape:
         raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
-    return tensor.to(device).contiguous()"""
+    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        raise ValueError("torch's dispatch modes and tracers cannot see this module's kernels")
+    wraps = tensor.__class__.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps or tensor.layout != torch.strided:
+        raise ValueError(f"{name} is not a dense tensor")
+    tensor = tensor.clone() if tensor._is_zerotensor() else tensor
+    last = tensor.storage_offset()
+    for axis in range(tensor.ndim):
+        last += (shape[axis] - 1) * tensor.stride(axis)
+    try:
+        room = tensor.untyped_storage().data_ptr() and tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        room = 0
+    if tensor.numel() and room <= last * tensor.itemsize:
+        raise ValueError(f"{name} has no memory for a kernel to read")
+    tensor = tensor.to(device).resolve_neg().contiguous()
+    return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor"""
 
 _CONSTANT = """def _constant(dtype, shape, text):
     return torch.tensor(list(base64.b64decode(text)), dtype=torch.uint8).view(dtype).reshape(shape)"""
@@ -77,7 +95,7 @@ def _tuple(items: Sequence[str]) -> str:
 class _Module:
     def __init__(self, invocation: Invocation, signature: inspect.Signature, plan: Plan) -> None:
         self.traced, self.values, self.plan = invocation.traced, invocation.values, plan
-        self.layout = plan.layout
+        self.captures, self.layout = invocation.captures, plan.layout
         name = plan.program.name
         usable = name.isidentifier() and not keyword.iskeyword(name)
         self.name = name if usable else identifier(name) + "_" * keyword.iskeyword(name)
@@ -156,7 +174,7 @@ class _Module:
             yield from _refusal(f"not {holds}", f"{c.location}: {c.message}")
         inputs = self.layout.flow.inputs
         paths = [leaves[i].name for i in traced.positions]
-        paths += (self.embedded(capture.value, capture.node) for capture in traced.captures)
+        paths += (self.embedded(capture.value, capture.node) for capture in self.captures)
         tensors = [
             (node, path) for node, path in zip(inputs[: len(traced.positions)], paths) if not by_value(node)
         ]
@@ -175,7 +193,7 @@ class _Module:
 
     def embedded(self, value: Any, node: Node) -> str:
         """A captured tensor becomes a constant of the module, with the contents that it has now."""
-        data = arrays.to_numpy(value).tobytes()
+        data = arrays.to_numpy(arrays.readable(value, "a captured tensor")).astype(node.dtype.numpy).tobytes()
         if len(data) > _MOST_CAPTURED_BYTES:
             raise ConfigError(
                 "a captured tensor is too large to export", "Pass it as an argument.", at=node.location

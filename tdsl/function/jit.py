@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import itertools
 import os
 import sys
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from tdsl.function import arrays, calls
+from tdsl.function import arrays, calls, modes
 from tdsl.function.autograd import Differentiable
-from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
+from tdsl.function.traces import Traces
+from tdsl.function.tracing import Invocation, Kind, Traced, classify, gives_numpy, trace_call
 from tdsl.ir import dtypes
 from tdsl.ir.errors import ConfigError, TraceError
 from tdsl.ir.graph import Graph
 from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
+from tdsl.runtime import forks
 from tdsl.runtime import settings as configuration
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.settings import Settings
@@ -35,27 +38,18 @@ if TYPE_CHECKING:
 
 _SETTINGS = ("backend", "tune", "tuning_cache", "disable")
 _WARN_AT_TRACE = 4
+_MOST_SITES = 64
 
 #: How `torch.compile`, which can only pass constants about, names a function.
 by_serial: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 _serials = itertools.count()
-_lock = threading.RLock()
 # Looked up once, since a whole call takes a few microseconds.
-_is_compiling = torch.compiler.is_compiling
-_grad_enabled = torch.is_grad_enabled
-_any_autocast = torch._C._is_any_autocast_enabled
+_in_dynamo = torch.compiler.is_dynamo_compiling
 _running_trace = trace.active.get
-_scan = calls.scan
-
-
-def _unlock() -> None:
-    """A forked child has only the forking thread, so nobody would release a lock that another held."""
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_transforms = torch._C._are_functorch_transforms_active
+_ELSEWHERE = calls.ELSEWHERE
 
 
 @dataclass(frozen=True)
@@ -90,11 +84,18 @@ class Function:
             if getattr(options, name) is not None:
                 configuration.parse(name, getattr(options, name))
         self.donated = self._parameters(options.donate)
+        inner = getattr(function.__func__, "__wrapped__", None) if inspect.ismethod(function) else function
+        if isinstance(inner, Function) and (lost := inner.donated - self.donated):
+            _warn(
+                f"{self.__name__} is jitted again, and only the outer options apply, so it will copy"
+                f" {', '.join(sorted(lost))} and leave it unchanged. Pass donate= to the outer jit too."
+            )
         self.counts = Counts()
         self.serial = str(next(_serials))
         by_serial[self.serial] = self
-        self._traces: dict[Hashable, Traced] = {}
-        self._sites: dict[Hashable, calls.Site] = {}
+        self._lock = forks.lock()
+        self._traces = Traces(self._forget)
+        self._sites: tuple[calls.Site, ...] = ()
         # Dynamo takes a method only if a plain function is behind it.
         self._method: Any = functools.wraps(self, updated=())(lambda *args, **kwargs: self(*args, **kwargs))
 
@@ -123,43 +124,62 @@ class Function:
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_compiling():
+        if _in_dynamo():
             from tdsl.function import custom_op
 
             return custom_op.call(self, args, kwargs)
         if _running_trace() is not None:
             return self.signature.inline(self.function, args, kwargs)
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(pytree.tree_leaves((args, kwargs)))
+        if _dispatch_modes() or _function_modes() or _transforms() or forward_ad._current_level >= 0:
+            modes.refuse_transforms(pytree.tree_leaves((args, kwargs)))
+            if modes.dispatching():
+                return self.as_operator(args, kwargs)
         if kwargs or self.signature.defaults:
             args, kwargs = self.signature.normalise(args, kwargs)
-        key: list[Any] = [len(args), _grad_enabled(), _any_autocast() and _autocast_dtypes()]
-        values: list[Any] = []
-        details: list[Any] = []
-        try:
-            _scan((*args, kwargs) if kwargs else args, key, values, details)
-            site = self._sites.get(tuple(key))
-            call = site and site.calls.get(site.pick(details))
-        except (TypeError, RuntimeError):  # unhashable, or not dense: `prepare` says which
-            site = call = None
-        if site is not None and site.captured and site.is_stale():
-            self._sites.pop(tuple(key), None)
-            site = call = None
-        if not call:
-            if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-                raise TraceError(
-                    "torch.jit.trace and torch.func do not work on a jitted function",
-                    "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
-                    at=here(),
-                )
-            route = next((route for route in site.routes if route.takes(details)), None) if site else None
-            if site is None or route is None:
-                invocation = self.prepare(args, kwargs)
-                route = calls.Route(self, invocation, details)
-                site = self._sites.setdefault(tuple(key), calls.Site(invocation.traced))
-                site.add(route, invocation.traced)
-            call = site.remember(route, details)
-        return call(values)
+        for site in (sites := self._sites):
+            if (result := site.enter(args, kwargs)) is not _ELSEWHERE:
+                return result
+        return self._first_call(args, kwargs, sites)
+
+    def _first_call(self, args: Any, kwargs: dict[str, Any], tried: tuple[calls.Site, ...]) -> Any:
+        """With arguments that none of the sites has taken."""
+        modes.refuse_transforms(())
+        if any(map(arrays.is_stand_in, pytree.tree_leaves((args, kwargs)))):
+            return self.as_operator(args, kwargs)
+        invocation = self.prepare(args, kwargs)
+        invocation.given()  # refuses specs
+        with self._lock:
+            if is_new := self._sites is tried:  # else another thread may have made the same
+                self._sites = (calls.Site(self, args, kwargs, invocation.traced), *tried[: _MOST_SITES - 1])
+            sites = self._sites
+        for site in sites:
+            if (result := site.enter(args, kwargs)) is not _ELSEWHERE:
+                return result
+        if is_new:
+            raise TraceError(f"the arguments of {self.__name__} change as they are read", at=here())
+        return self._first_call(args, kwargs, sites)
+
+    def as_operator(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Makes the call through torch's dispatcher, for its modes and its tensors without data."""
+        values, structure = pytree.flatten((args, kwargs))
+        tensors = [x for x in values if isinstance(x, torch.Tensor | np.ndarray)]
+        for x in tensors:
+            arrays.check_kind(x, "an argument")
+        updates = self.donated and modes.only_observed() and not any(map(arrays.is_stand_in, values))
+        if updates or (modes.dispatching() and gives_numpy(values)):  # which an operator cannot do
+            with modes.suspended():
+                return self(*args, **kwargs)
+        from tdsl.function import custom_op
+
+        values = [
+            arrays.to_torch(x) if isinstance(x, np.ndarray) else x.item() if isinstance(x, np.generic) else x
+            for x in values
+        ]
+        return custom_op.call(self, *pytree.unflatten(structure, values))
+
+    def _forget(self, traced: Traced) -> None:
+        for site in self._sites:
+            site.forget(traced)
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Invocation:
         """Checks the arguments, which may be specs, and finds or makes their trace."""
@@ -169,31 +189,39 @@ class Function:
     def match(self, values: list[Any], structure: pytree.Structure, on_gpu: bool) -> Invocation:
         """`prepare`, for `(args, kwargs)` that are already flat."""
         leaves = self.signature.leaves(structure)
-        autocast = dtypes.lookup(_autocast_dtypes()[on_gpu]) if _any_autocast() else None
+        autocast = (
+            dtypes.lookup(calls.autocast_dtypes()[on_gpu]) if torch._C._is_any_autocast_enabled() else None
+        )
         with trace.tracing(None):
             classified = [classify(leaf, x) for leaf, x in zip(leaves, values)]
             kinds, shapes = tuple(kind for kind, _ in classified), [shape for _, shape in classified]
             key = (structure, kinds, autocast)
-            traced = self._traces.get(key)
-            if traced is None or traced.is_stale():
-                with _lock:
-                    if self._traces.get(key) is traced:
-                        arguments = (structure, leaves, values, kinds, shapes)
-                        self._traces[key] = trace_call(self.function, *arguments, autocast)
-                        self._count_trace(leaves, kinds)
-                    traced = self._traces[key]
-            return Invocation(traced, values, traced.sizes(shapes))
+            if not (found := self._fitting(key)):
+                with self._lock:
+                    if not (found := self._fitting(key)):
+                        found = trace_call(self.function, structure, leaves, values, kinds, shapes, autocast)
+                        self._count_trace(leaves, kinds, self._traces.states(key))
+                        self._traces.add(key, found[0])
+            traced, captures = found
+            return Invocation(traced, values, traced.sizes(shapes), captures)
 
-    def _count_trace(self, leaves: Sequence[Leaf], kinds: Sequence[Kind]) -> None:
+    def _fitting(self, key: Hashable) -> tuple[Traced, tuple[trace.Capture, ...]] | None:
+        """The trace that fits the present state, and what it captures."""
+        for traced in self._traces.states(key):
+            if (captures := traced.current()) is not None:
+                return traced, captures
+        return None
+
+    def _count_trace(self, leaves: Sequence[Leaf], kinds: Sequence[Kind], stale: Sequence[Traced]) -> None:
         self.counts.traces += 1
         if self.counts.traces == _WARN_AT_TRACE and not self.options.eager:
-            earlier = [dict(zip((leaf.name for leaf in t.leaves), t.kinds)) for t in self._traces.values()]
-            changes = [
-                change
+            earlier = [dict(zip((leaf.name for leaf in t.leaves), t.kinds)) for t in self._traces.all()]
+            changes = [traced.guard.change() for traced in stale] + [
+                _change(leaf, kind, (seen.get(leaf.name) for seen in earlier))
                 for leaf, kind in zip(leaves, kinds)
-                if (change := _change(leaf, kind, (seen.get(leaf.name) for seen in earlier)))
             ]
-            causes = "; ".join(changes[:3]) or "the arguments' structure, autocast, or a captured tensor"
+            causes = "; ".join(list(filter(None, dict.fromkeys(changes)))[:3])
+            causes = causes or "the arguments' structure, autocast, or an object that it uses"
             _warn(f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}.")
 
     def warn_of_copies(self, reason: str) -> None:
@@ -271,17 +299,6 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, place.file, place.line)
 
 
-def _refuse_tangents(values: Sequence[Any]) -> None:
-    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise TraceError("forward-mode differentiation is not supported", "Use backward().", at=here())
-
-
-def _autocast_dtypes() -> tuple[Any, ...]:
-    return tuple(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
-    )
-
-
 def _change(leaf: Leaf, kind: Kind, earlier: Iterable[Kind | None]) -> str:
     """What differs between traces in one argument, with the remedy; "" if nothing."""
     others = [other for other in earlier if other is not None and other != kind]
@@ -325,15 +342,20 @@ def jit(  # type: ignore[misc]
     return functools.partial(Function, options=options) if fn is None else Function(fn, options)
 
 
-@functools.lru_cache(maxsize=1024)
-def _eager(operation: Callable[..., Any], place: Any, backend: str | None) -> Function:
-    """One for each calling line, which its errors name, and for each back end that the environment picks."""
-    return Function(operation, EAGER)
+def _eager(operation: Callable[..., Any]) -> Function:
+    """One for each calling line, which its errors name, and for each back end that the environment picks.
+
+    The operation keeps them, so that they end with it: `grad(f)` is one, and `f` may hold a model.
+    """
+    made = vars(operation).setdefault("_eager", {})
+    if (key := (operation, here(), os.environ.get("TDSL_BACKEND"))) not in made:
+        made.setdefault(key, Function(operation, EAGER))
+    return made[key]
 
 
 def run_eagerly(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs one of the language's operations on real tensors."""
-    if _is_compiling():
+    if _in_dynamo():
         from tdsl.function import custom_op
 
         return custom_op.call_operation(operation, args, kwargs)
@@ -341,5 +363,9 @@ def run_eagerly(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: di
         device = None if kwargs.get("device") is None else torch.device(kwargs["device"])
     except (RuntimeError, TypeError):
         raise ConfigError(f"{kwargs['device']!r} is not a device", at=here()) from None
-    result = _eager(operation, here(), os.environ.get("TDSL_BACKEND"))(*args, **kwargs)
-    return result if device is None else pytree.tree_map(lambda x: arrays.dense(x, device), result)
+    result = _eager(operation)(*args, **kwargs)
+    if device is None:
+        return result
+    return pytree.tree_map(
+        lambda x: (arrays.to_torch(x) if isinstance(x, np.ndarray) else x).to(device), result
+    )

@@ -6,6 +6,8 @@ import enum
 import operator
 import re
 import traceback
+import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from tdsl.function import arrays
-from tdsl.function.captures import LiveCaptures, bindings
+from tdsl.function import arrays, modes
+from tdsl.function.captures import LiveCaptures
+from tdsl.function.guards import Guard, Recorder
+from tdsl.function.reads import watching
 from tdsl.ir import control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType, Spec
@@ -46,6 +50,16 @@ class Kind(NamedTuple):
     dtype: DType | None = None
     #: A static value with its type; or a tensor's shape, or only its rank if it has a spec.
     detail: Any = None
+
+
+def static_key(value: Any) -> Callable[[Any], Any] | None:
+    """What makes a key of static values of this type, unless they are their own. It keeps no object alive."""
+    if isinstance(value, float | np.floating):
+        return repr  # -0.0 == 0.0
+    if isinstance(value, types.MethodType):
+        return weakref.WeakMethod if type(value.__self__).__weakrefoffset__ else None
+    by_identity = type(value).__eq__ is object.__eq__ or isinstance(value, torch.nn.Module)
+    return weakref.ref if by_identity and type(value).__weakrefoffset__ else None
 
 
 def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
@@ -81,7 +95,8 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
             "Pass tensors, numbers and hashable values, in tuples, lists, dicts, NamedTuples or dataclasses.",
             at=here(),
         ) from None
-    return Kind("static", None, (type(value), repr(value) if isinstance(value, float) else value)), None
+    key = static_key(value)
+    return Kind("static", None, (type(value), key(value) if key else value)), None
 
 
 def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
@@ -94,6 +109,7 @@ def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
             _in_graph(size.size) if isinstance(size, Dim) else operands.to_length(size)
             for size in value.sizes
         )
+    arrays.check_kind(value, f"argument {leaf.name}")
     return operands.dense_dtype(value, f"argument {leaf.name}"), tuple(value.shape)
 
 
@@ -110,24 +126,41 @@ class Traced:
     leaves: Sequence[Leaf]
     kinds: Sequence[Kind]
     positions: tuple[int, ...]
-    captures: tuple[trace.Capture, ...]
+    #: For each captured input, whether it was made from a Python list.
+    constant: tuple[bool, ...]
     pattern: Pattern
     #: The graph's symbol for each declared name.
     symbols: Mapping[Sym, Sym]
     structure: pytree.Structure
     #: For each leaf of the result, `Tensor` where it is the graph's next output, else a size or a constant.
     results: Sequence[Any]
-    #: For each name by which a captured tensor was reached, whether it now means another.
-    rebound: Sequence[Callable[[], bool]]
+    #: Checks the Python state that the function read, and finds the captured tensors in it.
+    guard: Guard
     #: What has been compiled from the graph, by the inputs that are donated, and by those that require grad.
     programs: dict[tuple[int, ...], Program] = field(default_factory=dict)
     gradients: dict[tuple[int, ...], Differentiable] = field(default_factory=dict)
 
-    def is_stale(self) -> bool:
-        """Whether a captured tensor has been replaced, or no longer has the type that was traced."""
-        return any(moved() for moved in self.rebound) or any(
-            tuple(value.shape) != node.shape or dtypes.lookup(value.dtype) is not node.dtype
-            for value, node, _ in self.captures
+    #: What stands for the trace in torch's graphs; see `custom_op`.
+    entry: Any = None
+
+    @property
+    def captures(self) -> tuple[trace.Capture, ...]:
+        """As they are now."""
+        if (found := self.current()) is None:
+            raise TraceError(f"{self.guard.change()} has changed while the function was in use", at=here())
+        return found
+
+    def current(self) -> tuple[trace.Capture, ...] | None:
+        """The captures, or None if something that the trace read has changed."""
+        values, nodes = self.guard.read(), self.graph.inputs[len(self.positions) :]
+        return None if values is None else tuple(map(trace.Capture, values, nodes, self.constant))
+
+    def input_name(self, n: int) -> str:
+        node = self.graph.inputs[n]
+        return (
+            f"argument {node['name']}"
+            if n < len(self.positions)
+            else f"the tensor captured at {node.location}"
         )
 
     def sizes(self, shapes: Sequence[Shape | None]) -> dict[Sym, int]:
@@ -154,15 +187,20 @@ class Invocation:
     #: The leaves of the arguments.
     values: Sequence[Any]
     sizes: Mapping[Sym, int]
+    captures: Sequence[trace.Capture]
 
-    def inputs(self) -> list[Any]:
+    def given(self) -> list[Any]:
         """A tensor, an array or a number for each input of the graph."""
         inputs = [self.values[i] for i in self.traced.positions]
         if any(isinstance(x, Spec | Dim) for x in self.values):
             raise TraceError(
                 "a call needs real tensors and numbers; only trace and lower take specs", at=here()
             )
-        return inputs + [capture.value for capture in self.traced.captures]
+        return inputs + [capture.value for capture in self.captures]
+
+    def inputs(self) -> list[Any]:
+        """`given`, made safe to read."""
+        return [arrays.readable(x, self.traced.input_name(n)) for n, x in enumerate(self.given())]
 
     def device(self) -> torch.device:
         """Where the call runs. Captured NumPy arrays go anywhere."""
@@ -173,18 +211,13 @@ class Invocation:
         ]
         named += [
             (f"the tensor captured at {node.location}", value)
-            for value, node, _ in self.traced.captures
+            for value, node, _ in self.captures
             if isinstance(value, torch.Tensor)
         ]
         return arrays.common_device(named)
 
     def gives_numpy(self) -> bool:
-        """Whether the arguments are NumPy arrays, but for keys and 0-d tensors."""
-        return any(isinstance(x, np.ndarray) for x in self.values) and all(
-            arrays.goes_anywhere(x) and not x.requires_grad
-            for x in self.values
-            if isinstance(x, torch.Tensor)
-        )
+        return gives_numpy(self.values)
 
     def reference(self, observe: Observer | None = None) -> Any:
         """What the function returns, by NumPy in float64."""
@@ -198,9 +231,18 @@ class Invocation:
         return self.traced.packer(self.sizes)([np.array(x) for x in outputs])
 
 
-def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def gives_numpy(values: Sequence[Any]) -> bool:
+    """Whether the arguments are NumPy arrays, but for keys and 0-d tensors."""
+    return any(isinstance(x, np.ndarray) for x in values) and all(
+        arrays.goes_anywhere(x) and not x.requires_grad and not arrays.is_stand_in(x)
+        for x in values
+        if isinstance(x, torch.Tensor)
+    )
+
+
+def _run(function: Callable[..., Any], args: Any, kwargs: Any, live: LiveCaptures, recorder: Recorder) -> Any:
     try:
-        with LiveCaptures():
+        with modes.suspended(), live, watching(recorder.note):
             return function(*args, **kwargs)
     except TypeError as error:  # Python, NumPy and torch refuse some uses of a size without asking it
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -237,8 +279,8 @@ def trace_call(
     kinds: Sequence[Kind],
     shapes: Sequence[Shape | None],
     autocast: DType | None,
-) -> Traced:
-    """Runs `function` on stand-ins for `values`."""
+) -> tuple[Traced, tuple[trace.Capture, ...]]:
+    """Runs `function` on stand-ins for `values`. Gives the trace, and what it captured."""
     pattern = Pattern(leaves, shapes)
     pattern.match(shapes)
     by_name: dict[str, Sym] = {}
@@ -247,6 +289,8 @@ def trace_call(
     }
     inputs: dict[int, Node] = {}
     arguments = list(values)
+    statics = [(leaf.name, x) for leaf, kind, x in zip(leaves, kinds, values) if kind.role == "static"]
+    live, recorder = LiveCaptures(), Recorder([("self", function), *statics])
     with trace.tracing(trace.Trace(autocast, by_name)) as running, at(None):
         for i, (leaf, kind) in enumerate(zip(leaves, kinds)):
             shape: Any = tuple(sizes.substitute(size, symbols) for size in pattern.shapes.get(i, ()))
@@ -261,7 +305,7 @@ def trace_call(
                 inputs[i] = prims.parameter(leaf.name, (), wide, by_value=True)
                 arguments[i] = Tensor(prims.convert(inputs[i], kind.dtype or wide), weak=kind.dtype is None)
         args, kwargs = pytree.unflatten(structure, arguments)
-        returned, result_structure = pytree.flatten(_run(function, args, kwargs))
+        returned, result_structure = pytree.flatten(_run(function, args, kwargs, live, recorder))
         outputs = [operands.as_node(x) for x in returned if isinstance(x, Tensor | Array)]
         results = [_result(x, values) for x in returned]
         graph = running.close(list(inputs.values()), outputs)
@@ -277,7 +321,12 @@ def trace_call(
             "a size that is only known at run time is returned", "Return tdsl.asarray(size).", at=here()
         )
     captures = tuple(running.captures.values())
-    rebound = bindings({specs.innermost(function), *running.inlined}, (capture.value for capture in captures))
-    return Traced(
-        graph, leaves, kinds, tuple(inputs), captures, pattern, symbols, result_structure, results, rebound
+    for value, node, _ in (capture for capture in captures if not capture.constant):
+        arrays.check_kind(value, f"the tensor captured at {node.location}")
+        live.use(value)
+    guard = recorder.guard([capture.value for capture in captures], live.used)
+    constant = tuple(capture.constant for capture in captures)
+    traced = Traced(
+        graph, leaves, kinds, tuple(inputs), constant, pattern, symbols, result_structure, results, guard
     )
+    return traced, captures

@@ -138,7 +138,8 @@ class Signature:
             constants = getattr(self._function, "constant_floats", "")
             for name, value in self._bind(*numbered).arguments.items():
                 numbers, part = pytree.flatten(value)
-                specs = reading.leaf_specs(self.templates.get(name) or self._implied(name, part), part, name)
+                given = self.templates.get(name)  # a size has no truth value
+                specs = reading.leaf_specs(self._implied(name, part) if given is None else given, part, name)
                 for number, path, spec in zip(numbers, pytree.paths(part, name), specs):
                     found[number] = Leaf(name, path, spec, bool(re.fullmatch(constants, path)))
             self._leaves[structure] = [found[number] for number in sorted(found)]
@@ -166,7 +167,6 @@ class Signature:
         ]
         bound = Pattern(leaves, shapes).match(shapes)
         args, kwargs = pytree.unflatten(structure, values)
-        trace.current().inlined.add(innermost(function))
         with trace.naming({name.name: size for name, size in bound.items()}):
             return pytree.tree_map(_resolved, function(*args, **kwargs))
 
@@ -312,6 +312,9 @@ class Pattern:
                     )
         for name, value in values.items():
             low, high = int(name.range[0]), name.range[1]
+            if isinstance(value, int) and value > trace.MAX_ELEMENTS:
+                problem = self._mismatch(self._steps[name.name][0], shapes)
+                raise ShapeError(f"{problem}: a size is at most 2**56", at=here())
             if not numeric or value < low or (high is not None and value > high):
                 problem = f"{self._mismatch(self._steps[name.name][0], shapes)}: {name} would be {value}"
                 trace.need(low, "<=", value, f"{problem}, but is at least {low}")

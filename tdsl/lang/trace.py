@@ -48,8 +48,6 @@ class Trace:
     #: The memory of `runtime_sizes.formula`, and the size for each formula that has been sliced by.
     formulas: dict[Any, Size] = field(default_factory=dict)
     runtime_sizes: dict[Any, Sym] = field(default_factory=dict)
-    #: The jitted functions that were called inside.
-    inlined: set[Any] = field(default_factory=set)
     values: int = 0
 
     def close(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:

@@ -1,0 +1,45 @@
+"""torch's dispatch modes and transforms, under which a tensor need not be the memory that it seems."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+from tdsl.ir.errors import TraceError
+from tdsl.ir.location import here
+
+
+def dispatching() -> bool:
+    """Whether this thread has a dispatch mode."""
+    early = torch._C.DispatchKey.PreDispatch
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._dispatch_tls_is_dispatch_key_included(
+        early
+    )
+
+
+def only_observed() -> bool:
+    """Whether none of the modes is one of torch's tracers: fake, functional or proxy."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    return bool(stack) and not any(mode.is_infra_mode() for mode in stack)
+
+
+def suspended() -> contextlib.AbstractContextManager[Any]:
+    """Turns this thread's dispatch modes off."""
+    return _python_dispatch._disable_current_modes() if dispatching() else contextlib.nullcontext()
+
+
+def refuse_transforms(values: Sequence[Any]) -> None:
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        raise TraceError(
+            "torch.jit.trace and torch.func do not work on a jitted function",
+            "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
+            at=here(),
+        )
+    tensors = (x for x in values if isinstance(x, torch.Tensor) and forward_ad._current_level >= 0)
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise TraceError("forward-mode differentiation is not supported", "Use backward().", at=here())

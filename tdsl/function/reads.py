@@ -1,0 +1,158 @@
+"""Finds the names, attributes and items that the user's code reads while it is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+_LIBRARIES = {"tdsl", "torch", "numpy", "sympy", "mpmath", "ml_dtypes", "triton", *sys.stdlib_module_names}
+#: They only look an attribute up in a module's dictionaries, as a guard does too.
+_PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for verb in ("get", "set", "del")}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CALLS = ("PRECALL", "CALL")
+_ROOTS = {"GLOBAL": "global", "DEREF": "cell", "ATTR": "any"}
+_INDIRECT_STORES = ("setattr", "__setattr__", "delattr", "update", "setdefault")
+
+
+class Step(NamedTuple):
+    """`.key`, or `[key]`."""
+
+    is_item: bool
+    key: Any
+
+
+class Path(NamedTuple):
+    """An expression such as `config.sizes["hidden"]`."""
+
+    #: "global", "cell" or "import", which `name` names; or "any", for what starts at a local variable or
+    #: at a result, and so may start at any object that the code has had in hand.
+    root: str
+    name: str = ""
+    steps: tuple[Step, ...] = ()
+    #: "read"; "try", where the attribute may be missing; or "store". A store without a name may be to any.
+    use: str = "read"
+
+
+def is_library(module: Any) -> bool:
+    """Whether the module of this name keeps no state of the user's."""
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+
+
+def _steps(code: Sequence[dis.Instruction], start: int) -> tuple[tuple[Step, ...], int]:
+    """The attributes and literal items that are taken in a row from `start` on, and where they end."""
+    steps: list[Step] = []
+    while True:
+        ahead = code[start : start + 4]
+        names = [x.opname for x in ahead] + [""] * 4
+        if names[0] in _ATTRIBUTE_LOADS:
+            called = names[2] in _CALLS or (names[2] in _CONSTANT_LOADS and names[3] in _CALLS)
+            if ahead[0].argval == "get" and names[1] in _CONSTANT_LOADS and called:
+                return (*steps, Step(True, ahead[1].argval)), start + 2
+            steps.append(Step(False, ahead[0].argval))
+            start += 1
+        elif names[0] in _CONSTANT_LOADS and names[1] and _is_subscript(ahead[1]):
+            steps.append(Step(True, ahead[0].argval))
+            start += 2
+        else:
+            return tuple(steps), start
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == (
+        "BINARY_OP",
+        "[]",
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Without prefixes; a NOP marks each place that a jump reaches, where two expressions may meet."""
+    for instruction in dis.get_instructions(code):
+        if instruction.is_jump_target:
+            yield instruction._replace(opname="NOP", argval=None)
+        if instruction.opname != "EXTENDED_ARG":
+            yield instruction
+
+
+@functools.lru_cache(maxsize=1024)
+def _paths(code: CodeType) -> dict[int | None, list[Path]]:
+    """By line."""
+    instructions, found = list(_instructions(code)), dict[int | None, list[Path]]()
+    by_text = not {"getattr", "hasattr", "attrgetter"}.isdisjoint(code.co_names)
+    end = 0
+    for n, instruction in enumerate(instructions):
+        if n < end:
+            continue
+        paths = found.setdefault(instruction.positions and instruction.positions.lineno, [])
+        operation, name = instruction.opname, instruction.argval
+        verb, _, where = operation.partition("_")
+        if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            steps, end = _steps(instructions, n + 1)
+            paths.append(Path(_ROOTS[where], name, steps))
+            if where == "DEREF":  # it may be a local variable of the enclosing function
+                paths.append(Path("any", steps=steps))
+            if name == "getattr":  # with a computed name, most often that of a layer
+                paths.append(Path("any", steps=(Step(False, "_modules"),)))
+        elif operation in _ATTRIBUTE_LOADS:
+            steps, end = _steps(instructions, n)
+            paths.append(Path("any", steps=steps))
+        elif operation == "IMPORT_NAME":
+            paths += (Path("import", module) for module in {name, name.partition(".")[0]})
+        elif operation == "LOAD_CONST" and by_text and isinstance(name, str):
+            paths.append(Path("any", steps=tuple(Step(False, x) for x in name.split(".")), use="try"))
+        elif verb in ("STORE", "DELETE") and where in _ROOTS:
+            paths.append(Path(_ROOTS[where], name, (Step(False, name),) * (where == "ATTR"), "store"))
+        if operation in ("STORE_SUBSCR", "DELETE_SUBSCR") or any(
+            x.opname.startswith("LOAD") and isinstance(x.argval, str) and x.argval in _INDIRECT_STORES
+            for x in instructions[n : max(end, n + 1)]
+        ):
+            paths.append(Path("any", use="store"))
+    return found
+
+
+@contextlib.contextmanager
+def watching(note: Callable[[Path, dict[str, Any], str], None]) -> Iterator[None]:
+    """Calls `note(path, globals, file)` before this thread first runs a line of the user's that has a path.
+
+    Under a debugger or a coverage tool, which needs the lines for itself, all of a function's lines count.
+    """
+    seen: dict[tuple[int, int, int | None], CodeType] = {}
+    watched: dict[Any, bool] = {}
+
+    def visit(frame: FrameType, line: int | None) -> None:
+        code = frame.f_code
+        if (key := (id(code), id(frame.f_globals), line)) not in seen:
+            seen[key], lines = code, _paths(code)
+            for paths in lines.values() if line is None else [lines.get(line, [])]:
+                for path in paths:
+                    note(path, frame.f_globals, code.co_filename)
+
+    def on_line(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            visit(frame, frame.f_lineno)
+        return on_line
+
+    def on_call(frame: FrameType, event: str, _: Any) -> Any:
+        module = frame.f_globals.get("__name__")
+        if module not in watched:
+            watched[module] = not is_library(module) or str(module).startswith("torch.nn.modules.")
+        if event != "call" or not watched[module] or frame.f_code in _PLUMBING:
+            return None
+        return on_line if by_line else visit(frame, None)
+
+    by_line = sys.gettrace() is None or sys.getprofile() is not None
+    current, install = (sys.gettrace, sys.settrace) if by_line else (sys.getprofile, sys.setprofile)
+    before: Any = current()
+    install(on_call)
+    try:
+        yield
+    finally:
+        if current() in (on_call, None):  # else `breakpoint()` has taken over
+            install(before)

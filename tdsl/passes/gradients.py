@@ -11,7 +11,7 @@ from tdsl.ir.formulas import constant_of, op, zeros_like
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
 from tdsl.passes.gradient_rules import RULES, Cotangents, rule
-from tdsl.passes.loops import prune_loops, with_history
+from tdsl.passes.loops import is_frugal, prune_loops, with_history
 from tdsl.passes.splice import splice
 
 _MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", *windows.LOWERINGS)
@@ -41,7 +41,7 @@ def _expanded(graph: Graph) -> Graph:
     def expand(node: Node) -> control.Traced:
         node = control.map_subgraphs(node, _expanded)
         if node.op != "gradient":
-            return [with_history(node) if node.op == "scan" else node], []
+            return [with_history(node, is_frugal(node)) if node.op == "scan" else node], []
         count, effects = node["outputs"], list[Node]()
         variables = node.args[2 * count :]
         found = pull_back(node.args[:count], node.args[count : 2 * count], variables, effects)
@@ -203,7 +203,8 @@ def _scan(node: Node, request: Request) -> Cotangents:
     start += [zeros_like(node.args[index]) for index in by_const]
     sequences = [*history, *xs, *(request.cotangents[index] for index in seeded)]
     sequences += [control.pick(node, index) for index in products.values()]
-    backward = with_history(control.scan(step, start, sequences, node["length"], not node["reverse"]))
+    backward = control.scan(step, start, sequences, node["length"], not node["reverse"])
+    backward = with_history(backward, is_frugal(node))
     request.effects.extend(control.effects_of(backward))
     order = [*by_carry, *by_const, *by_slice]
     results = {index: control.pick(backward, place) for place, index in enumerate(order)}

@@ -2,7 +2,8 @@
 
 Before the loop goes what needs no carry, such as an input projection. After it goes what no carry
 needs, such as an output projection, and the running sums that no step reads, such as weight
-gradients. Elementwise work stays, since it costs less than storing its result.
+gradients. Elementwise work stays, since it costs less than storing its result. A differentiated scan
+with a `checkpoint` in its step loses only what is the same at every step.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import constant_of, op, other_axes, positions, zeros_like
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at
-from tdsl.passes.loops import prune_loops, worth_stacking
+from tdsl.passes.loops import is_frugal, prune_loops, worth_stacking
 from tdsl.passes.splice import splice
 
 _HEAVY = frozenset({"contract", "reduce", "cumulate", "gather"})
@@ -58,7 +59,10 @@ class _Loop:
         self.body: Graph = node["body"]
         self.init, self.xs, self.consts = control.scan_parts(node, node.args)
         self.carries, slices, consts = control.scan_parts(node, self.body.inputs)
-        self.small = worth_stacking((*slices, *self.body.outputs[self.count :]))
+        stacked = (*slices, *self.body.outputs[self.count :])
+        self.small: Callable[[Node], bool] = (
+            (lambda value: False) if is_frugal(node) else worth_stacking(stacked)
+        )
         self.uses = Counter((*self.body.outputs, *(arg for value in self.body.nodes for arg in value.args)))
         self.storable: set[Node] = set()  # can be had after the loop
         self.late: set[Node] = set()  # can be computed after the loop, and is worth it

@@ -30,7 +30,12 @@ def worth_stacking(stacked: Iterable[Node]) -> Callable[[Node], bool]:
     return lambda value: not control.is_runtime(*value.shape) and typical(value) <= limit
 
 
-def with_history(loop: Node) -> Node:
+def is_frugal(loop: Node) -> bool:
+    """Whether a `checkpoint` has asked that no more be stored for every step than the scan stacks already."""
+    return "frugal" in loop.params or control.contains(loop["body"], "checkpoint")
+
+
+def with_history(loop: Node, frugal: bool = False) -> Node:
     """The scan that also stacks, for its gradient, its contractions, then the carries that each step got."""
     body = loop["body"]
     carries = body.inputs[: loop["carries"]]
@@ -39,7 +44,7 @@ def with_history(loop: Node) -> Node:
         value for value in body.nodes if value.op == "contract" and value in recurrent and small(value)
     ]
     body = replace(body, outputs=(*body.outputs, *products, *carries))
-    return replace(loop, params={**loop.params, "body": body})
+    return replace(loop, params={**loop.params, "body": body} | ({"frugal": True} if frugal else {}))
 
 
 def prune_loops(graph: Graph) -> Graph:

@@ -138,8 +138,13 @@ class _Padder:
                 *outputs[len(init) :],
             ], effects
 
+        def like_old(loop: Node) -> Node:
+            return replace(loop, params={**old.params, **loop.params})
+
         if not is_runtime(length):
-            return control.scan(lambda c, x: run([*c, *x, *consts]), init, xs, length, old["reverse"])
+            return like_old(
+                control.scan(lambda c, x: run([*c, *x, *consts]), init, xs, length, old["reverse"])
+            )
 
         def step(carries: list[Node], slices: list[Node]) -> control.Traced:
             past = op("le", self.value(length), slices[-1])
@@ -150,7 +155,8 @@ class _Padder:
             kept = [op("where", past, before, after) for before, after in zip(carries, outputs)]
             return [*kept, *outputs[len(kept) :]], effects
 
-        return control.scan(step, init, [*xs, prims.iota(_bound(length))], _bound(length), old["reverse"])
+        most = _bound(length)
+        return like_old(control.scan(step, init, [*xs, prims.iota(most)], most, old["reverse"]))
 
     def _size(self, old: Node) -> Node:
         return self.value(old["size"])

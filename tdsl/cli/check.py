@@ -137,7 +137,9 @@ def _fuzz(count: int, seed: int, backend: str | None, path: Path | None) -> Resu
     failures = int(outcome.case is not None)
     data = {"backend": backend, "seed": seed, "examples": outcome.passed + failures, "failures": failures}
     data |= {"elements": outcome.report.elements, "unchecked": outcome.report.unchecked}
+    data["unchecked_share"] = share = outcome.unchecked / max(outcome.passed, 1)
     shown = [f"{outcome.passed} random programs passed on {backend} with --seed {seed}: {outcome.report}"]
+    shown.append(f"on average {share:.1%} of a program's elements were unchecked")
     if outcome.case is not None:
         data |= {"failure": outcome.failure, "script": (text := fuzz.script(outcome.case, backend))}
         shown += ["the next one failed:", outcome.failure, _keep(text, path)]

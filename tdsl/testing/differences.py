@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from tdsl import lang
 from tdsl.function.jit import Function
@@ -40,11 +41,17 @@ def _weights(like: Node) -> Node:
     return op("sub", op("mul", prims.convert(cycle, like.dtype), 0.25), 1.125)
 
 
+def weights_like(y: torch.Tensor) -> torch.Tensor:
+    """The cotangent that `with_gradients` gives this result."""
+    cycle = torch.arange(y.numel(), device=y.device).reshape(y.shape) * 5 % 13
+    return (cycle * 0.25 - 1.125).to(y.dtype) if y.ndim else torch.ones_like(y)
+
+
 def _is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype.is_float and not x.weak
 
 
-def with_gradients(function: Function) -> Function:
+def with_gradients(function: Function, constant: Collection[str] = ()) -> Function:
     """A function of the same arguments, for the results and the gradients of a weighted sum of them."""
 
     code = innermost(function.function).__code__
@@ -53,7 +60,9 @@ def with_gradients(function: Function) -> Function:
     def both(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytree.flatten((args, kwargs))
         named = function.signature.leaves(structure)
-        variables = {leaf.name: x for leaf, x in zip(named, leaves) if _is_float(x)}
+        variables = {
+            leaf.name: x for leaf, x in zip(named, leaves) if _is_float(x) and leaf.name not in constant
+        }
 
         def loss(variables: dict[str, Tensor]) -> tuple[Any, Any]:
             args, kwargs = pytree.unflatten(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import multiprocessing
 import operator
-import random
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,134 +17,75 @@ import numpy as np
 import torch
 
 import tdsl
-from tdsl.autotune.tuner import Tuner
-from tdsl.codegen.configs import Space
-from tdsl.codegen.schedule import Config
-from tdsl.compiler import Program
 from tdsl.function import arrays
 from tdsl.function.jit import Function, Options
 from tdsl.ir import sizes as symbolic
 from tdsl.ir.errors import NumericsError
-from tdsl.ir.graph import Graph
-from tdsl.ir.sizes import Sym
 from tdsl.lang import pytree
-from tdsl.runtime import choose, cpu
-from tdsl.runtime.backend import Backend
-from tdsl.runtime.binaries import Binaries
-from tdsl.runtime.built import Built, Draft, build, draft
+from tdsl.lang.dims import Dim, wrap
+from tdsl.runtime import choose
+from tdsl.runtime.triton import triton_version
 from tdsl.testing import plain
-from tdsl.testing.differences import check_gradients, with_gradients
+from tdsl.testing.differences import check_gradients, weights_like, with_gradients
+from tdsl.testing.exported import run_exported
 from tdsl.testing.programs import Case, cases
+from tdsl.testing.random_configs import GPU_TARGET, Choices, RandomFunction
 from tdsl.testing.search import search
-from tdsl.testing.together import Together
 from tdsl.testing.verify import Expectation, Report
-from tdsl.testing.writer import Data
+from tdsl.testing.writer import LONG, Data
 
 __all__ = ["Case", "Data", "fuzz", "run_case"]
 
-#: What the interpreter's kernels must also compile for, since it accepts code that the compiler rejects.
-GPU_TARGET = "cuda:90"
 #: A process keeps every kernel that it has loaded, so each runs only this many programs.
 _BATCH = 1000
-#: Small tiles make small tensors have tails, loops and splits.
-_LARGEST_TILE, _LARGEST_SPLIT = 64, 4
-#: The interpreter takes about a millisecond for each tile.
-_MOST_INTERPRETED_TILES = 48
-#: For the C compiler: no optimising, and the header's functions are called rather than inlined.
-_QUICKLY = ("-O0", "-Dalways_inline=unused")
-#: A GPU's code is unrolled over a thread's share of a tile, and can take minutes to compile.
-_MOST_PER_THREAD = 32
-
-
-class _RandomTuner(Tuner):
-    """Takes any legal config."""
-
-    seed = 0
-
-    def prepare(self, spaces: Sequence[Space], sizes: Mapping[Sym, int]) -> list[Built]:
-        drafts = [self._draft(space, {s: sizes[s] for s in space.kernel.symbols}) for space in spaces]
-        builders = [self.binaries]
-        if self.backend.name == "interpret" and self.settings.tune != "off":
-            gpu = choose.backend_for_target(GPU_TARGET)
-            builders.insert(0, Binaries(gpu, self.settings.cache_dir, self.counts))
-        for binaries in builders:
-            results = build(drafts, binaries, save=False)
-            if failure := next((x for x in results if isinstance(x, Exception)), None):
-                raise failure
-        return [x for x in results if isinstance(x, Built)]
-
-    def _draft(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
-        chance = random.Random(f"{self.seed} {space.kernel.family} {len(space.kernel.nodes)}")
-        for _ in range(12 if self.seed else 0):
-            one = draft(space, _any_config(space, chance), sizes)
-            few = self.backend.native or _tiles(one, sizes) <= _MOST_INTERPRETED_TILES
-            if few and (not space.target.is_gpu or _per_thread(one) <= _MOST_PER_THREAD):
-                break
-        else:
-            one = draft(space, space.guess(sizes), sizes)
-        if self.seed % 8 == 7:
-            launches = tuple(replace(launch, wide=True) for launch in one.schedule.launches)
-            return replace(one, schedule=replace(one.schedule, launches=launches))
-        return one
-
-
-def _any_config(space: Space, chance: random.Random) -> Config:
-    config = {}
-    for name, values in space.choices.items():
-        small = [x for x in values if x <= (_LARGEST_SPLIT if name in ("split", "warps") else _LARGEST_TILE)]
-        config[name] = chance.choice([*small, *values[:1] * (name == "split")] or values[:1])
-    return config
-
-
-def _tiles(one: Draft, sizes: Mapping[Sym, int]) -> int:
-    launch = one.schedule.launches[0]
-    return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
-
-
-def _per_thread(one: Draft) -> float:
-    values = (value for launch in one.schedule.launches for value in launch.values)
-    tiles = (
-        math.prod(a.tile for a in v.param) / 16 if v.op == "dot" else math.prod(a.tile for a in v.axes)
-        for v in values
-    )
-    return max(tiles, default=1) / (one.config["warps"] * one.space.target.warp_size)
-
-
-class _RandomProgram(Program):
-    seed = 0
-
-    def tuner(self, backend: Backend) -> Tuner:
-        tuner = _RandomTuner(backend, self.settings, self.counts)
-        tuner.seed = self.seed
-        if backend.name == "cpu":
-            chance, known = random.Random(self.seed), cpu.host_instruction_sets()
-            chosen = chance.choice([*known[:1] * 5, *known])
-            # Our source is under test more than the compiler's optimiser, which takes most of the time.
-            chosen = replace(chosen, flags=(*chosen.flags, *chance.choice([(), *[_QUICKLY] * 7])))
-            tuner.binaries = Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
-        return tuner
-
-
-class _RandomFunction(Function):
-    seed = 0
-
-    def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
-        program = _RandomProgram(graph, self.__name__, self.settings, self.counts, donated=donated)
-        program.seed = self.seed
-        return program
+#: The longest axis on other back ends than the CPU's, which are interpreted or emulated as a rule.
+_LONGEST_ON_TRITON = 70_001
 
 
 def prepared(case: Case, backend: str, compiling: bool = True) -> tuple[Function, list[Any]]:
     """The jitted function and its arguments. With `compiling`, interpreted kernels are compiled too."""
     scope = {"xp": tdsl, "at": operator.attrgetter("at"), **dict(zip("ABC", tdsl.dims("A B C")))}
+    scope["min"] = lambda *pair: wrap(symbolic.minimum(*(x.size if isinstance(x, Dim) else x for x in pair)))
     tune = "quick" if compiling else "off"
     options = Options(backend=backend, tune=tune, donate=case.donate, disable=case.disable)
-    function: Any = _RandomFunction(case.define(scope, annotated=True), options)
+    function: Any = RandomFunction(case.define(scope, annotated=True), options)
     for _ in range(case.order):
-        function = with_gradients(function)
-    function.seed = case.tuning
+        function = with_gradients(function, case.constant)
+    function.choices = Choices(case.tuning, case.vendor)
     device = choose.default_device(backend)
     return function, [arrays.dense(x, device) if isinstance(x, np.ndarray) else x for x in case.values()]
+
+
+def _results(case: Case, function: Function, args: list[Any], backend: str, compiling: bool) -> list[Any]:
+    """The tensors that `function` returns, got in the case's way."""
+    if times := min(case.by_torch, case.order):
+        inner, _ = prepared(replace(case, order=case.order - times), backend, compiling)
+        return _by_autograd(inner, dict(zip(case.arguments, args)), case.constant, times)
+    if case.exported and backend != "numpy" and triton_version() is not None:
+        plan = function.lower(*args, target=None if backend == "triton" else GPU_TARGET)
+        return pytree.tree_leaves(run_exported(plan, args, interpreting=backend != "triton"))
+    return pytree.tree_leaves(function(*args))
+
+
+def _by_autograd(function: Function, args: dict[str, Any], constant: Sequence[str], times: int) -> list[Any]:
+    """What `with_gradients`, applied so many times, would give."""
+    tensors = {name: x for name, x in args.items() if isinstance(x, torch.Tensor) and name not in constant}
+    variables = [x.requires_grad_() for x in tensors.values() if x.is_floating_point()]
+    results = pytree.tree_leaves(function(*args.values()))
+    for left in range(times)[::-1]:
+        flowing = [y for y in results if y.requires_grad]
+        results += (
+            torch.autograd.grad(
+                flowing,
+                variables,
+                list(map(weights_like, flowing)),
+                create_graph=left > 0,
+                materialize_grads=True,
+            )
+            if flowing
+            else map(torch.zeros_like, variables)
+        )
+    return results
 
 
 def _by_numpy(case: Case) -> list[np.ndarray]:
@@ -160,7 +99,7 @@ def _by_numpy(case: Case) -> list[np.ndarray]:
 def _strictly() -> Iterator[None]:
     """A pass that fails only warns users. Donations may be copied."""
     with warnings.catch_warnings(action="error", category=UserWarning):
-        warnings.filterwarnings("ignore", "tdsl: this update of the donated")
+        warnings.filterwarnings("ignore", "tdsl: this update of the donated|.* copies what is donated")
         yield
 
 
@@ -176,8 +115,9 @@ def run_case(case: Case, backend: str, compiling: bool = True) -> Report:
             if (node.dtype.name, shape) != (dtype, value.shape):
                 message = f"a result is traced as {node.type}, but should be {dtype}{list(value.shape)}"
                 raise NumericsError(message, at=node.location)
-        check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
-        results = [arrays.to_numpy(x) for x in pytree.tree_leaves(function(*args))]
+        if case.has_slopes:
+            check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
+        results = [arrays.to_numpy(x) for x in _results(case, function, args, backend, compiling)]
     expected.check_types(results)
     report = expected.compare(results, truth, finite=False)
     expected.compare(results, finite=False)
@@ -199,6 +139,8 @@ class Outcome:
     #: Distinct programs that passed.
     passed: int = 0
     report: Report = field(default_factory=Report)
+    #: The sum of their shares of unchecked elements. In the report, the few large programs outweigh the rest.
+    unchecked: float = 0.0
     #: The smallest case that failed, and how.
     case: Case | None = None
     failure: str = ""
@@ -228,8 +170,10 @@ def fuzz_here(
         if outcome.case is None:
             seen.add(case.source)
             outcome.passed, outcome.report = len(seen), outcome.report + report
+            outcome.unchecked += report.unchecked / max(report.elements, 1)
 
-    if failed := search(cases(), attempt, lambda: len(seen) >= count, seed, shrink_seconds):
+    programs = cases(max(LONG) if backend == "cpu" else _LONGEST_ON_TRITON)
+    if failed := search(programs, attempt, lambda: len(seen) >= count, seed, shrink_seconds):
         run = partial(run_case, backend=backend, compiling=compiling)
         outcome.case, error = _pruned(*failed, run) if shrink_seconds else failed
         ours = isinstance(error, NumericsError)
@@ -281,5 +225,6 @@ def fuzz(
         finally:
             worker.kill()
             worker.join()
-        total = replace(last, passed=total.passed + last.passed, report=total.report + last.report)
+        sums = total.passed + last.passed, total.report + last.report, total.unchecked + last.unchecked
+        total = Outcome(*sums, last.case, last.failure)
     return total

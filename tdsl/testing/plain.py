@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -35,8 +36,8 @@ def _logsumexp(x: Any, axis: Any, keepdims: bool = False) -> Any:
     return result if keepdims else result.squeeze(axis)
 
 
-def _attention(q: Any, k: Any, v: Any, is_causal: bool) -> Any:
-    scores = q @ k.mT / np.sqrt(q.shape[-1])
+def _attention(q: Any, k: Any, v: Any, attn_mask: Any = 0.0, is_causal: bool = False) -> Any:
+    scores = q @ k.mT / np.sqrt(q.shape[-1]) + attn_mask
     return (
         _softmax(np.where(np.tril(np.ones(scores.shape, bool)) | (not is_causal), scores, -math.inf), -1) @ v
     )
@@ -101,6 +102,7 @@ xp = _Plain(
     **{dtype.name: dtype.numpy for dtype in dtypes.ALL},
     **{name: _signed(getattr(np, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
     astype=_astype,
+    finfo=lambda dtype: SimpleNamespace(min=float(ml_dtypes.finfo(dtype).min)),
     rsqrt=lambda x: 1 / np.sqrt(x),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     erf=np.vectorize(math.erf, otypes=[np.float64]),

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
 from tdsl.ir import dtypes
 from tdsl.passes import pipeline
 from tdsl.testing.statements import write_statements
-from tdsl.testing.writer import Data, Writer
+from tdsl.testing.writer import LONG, Data, Writer
 
 _MOST_STATEMENTS = 9
+#: A program's statements times the length of its long axis; a derivative counts as four statements.
+_MOST_WORK = 300_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,14 @@ class Case:
     disable: tuple[str, ...] = ()
     #: Seeds the configs, the width of offsets and the instruction set; 0 takes the untuned ones.
     tuning: int = 0
+    #: How many of the derivatives, the last ones, are left to torch's autograd.
+    by_torch: int = 0
+    #: The arguments that it is not differentiated by.
+    constant: tuple[str, ...] = ()
+    #: Whether the module that `export` writes runs in place of the function, where there is triton.
+    exported: bool = False
+    #: Whether each contraction that can go to the vendor's GEMM does.
+    vendor: bool = False
 
     def __str__(self) -> str:
         """Python for this case."""
@@ -54,6 +65,12 @@ class Case:
     @property
     def body(self) -> str:
         return self.source.partition("\n")[2]
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether finite differences can be taken: an offset makes a step too long, and a mask loses it."""
+        far = any(isinstance(x, Data) and x.kind in ("offset", "mask") for x in self.arguments.values())
+        return not far and not re.search(r"-1e\d|finfo", self.source)
 
     def simpler(self) -> Iterator[Case]:
         """Cases with one option or one result fewer, or that return an earlier value."""
@@ -92,13 +109,21 @@ class Case:
         dtype, shape = dtypes.lookup(data.dtype), data.shape
         assert dtype is not None
         values: Any
+        limit = int(data.limit)
         if data.kind == "distinct":
-            values = random.permutation(data.limit)[: math.prod(shape)].reshape(shape)
-            values = values - data.limit * random.integers(2, size=shape)
+            values = random.permutation(limit)[: math.prod(shape)].reshape(shape)
+            values = values - limit * random.integers(2, size=shape)
         elif data.kind in ("indices", "bound"):
-            values = random.integers(
-                *((-data.limit, data.limit) if data.kind == "indices" else (0, data.limit + 1)), shape
+            values = random.integers(*((-limit, limit) if data.kind == "indices" else (0, limit + 1)), shape)
+        elif data.kind == "mask":
+            hidden = (random.random(shape) < 0.3) | (random.random((*shape[:-1], 1)) < 0.3)
+            values = hidden * max(-float(limit), float(ml_dtypes.finfo(dtype.numpy).min))
+        elif data.kind == "offset" and dtype.is_float:  # 16 bits must still hold the noise
+            values = min(limit, 0.25 / float(ml_dtypes.finfo(dtype.numpy).eps)) + random.standard_normal(
+                shape
             )
+        elif data.kind == "offset":
+            values = limit + random.integers(0, 3, shape)
         elif dtype.is_float:
             values = (
                 random.integers(-3, 4, shape) / 2 if data.kind == "tied" else random.standard_normal(shape)
@@ -118,9 +143,10 @@ def _mentions(text: str) -> list[str]:
 
 
 @st.composite
-def cases(draw: Any) -> Case:
-    w = Writer(draw)
-    write_statements(w, _MOST_STATEMENTS)
+def cases(draw: Any, longest: int = max(LONG)) -> Case:
+    w = Writer(draw, longest)
+    affordable = _MOST_WORK // max(w.long, 1)
+    write_statements(w, min(affordable, _MOST_STATEMENTS))
     if not w.values:
         w.let(f"-{w.argument((3,), w.float)}", (3,), w.float)
     uses = _mentions("\n".join(w.lines))
@@ -133,6 +159,10 @@ def cases(draw: Any) -> Case:
     parameters |= {"s": ("float", 1.3)} if "s" in uses else {}
     head = ", ".join(f"{name}: {spec}" for name, (spec, _) in parameters.items())
     order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
+    order = max(order, int(w.masked and w.one_in(2))) if affordable >= 4 else 0
+    floats = [x for x in w.inputs if x.dtype.is_float]
+    # torch would round each part of a second derivative to 16 bits before it added them.
+    by_torch = w.choose((0, 0, 1, 0, 1 if any(x.dtype.is_half for x in floats) else order)) if order else 0
     # Attention need not pass on what is not finite at a masked position.
     special = not order and not {"attention", "mT"} & {use.rpartition("_")[2] for use in uses} and w.one_in(6)
     return Case(
@@ -145,4 +175,8 @@ def cases(draw: Any) -> Case:
         tuple(x.text for x in w.inputs if not w.one_in(3)) if w.one_in(4) else (),
         tuple(name for name in pipeline.optional_names() if w.one_in(3)) if w.one_in(5) else (),
         w.below(4) and w.below(256) + 1,
+        by_torch,
+        tuple(x.text for x in floats[1:] if w.one_in(2)) if order and w.one_in(3) else (),
+        not by_torch and not w.long and w.one_in(16),
+        bool(order or {"einsum", "conv1d"} & {*uses} or " @ " in "".join(w.lines)) and w.one_in(2),
     )

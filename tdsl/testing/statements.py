@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from hypothesis import strategies as st
 
 from tdsl.ir import dtypes, sizes
+from tdsl.ir.dtypes import DType
 from tdsl.ir.sizes import Shape, Size
 from tdsl.testing.writer import ANY, BOOL, FLOAT, FLOATS, INT, INTS, NUMBER, TooLarge, Value, Writer, promoted
 
@@ -26,6 +28,7 @@ UNARY = {
             f"xp.{name}(xp.sin({{0}}) * 0.9)"
             for name in ("tan", "asin", "acos", "atanh", "sinh", "cosh", "expm1")
         ),
+        *(f"xp.{name}(xp.abs({{0}}) + 0.5)" for name in ("log2", "log10")),
         *("xp.atan({0})", "xp.asinh({0})", "xp.acosh(xp.abs({0}) + 1.5)", "{0} % 1.5", "{0} // 0.75"),
     ),
     "int": ("-{0}", "xp.abs({0})", "~{0}", "{0} ** 2", "{0} // 3", "{0} % 3", "xp.pow({0}, {0} & 3)"),
@@ -77,7 +80,8 @@ def _one(draw: Any, w: Writer) -> bool:
 
 
 def write_statements(w: Writer, most: int) -> None:
-    w.attempt(w.choose(STATEMENTS))
+    sums = (w.long or w.offset) and not w.one_in(4)  # which is where length and offsets hurt
+    w.attempt(w.choose((reduction, rows, reduction, contract, cumulate) if sums else STATEMENTS))
     for _ in range(most - 1):
         if not w.draw(_one(w)):
             break
@@ -202,7 +206,9 @@ def _span(w: Writer, size: Size) -> tuple[str, Size]:
         (f":{size // 2}", size // 2),
         ("::-3", (size + 2) // 3),
     ]
-    if w.number(size):
+    if w.one_in(8):
+        options = [(":1", sizes.minimum(size, 1)), (":0", 0), (f"{size}:", 0)]
+    elif w.number(size):
         options += [("1:", size - 1), (":-1", size - 1), ("1::2", size // 2)]
     return w.choose(options)
 
@@ -320,7 +326,32 @@ _MASKS = (
     "xp.abs({rows} % ({n}) - {columns}) < 3",
     "{columns} <= {length}",
 )
+#: These leave some rows nothing, which is an average of the values if what fills them is finite.
+_EMPTYING = ("{rows} > {columns}", "({rows} % 3 != 1) & ({columns} <= {length})", "{columns} < {length}")
+#: What stands for minus infinity, and its size.
+_FILLS = (("-1e4", 1e4), ("-1e9", 1e9), ("xp.finfo(xp.{0}).min", sys.float_info.max))
 _SOFTMAXES = (_ROWS[0], _ROWS[4], "xp.exp({0} - xp.logsumexp({0}, {1}))")
+
+
+def _allowed(w: Writer, masks: Sequence[str], m: Size, n: Size) -> str:
+    mask = w.choose(masks)
+    length = w.argument((), dtypes.int64, "bound", w.number(n)) if "length" in mask else ""
+    return mask.format(rows=f"xp.arange({m})[:, None]", columns=f"xp.arange({n})", m=m, n=n, length=length)
+
+
+def _additive_mask(w: Writer, shape: Shape, dtype: DType) -> Value:
+    w.masked = True
+    return w.argument(w.choose((shape[-2:], shape, (shape[-2], 1))), dtype, "mask", w.choose(_FILLS)[1])
+
+
+def _finitely_masked(w: Writer, scores: Value) -> str:
+    if (way := w.below(4)) == 3:
+        return f"{scores} + {_additive_mask(w, scores.shape, scores.dtype)}"
+    w.masked, fill = True, w.choose(_FILLS)[0].format(scores.dtype)
+    allowed = _allowed(w, (*_EMPTYING, _MASKS[0]), *scores.shape[-2:])
+    if way == 2:
+        return f"{scores} + (1 - xp.astype({allowed}, xp.{scores.dtype})) * {fill}"
+    return f"xp.where({allowed}, {scores}, {fill})"
 
 
 @statement(4)
@@ -333,17 +364,18 @@ def attend(w: Writer) -> None:
     k, v = (w.beside((*shared, n, width), FLOAT, whole=True, dtype=q.dtype) for width in (d, e))
     shape, result = w.fit((*batch, m, n)), (*batch, m, e)
     if shared is batch and w.one_in(4):
-        w.let(f"xp.nn.scaled_dot_product_attention({q}, {k}, {v}, is_causal={w.one_in(2)})", result, q.dtype)
+        options = (
+            f"attn_mask={_additive_mask(w, shape, q.dtype)}" if w.one_in(3) else f"is_causal={w.one_in(2)}"
+        )
+        w.let(f"xp.nn.scaled_dot_product_attention({q}, {k}, {v}, {options})", result, q.dtype)
         return
     scores = w.let(f"{q} @ {k}.mT {w.choose(('* 0.25', '/ 3', '* s'))}", shape, q.dtype)
-    for _ in range(w.below(3)):
-        if (way := w.below(6)) < 3:
-            mask = w.choose(_MASKS)
-            length = w.argument((), dtypes.int64, "bound", w.number(n)) if "length" in mask else ""
-            mask = mask.format(
-                rows=f"xp.arange({m})[:, None]", columns=f"xp.arange({n})", m=m, n=n, length=length
-            )
-            text = f"xp.where({mask}, {scores}, -xp.inf)"
+    steps, finite = w.below(3), w.one_in(3)
+    for step in range(max(steps, finite)):
+        if finite and step == 0:
+            text = _finitely_masked(w, scores)
+        elif (way := w.below(6)) < 3:
+            text = f"xp.where({_allowed(w, _MASKS, m, n)}, {scores}, -xp.inf)"
         elif way == 3:
             text = f"{scores} + {w.beside(shape, FLOAT, dtype=q.dtype)}"
         else:
@@ -351,7 +383,8 @@ def attend(w: Writer) -> None:
         w.values.remove(scores)  # it may hold -inf
         scores = w.let(text, shape, q.dtype)
     w.values.remove(scores)
-    weights = f"({w.choose(_SOFTMAXES).format(scores, 'axis=-1, keepdims=True', -1)})"
+    softmax = w.choose(_SOFTMAXES[: 2 if finite else 3])  # a large logsumexp has lost the logarithm
+    weights = f"({softmax.format(scores, 'axis=-1, keepdims=True', -1)})"
     if (way := w.below(6)) == 5:
         powers = w.let(f"xp.exp({scores} - xp.max({scores}, axis=-1, keepdims=True))", shape, q.dtype)
         w.let(f"({powers} @ {v}) / xp.sum({powers}, axis=-1, keepdims=True)", result, q.dtype)
@@ -430,6 +463,26 @@ def scatter(w: Writer) -> None:
     w.let(f"at({x}){_on(axis, index)}.{mode}({value})", x.shape, x.dtype)
 
 
+_FAR = (2**31 - 3, 2**32 - 2, -(2**31) - 2, 2**28 - 2, 2**24 + 1, 2**40)
+
+
+@statement(2)
+def far_positions(w: Writer) -> None:
+    """Index arithmetic that 32 bits, or a float, would get wrong."""
+    x, far = w.pick(NUMBER, least=1), w.choose(_FAR)
+    size, start = x.shape[-1], w.argument((), dtypes.int64, "offset", far) if w.one_in(3) else far
+    _filled(w, size)
+    places = f"(xp.arange({size}){w.choose(('', ' * 65537', ' * 2**27', f' * {size}'))} + {start})"
+    texts = (
+        f"{x}[..., {places} % ({size})]",
+        f"{x}[..., xp.minimum({places} - {start}, {size} - 1)]",
+        f"xp.where({places} >= {far + 2}, {x}, 0)",
+        f"{x} + xp.astype({places} // 3 % 5, xp.{x.dtype})",
+        f"at({x})[..., {places} // 2 % ({size})].add({x})",
+    )
+    w.let(w.choose(texts), x.shape, x.dtype)
+
+
 @statement(1)
 def run_time_size(w: Writer) -> None:
     x = w.pick(FLOAT, least=1)
@@ -470,7 +523,7 @@ def loop(w: Writer) -> None:
         following = _result(w, carry)
         y = w.pick(most=3)
         w.write(f"return {following}, {y}")
-    pair = w.name("r")
+    pair, name = w.name("r"), f"xp.checkpoint({name})" if w.one_in(4) else name
     w.write(f"{pair} = xp.scan({name}, {init}, {xs}, reverse={w.one_in(3)})")
     results: Sequence[Any] = ((0, init.shape, init.dtype), (1, (xs.shape[0], *y.shape), y.dtype))
     for position, shape, dtype in w.choose((results, results[:1], results[1:])):

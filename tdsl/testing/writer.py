@@ -25,15 +25,22 @@ MOST_ELEMENTS, MOST_AXES = 3000, 4
 
 _SYMBOLS = [sizes.symbol(name) for name in "ABC"]
 _LENGTHS = (2, 3, 5, 1, 4, 7, 8, 6, 16, 17, 9, 12, 32, 33, 19, 3, 5, 70, 2, 0)
+_OFTEN_EMPTY = (2, 0, 3, 0, 1, 0, 17, 32)
+#: A tall or wide program has one of these axes, and its others are narrow.
+LONG, _NARROW = (4099, 4099, 20_000, 20_000, 70_001, 70_001, 300_007, 1_000_000), (3, 2, 1, 3)
+_OFFSETS = (1000, 10**4, 10**6, 10**6)
 
 
 class Data(NamedTuple):
-    """How to make a tensor argument. Indices are below `limit`."""
+    """How to make a tensor argument.
+
+    Indices are below `limit`. An "offset" is near it and a "mask" is 0 or `-limit`, as the dtype allows.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     kind: str
-    limit: int = 0
+    limit: float = 0
 
 
 @dataclass(frozen=True)
@@ -65,15 +72,25 @@ def promoted(*values: Value) -> DType:
 class Writer:
     """Every choice is simplest at 0, which is where Hypothesis shrinks it to."""
 
-    def __init__(self, draw: Callable[[st.SearchStrategy[Any]], Any]) -> None:
+    def __init__(self, draw: Callable[[st.SearchStrategy[Any]], Any], longest: int) -> None:
         self.draw = draw
         self.float = self.choose(FLOATS)
-        self.sizes: dict[Sym, int] = {symbol: self.choose(_LENGTHS) for symbol in _SYMBOLS}
+        #: The length of the long axis, and what float arguments may lie near; 0 in most programs.
+        self.long = min(self.choose(LONG), longest) if self.one_in(8) and self.one_in(8) else 0
+        self.offset = self.choose(_OFFSETS) if self.one_in(12) else 0
+        self.lengths = _NARROW if self.long else _OFTEN_EMPTY if self.one_in(10) else _LENGTHS
+        self.sizes: dict[Sym, int] = {symbol: self.choose(self.lengths) for symbol in _SYMBOLS}
         self.parameters: dict[str, tuple[str, Any]] = {}  # the annotation and the argument
         self.lines: list[str] = []
         self.inputs: list[Value] = []
         self.values: list[Value] = []
         self.depth = self.count = 0
+        #: Whether attention has a large finite mask.
+        self.masked = False
+        if self.long:
+            self.sizes[_SYMBOLS[0]] = self.long
+            options: list[list[Size]] = [[self.long, _SYMBOLS[0]], [3, 2, _SYMBOLS[1]]]
+            self.argument(self.shuffled([self.choose(axis) for axis in options]), self.float)
 
     def below(self, count: int) -> int:
         return int(self.draw(st.integers(0, count - 1))) if count > 1 else 0
@@ -92,20 +109,23 @@ class Writer:
         return sizes.evaluate(size, self.sizes)
 
     def size(self) -> Size:
-        return self.choose(_LENGTHS) if self.one_in(2) else self.choose(_SYMBOLS)
+        return self.choose(self.lengths) if self.one_in(2) else self.choose(_SYMBOLS)
 
     def name(self, stem: str) -> str:
         self.count += 1
         return f"{stem}{self.count}"
 
     def fit(self, shape: Sequence[Size]) -> Shape:
-        if len(shape) > MOST_AXES or math.prod(max(self.number(n), 1) for n in shape) > MOST_ELEMENTS:
+        most = max(MOST_ELEMENTS, max(_NARROW) * self.long)
+        if len(shape) > MOST_AXES or math.prod(max(self.number(n), 1) for n in shape) > most:
             raise TooLarge
         return tuple(shape)
 
-    def argument(self, shape: Sequence[Size], dtype: DType, kind: str = "", limit: int = 0) -> Value:
+    def argument(self, shape: Sequence[Size], dtype: DType, kind: str = "", limit: float = 0) -> Value:
         """A new one."""
         value = Value(self.name("x"), self.fit(shape), dtype)
+        if self.offset and dtype.is_float and not kind and not self.one_in(3):
+            kind, limit = "offset", self.offset
         kind = kind or self.choose(("normal", "normal", "normal", "tied"))
         spec = f"xp.{dtype}[{', '.join(map(str, shape))}]" if shape else f"xp.{dtype}"
         self.parameters[value.text] = spec, Data(dtype.name, tuple(map(self.number, shape)), kind, limit)

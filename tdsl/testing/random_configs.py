@@ -1,0 +1,133 @@
+"""A jitted function whose kernels are built in any way that is legal, for the fuzzer."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tdsl.autotune import vendor
+from tdsl.autotune.tuner import Tuner
+from tdsl.codegen.configs import Space
+from tdsl.codegen.schedule import Config
+from tdsl.compiler import Program
+from tdsl.function.jit import Function
+from tdsl.ir import sizes as symbolic
+from tdsl.ir.graph import Graph
+from tdsl.ir.sizes import Sym
+from tdsl.runtime import choose, cpu
+from tdsl.runtime.backend import Backend
+from tdsl.runtime.binaries import Binaries
+from tdsl.runtime.built import Built, Draft, build, draft
+from tdsl.testing.together import Together
+
+#: What the interpreter's kernels must also compile for, since it accepts code that the compiler rejects.
+GPU_TARGET = "cuda:90"
+#: Small tiles make small tensors have tails, loops and splits.
+_LARGEST_TILE, _LARGEST_SPLIT = 64, 4
+#: The interpreter takes about a millisecond for each tile, and the emulator does not take much less.
+_MOST_INTERPRETED_TILES, _MOST_GPU_TILES = 48, 4096
+#: For the C compiler: no optimising, and the header's functions are called rather than inlined.
+#: Without optimising, gcc 12 crashes on widening 16 integers that are not in a register.
+_QUICKLY = (
+    "-O0",
+    "-Dalways_inline=unused",
+    "-D__builtin_convertvector(x,t)=({register __auto_type held_ = (x); __builtin_convertvector(held_, t);})",
+)
+#: A GPU's code is unrolled over a thread's share of a tile, and can take minutes to compile.
+_MOST_PER_THREAD = 32
+
+
+@dataclass(frozen=True)
+class Choices:
+    #: For the configs, the width of offsets and the instruction set; 0 takes the untuned ones.
+    seed: int = 0
+    #: Whether each contraction that can go to the vendor's GEMM does.
+    vendor: bool = False
+
+
+class _RandomTuner(Tuner):
+    choices = Choices()
+
+    def config(self, space: Space, sizes: Mapping[Sym, int]) -> Config:
+        return self._drawn(space, {s: sizes[s] for s in space.kernel.symbols}).config
+
+    def prepare(self, spaces: Sequence[Space], sizes: Mapping[Sym, int]) -> list[Built]:
+        drafts = [self._draft(space, {s: sizes[s] for s in space.kernel.symbols}) for space in spaces]
+        builders = [self.binaries]
+        if self.backend.name == "interpret" and self.settings.tune != "off":
+            gpu = choose.backend_for_target(GPU_TARGET)
+            builders.insert(0, Binaries(gpu, self.settings.cache_dir, self.counts))
+        for binaries in builders:
+            results = build(drafts, binaries, save=False)
+            if failure := next((x for x in results if isinstance(x, Exception)), None):
+                raise failure
+        return [vendor.substituted(x, self.backend.device) for x in results if isinstance(x, Built)]
+
+    def _drawn(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
+        chance = random.Random(f"{self.choices.seed} {space.kernel.family} {len(space.kernel.nodes)}")
+        most = _MOST_GPU_TILES if self.settings.backend == "triton" else _MOST_INTERPRETED_TILES
+        for _ in range(12 if self.choices.seed else 0):
+            one = draft(space, _any_config(space, chance), sizes)
+            if not space.target.is_gpu or (
+                _tiles(one, sizes) <= most and _per_thread(one) <= _MOST_PER_THREAD
+            ):
+                return one
+        return draft(space, space.guess(sizes), sizes)
+
+    def _draft(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
+        one = self._drawn(space, sizes)
+        if self.choices.vendor and self.backend.native and 1 in space.choices.get("dot", ()):
+            config = vendor.candidate(space, {**one.config, "dot": 1, "m": 16, "n": 16, "k": 16})
+            one = one if config is None else draft(space, config, sizes)
+        if self.choices.seed % 8 == 7:
+            launches = tuple(replace(launch, wide=True) for launch in one.schedule.launches)
+            return replace(one, schedule=replace(one.schedule, launches=launches))
+        return one
+
+
+def _any_config(space: Space, chance: random.Random) -> Config:
+    config = {}
+    for name, values in space.choices.items():
+        small = [x for x in values if x <= (_LARGEST_SPLIT if name in ("split", "warps") else _LARGEST_TILE)]
+        config[name] = chance.choice([*small, *values[:1] * (name == "split")] or values[:1])
+    return config
+
+
+def _tiles(one: Draft, sizes: Mapping[Sym, int]) -> int:
+    launch = one.schedule.launches[0]
+    return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
+
+
+def _per_thread(one: Draft) -> float:
+    values = (value for launch in one.schedule.launches for value in launch.values)
+    tiles = (
+        math.prod(a.tile for a in v.param) / 16 if v.op == "dot" else math.prod(a.tile for a in v.axes)
+        for v in values
+    )
+    return max(tiles, default=1) / (one.config["warps"] * one.space.target.warp_size)
+
+
+class _RandomProgram(Program):
+    choices = Choices()
+
+    def tuner(self, backend: Backend) -> Tuner:
+        tuner = _RandomTuner(backend, self.settings, self.counts)
+        tuner.choices = self.choices
+        if backend.name == "cpu":
+            chance, known = random.Random(self.choices.seed), cpu.host_instruction_sets()
+            chosen = chance.choice([*known[:1] * 5, *known])
+            # Our source is under test more than the compiler's optimiser, which takes most of the time.
+            chosen = replace(chosen, flags=(*chosen.flags, *chance.choice([(), *[_QUICKLY] * 7])))
+            tuner.binaries = Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
+        return tuner
+
+
+class RandomFunction(Function):
+    choices = Choices()
+
+    def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
+        program = _RandomProgram(graph, self.__name__, self.settings, self.counts, donated=donated)
+        program.choices = self.choices
+        return program

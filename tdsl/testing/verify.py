@@ -184,7 +184,7 @@ def _too_wide(exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> 
     tight = finite & (tolerance <= _WIDEST * size)
     typical = np.sum(size / max(finite.sum(), 1), where=finite)
     near_zero = min(_WIDEST * typical, 4 * np.max(tolerance, initial=0, where=tight))
-    return np.isinf(tolerance) | (finite & ~tight & (tolerance > max(near_zero, resolution(dtype))))
+    return ~np.isfinite(tolerance) | (finite & ~tight & (tolerance > max(near_zero, resolution(dtype))))
 
 
 def _errors(result: np.ndarray, exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:

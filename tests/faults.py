@@ -22,6 +22,7 @@ def seed(fault, monkeypatch):
     function = importlib.import_module(module)
     for name in path.split("."):
         function = getattr(function, name)
+    function = inspect.unwrap(function)
     source = textwrap.dedent(inspect.getsource(function))
     assert fault.old in source, f"{fault.place} has changed: seed this fault in another way"
     source = source[source.index("def ") :].replace(fault.old, fault.new)
@@ -108,5 +109,37 @@ FAULTS = {
         'return infix(a, "//" if op == "floordiv" else "%", b, PRODUCT)',
         "kernel",
         "interpret",
+    ),
+}
+
+#: Those that only unusual data shows, so that the tests bring it rather than wait for the fuzzer.
+RARE_FAULTS = {
+    "a sum that drifts": Fault(
+        "tdsl.codegen.cascade:Cascade.run", "stretch if drifting else math.inf", "math.inf", "kernel"
+    ),
+    "a sum that drifts within a tile": Fault(
+        "tdsl.codegen.c.printer:Printer._reduce", 'drifts = kind == "sum"', "drifts = False", "kernel"
+    ),
+    "a peak that swallows attention's total": Fault(
+        "tdsl.codegen.folds:Attention.finish",
+        'self.shift(peak), "log_total": build.op("log", total)',
+        'build.op("add", self.shift(peak), build.op("log", total)), "log_total": self.number(0)',
+        "kernel",
+    ),
+    "a gradient rule that adds the two": Fault(
+        "tdsl.passes.gradient_rules:_attention_weights",
+        "in (peak, total):",
+        'in [op("add", peak, total)]:',
+        "lower_control",
+        "numpy",
+    ),
+    "a root for a power, at the edges too": Fault(
+        "tdsl.lang.elementwise:pow", "base if whole else", "base if True else", "tracing", "numpy"
+    ),
+    "a number that is not rounded for a stored half": Fault(
+        "tdsl.lang.elementwise:_as_compared", "all(map(is_stored, beside))", "False", "tracing", "numpy"
+    ),
+    "padding that wins a tie": Fault(
+        "tdsl.passes.gradient_rules:_first_max", "if eligible else", "if False else", "lower_control", "numpy"
     ),
 }

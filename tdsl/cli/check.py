@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,7 +15,6 @@ from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, J
 from tdsl.cli.subject import Subject
 from tdsl.fp16.auditing import Finding, audit
 from tdsl.ir.errors import CheckError, ConfigError, NumericsError
-from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose, settings
 
@@ -65,6 +65,7 @@ def check(
     try:
         with _counting(f"checking {drawn.name}", examples) as progress:
             shown = [str(check_examples(drawn, examples, summary, grad, progress=progress))]
+        summary.report.warn_if_mostly_unchecked(drawn.name)
     except NumericsError as error:
         failure = str(error).partition("\n  seed=")[0]
         data |= {"failures": 1, "failure": failure, "script": error.script}
@@ -75,7 +76,7 @@ def check(
         shown.append(_keep(error.script, script))
     findings = _audited(drawn, subject)
     data |= {"examples": summary.examples + data["failures"], "discarded": summary.discarded.total()}
-    data |= {"max_error": summary.report.max_error, "tolerance_used": summary.report.tolerance_used}
+    data |= asdict(summary.report)
     data["findings"] = [{**vars(finding), "location": str(finding.location)} for finding in findings]
     return Result(
         data,
@@ -87,6 +88,7 @@ def check(
 def _examples(subject: Subject) -> Examples:
     """Sizes that were given bound those that are drawn. Arguments without specs are as for `tdsl run`."""
     from tdsl.testing.arguments import Examples
+    from tdsl.testing.own_example import can_be_drawn
 
     given, templates = subject.assignments, subject.signature.templates
     given = {str(templates[k]) if isinstance(templates.get(k), Dim) else k: v for k, v in given.items()}
@@ -100,12 +102,10 @@ def _examples(subject: Subject) -> Examples:
     }
     if several := [name for name in fixed if len(given[name]) > 1]:
         raise ConfigError(f"this command takes one value for {several[0]}, which is not a size")
-    function = subject.function.with_options(tune="off")
-    if subject.example:  # its floats may be real weights, for which no others can stand
+    function = subject.function.with_options(tune="off", example=None)  # the subject calls that
+    if subject.example:
         made = subject.with_data(subject.arguments(subject.combinations()[0])).arguments
-        fixed = {
-            name: x for name, x in made.items() if pytree.split(x) or templates.get(name) is None
-        } | fixed
+        fixed = {name: x for name, x in made.items() if not can_be_drawn(function, name, x)} | fixed
         limits = {
             name: limit for name, limit in limits.items() if name in Examples(function, {}, {}, fixed).spans
         }
@@ -155,16 +155,20 @@ def bisect(
     as_json: Json = False,
 ) -> Result:
     """Name the first pass, or else the kernel, that makes a call fail or differ from the reference."""
-    from tdsl import testing
+    from tdsl.testing.bisect import Blame, verdict
 
     subject = Subject(function, assignments, dtype, backend)
     bound = subject.with_data(subject.arguments(subject.only()))
     with output.progress() as bar:
         bar.add_task(f"bisecting {subject.function.__name__}", total=None)
-        found = testing.bisect(subject.function, *bound.args, **bound.kwargs)
-    data: dict[str, Any] = {"function": subject.function.__name__, "culprit": found and found.culprit}
-    if found is None:
-        return Result(data, ["nothing is at fault: the call agrees with the reference"])
+        found = verdict(subject.function, bound.args, bound.kwargs)
+    data: dict[str, Any] = {"function": subject.function.__name__, "culprit": None}
+    if not isinstance(found, Blame):
+        found.warn_if_mostly_unchecked(subject.function.__name__)
+        return Result(
+            data | asdict(found), [f"nothing is at fault, as far as the call could be checked: {found}"]
+        )
+    data["culprit"] = found.culprit
     data |= {"kind": found.kind, "locations": list(map(str, found.locations)), "symptom": found.symptom}
     short = script is not None or len(found.script) < 10_000
     last = _keep(found.script, script) if short else "--script FILE writes a script that repeats it"

@@ -15,7 +15,7 @@ import torch
 from hypothesis import strategies as st
 
 from tdsl.function.jit import Function
-from tdsl.function.tracing import Traced
+from tdsl.function.tracing import Array, Traced
 from tdsl.ir import control, dtypes, sizes
 from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError
@@ -26,6 +26,7 @@ from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
 from tdsl.runtime.settings import suggestion
+from tdsl.testing.own_example import OwnExample, can_be_drawn
 from tdsl.testing.tensors import LAYOUTS, PATTERNS, Recipe, representable
 from tdsl.testing.verify import jitted
 
@@ -35,6 +36,8 @@ _EDGES = tuple(tile + by for tile in (8, 16, 32, 64, 128, 256, 1024) for by in (
 #: The elements that an example's values may hold in all; each step of a loop counts as a value of this size.
 _BUDGET, _STEP = 1 << 20, 1000
 _TYPICAL = 64
+#: The sizes for a function's own example, which makes its tensors before their cost is known.
+_MODEST = (1, 2, 3, 4, 5, 7, 8, 16, 17, 32, 33)
 _REACH = 4096  # how far a size is moved to meet a condition
 
 Ranges = Mapping[str, tuple[Any, Any]]
@@ -48,6 +51,7 @@ def arguments(
 
     Sizes gather at 0, 1 and the edges of tiles. Tensors have every admitted dtype, odd layouts, and
     huge, tiny and tied values. An infinite end of a range is among the values; with two, so is NaN.
+    A function's `example` makes the arguments that specs do not describe, and now and then all of them.
     """
     examples = Examples(jitted(fn), ranges or {}, sizes or {})
     return examples.strategy().filter(lambda example: not example.problem).map(lambda x: x.make()[0])
@@ -108,11 +112,17 @@ class Examples:
                 raise ConfigError(
                     f"ranges[{key!r}] must be (least, greatest), in numbers or sizes, not {ends!r}"
                 )
-        stand_ins = self._stand_ins(lambda options: options[-1])
+        self.own = OwnExample(self.function, self.limits) if self.function.options.example else None
+        self.spans: dict[str, sizes.Interval] = dict.fromkeys(
+            self.own.sizes if self.own else (), (0, math.inf)
+        )
+        for name in self.spans.keys() & self.limits.keys():
+            self._narrow(name, self.limits[name])
+        stand_ins, _ = self._stand_ins(lambda options: options[-1])
         leaves = dict(zip(self._paths(stand_ins), pytree.tree_leaves(stand_ins)))
         written = [n for x in leaves.values() for n in (x.sizes if isinstance(x, Spec) else [x])]
         symbols = [s for n in written if isinstance(n, Dim) for s in n.size.symbols]
-        self.spans = {s.name: sizes.interval(s) for s in sorted(symbols, key=str)}
+        self.spans |= {s.name: sizes.interval(s) for s in sorted(symbols, key=str)}
         for name, limit in self.limits.items():
             self._narrow(name, limit)
         for key, ends in self.ranges.items():
@@ -168,8 +178,27 @@ class Examples:
         counts = parameter is not None and parameter.annotation in (int, "int")
         return isinstance(leaf, Spec) or (path not in self.fixed and (isinstance(leaf, float) or counts))
 
-    def _stand_ins(self, choose: Callable[[Any], Any]) -> dict[str, Any]:
-        """Arguments for `trace`, with every dtype, rank and length chosen."""
+    def _given(self, choose: Callable[[Any], Any], dtype: DType) -> tuple[Mapping[str, Any], Sizes]:
+        """The arguments that are not drawn, and the sizes that they were made for."""
+        if self.own is None:
+            return self.fixed, {}
+        known = {}
+        for name in self.own.sizes:
+            low, high = self.spans[name]
+            ends = [low, high] if name in self.limits else []
+            known[name] = int(choose([*ends, *(n for n in _MODEST if low <= n <= high)] or [low]))
+        made = self.own(known, dtype, choose(range(64)))
+        whole = choose((True, False, False)) and self.limits.keys() <= known.keys()
+
+        def is_drawn(name: str, value: Any) -> bool:
+            if name in self.ranges and type(value) in (int, float):
+                return True
+            return can_be_drawn(self.function, name, value) and (name in self.ranges or not whole)
+
+        return {name: x for name, x in made.items() if not is_drawn(name, x)}, known
+
+    def _stand_ins(self, choose: Callable[[Any], Any]) -> tuple[dict[str, Any], Sizes]:
+        """Arguments for `trace`, with every dtype, rank and length chosen; and the sizes settled so far."""
         floats = (self.dtype,) if self.dtype else _FLOATS
         usual, mixed = choose(floats), choose((False, False, False, True))
         batch = [Dim(sizes.symbol(f"batch{n}", role="name")) for n in range(choose((1, 0, 2)))]
@@ -185,7 +214,7 @@ class Examples:
                 raise ConfigError(
                     f"{self.name}'s argument {path} has no spec, so no values can be drawn for it",
                     "Annotate a tensor (tdsl.float32[B, D]) or pass specs= to tdsl.jit.",
-                    "Give anything else a default.",
+                    "Give anything else a default, or give jit an example=.",
                 )
             parts = (
                 (part.kind, part.fields, part.fields.values())
@@ -199,11 +228,13 @@ class Examples:
                 kind, list(keys), [made(x, pytree.step(path, kind, k)) for k, x in zip(keys, children)]
             )
 
-        found = {}
+        found, (given, known) = {}, self._given(choose, usual)
         for name, parameter in self.function.signature.python.parameters.items():
             template, number = self.function.signature.templates.get(name), parameter.annotation
-            if name in self.fixed:
-                found[name] = self.fixed[name]
+            if name in given:
+                found[name] = given[name]
+            elif f"{name}[0]" in given:
+                found |= {key: x for key, x in given.items() if _covers(name, key)}
             elif template is None and name in self.ranges and number in (int, "int"):
                 low, high = self.ranges[name]
                 if not (isinstance(low, int) and isinstance(high, int)):
@@ -217,9 +248,9 @@ class Examples:
                 found |= {f"{name}[{n}]": made(item, f"{name}[{n}]") for n, item in enumerate(template)}
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 found[name] = made(template, name)
-        if not any(isinstance(x, Spec | Dim | torch.Tensor) for x in pytree.tree_leaves(found)):
+        if not any(isinstance(x, Spec | Dim | Array) for x in pytree.tree_leaves(found)):
             made(None, ", ".join(self.function.signature.python.parameters) or "list")
-        return found
+        return found, known
 
     @cached_property
     def _keywords(self) -> int:
@@ -248,7 +279,7 @@ class Examples:
         return self._example(choose)
 
     def _example(self, choose: Callable[[Any], Any]) -> Example:
-        stand_ins = self._stand_ins(choose)
+        stand_ins, known = self._stand_ins(choose)
         positional, given = len(stand_ins) - self._keywords, list(stand_ins.items())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* has been traced")
@@ -266,7 +297,7 @@ class Examples:
             ends[1] - ends[0] for ends in ranges if ends and all(isinstance(x, Dim | int) for x in ends)
         ):
             needs += [(gap.size, "<=")] if isinstance(gap, Dim) else []
-        known = {symbol.name: n for symbol, n in invocation.sizes.items()}
+        known |= {symbol.name: n for symbol, n in invocation.sizes.items()}
         values = self._sizes(choose, traced.graph, needs, known)
         indexed, awkward = _index_limits(traced, values), choose(range(len(leaves)))
 

@@ -31,7 +31,7 @@ from tdsl.runtime import choose
 from tdsl.runtime.built import Built
 from tdsl.testing import scripts
 from tdsl.testing.differences import check_gradients
-from tdsl.testing.verify import Expectation, call, compare, copied, jitted
+from tdsl.testing.verify import Expectation, Report, call, compare, copied, jitted
 
 
 @dataclass(frozen=True)
@@ -86,19 +86,30 @@ def _raised_at(error: Exception) -> list[Location]:
 
 
 def bisect(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Blame | None:
-    """Names what makes `fn(*args)` fail or differ from its reference; None if nothing does."""
+    """Names what makes `fn(*args)` fail or differ from its reference; None if nothing does.
+
+    It warns if nothing does but most elements were unchecked.
+    """
     function = jitted(fn)
-    expected = Expectation(function, args, kwargs)
-    pipeline.check_names(function.settings.disable)
-    try:
-        _bisect(function, expected, args, kwargs)
-    except _Found as found:
-        places = found.blame.locations or tuple(dict.fromkeys(x.location for x in expected.graph.outputs))
-        return replace(found.blame, locations=places, _write=lambda: scripts.for_call(function, args, kwargs))
+    found = verdict(function, args, kwargs)
+    if isinstance(found, Blame):
+        return found
+    found.warn_if_mostly_unchecked(function.__name__)
     return None
 
 
-def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def verdict(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Blame | Report:
+    """What is at fault, or else how far the call was checked."""
+    expected = Expectation(function, args, kwargs)
+    pipeline.check_names(function.settings.disable)
+    try:
+        return _bisect(function, expected, args, kwargs)
+    except _Found as found:
+        places = found.blame.locations or tuple(dict.fromkeys(x.location for x in expected.graph.outputs))
+        return replace(found.blame, locations=places, _write=lambda: scripts.for_call(function, args, kwargs))
+
+
+def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
     stages = [("", expected.graph)]
     crash: _Found | None = None
     try:
@@ -111,14 +122,14 @@ def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwar
             plan_flow(stages[-1][1], donated, "fuse" not in function.settings.disable)
         with _blaming("memory", "memory", _raised_at):
             copies = pytree.tree_map(copied, (tuple(args), kwargs))  # a faulty call may write anywhere
-            expected.compare(call(function, *copies), finite=False)
+            report = expected.compare(call(function, *copies), finite=False)
     except _Found as found:
         crash = found
     if not control.contains(expected.graph, "custom_vjp"):  # whose gradient is whatever its author says
         with _blaming("lower_control", "pass", _raised_at):
             check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
     if crash is None:
-        return
+        return report
     _try_passes(stages, expected)
     if crash.blame.kind == "memory" and function.settings.backend != "numpy":
         _Kernels(function, expected).try_all()

@@ -38,6 +38,11 @@ class Summary:
     discarded: Counter[str] = field(default_factory=Counter)
     report: Report = field(default_factory=Report)
 
+    @property
+    def unchecked(self) -> int:
+        """The elements, of all those examples, whose tolerance was too wide to mean anything."""
+        return self.report.unchecked
+
     def __str__(self) -> str:
         counts = f"{self.interpreted} also interpreted, {self.discarded.total()} discarded"
         return f"{self.examples} examples passed ({counts}): {self.report}"
@@ -57,9 +62,12 @@ def check(
     """Verifies `fn` on arguments that `arguments` draws. A `NumericsError` has the smallest as its `.script`.
 
     `against` is a NumPy function to take as the truth; it gets float64. `grad` also checks gradients.
+    It warns if most elements were unchecked.
     """
     drawn = Examples(jitted(fn, backend).with_options(tune="off"), ranges or {}, sizes or {})
-    return check_examples(drawn, examples, Summary(pick_seed(seed)), grad, against)
+    summary = check_examples(drawn, examples, Summary(pick_seed(seed)), grad, against)
+    summary.report.warn_if_mostly_unchecked(drawn.name)
+    return summary
 
 
 def pick_seed(seed: int | None) -> int:
@@ -115,8 +123,11 @@ def check_examples(
             summary.report += report
             progress(summary.examples)
 
+    # A function's own example may be there because few other arguments are valid.
+    patience = 1 if drawn.own is None else 8
+
     def finished() -> bool:
-        return summary.examples >= count or summary.discarded.total() > max(count, 20)
+        return summary.examples >= count or summary.discarded.total() > patience * max(count, 20)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* has been traced")
@@ -131,7 +142,7 @@ def check_examples(
                     f"{error}\n  seed={summary.seed} found it. It is in .script:\n\n{error.script}",
                 )
             raise error
-    if summary.discarded.total() > max(summary.examples, 20 * (summary.examples > 0)):
+    if summary.discarded.total() > patience * max(summary.examples, 20 * (summary.examples > 0)):
         reason, times = summary.discarded.most_common(1)[0]
         raise ConfigError(
             f"most examples for {function.__name__} were discarded: {summary.discarded.total()}, "
@@ -151,7 +162,9 @@ def examine(
 ) -> Report:
     """What `check` does with one example. Its scripts call this."""
     function = jitted(fn, backend).with_options(tune="off")
-    return _examine(with_gradients(function) if grad else function, args, kwargs or {}, against, grad)
+    report = _examine(with_gradients(function) if grad else function, args, kwargs or {}, against, grad)
+    report.warn_if_mostly_unchecked(function.__name__)
+    return report
 
 
 def _examine(

@@ -19,6 +19,9 @@ def scaled(x: tdsl.floating[B, D], power: int):
 def softmax(x: tdsl.float32[B]):
     return tdsl.exp(x) / tdsl.sum(tdsl.exp(x))
 
+def lost(x: tdsl.float32[B]):
+    return (tdsl.sin(x) + 1e9) - 1e9
+
 def bare(x):
     return x
 """
@@ -49,6 +52,15 @@ def test_a_failed_check_exits_with_1_and_writes_its_script(cli, models, tmp_path
     assert "checked.softmax" in (tmp_path / "repeat.py").read_text()
 
 
+@pytest.mark.parametrize("words", [("check", "--examples", 5, "--seed", 0), ("bisect",)])
+def test_what_was_not_checked_is_counted_and_warned_of(cli, models, words):
+    with pytest.warns(UserWarning, match="are unchecked"):
+        data = cli(*words, f"{models}:lost", "B=50", "--json").data
+        shown = cli(*words, f"{models}:lost", "B=50")
+    assert data["elements"] / 2 < data["unchecked"] <= data["elements"]
+    assert shown.status == 0 and f"{data['unchecked']} unchecked" in shown.out
+
+
 def test_a_function_without_specs_is_bad_usage(cli, models):
     done = cli("check", f"{models}:bare")
     assert done.status == 2 and "argument x has no spec" in done.err
@@ -57,6 +69,7 @@ def test_a_function_without_specs_is_bad_usage(cli, models):
 def test_without_a_function_it_fuzzes_the_compiler(cli):
     done = cli("check", "--backend", "numpy", "--examples", 7, "--json")
     assert (done.status, done.data["examples"], done.data["failures"]) == (0, 7, 0)
+    assert 0 <= done.data["unchecked_share"] < 0.5
 
 
 def test_a_program_that_ends_the_process_is_reported_with_its_script(cli, monkeypatch):

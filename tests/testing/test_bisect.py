@@ -78,3 +78,8 @@ def test_memory_is_blamed_when_every_kernel_is_right_by_itself(monkeypatch):
 
     seed(Fault("tdsl.passes.flow:_plan", "not is_dead(base, number) or", "False and", "memory"), monkeypatch)
     assert bisect(tdsl.jit(f, backend="cpu"), torch.ones(3, 2)).culprit == "memory"
+
+
+def test_a_call_that_could_not_be_checked_is_not_cleared_without_a_warning():
+    with pytest.warns(UserWarning, match="are unchecked"):
+        assert bisect(tdsl.jit(lambda x: (x + 1e9) - 1e9, backend="numpy"), sample(9)) is None

@@ -216,3 +216,58 @@ def test_bad_input_is_named(function, options, message):
     with pytest.raises(tdsl.Error, match=message) as caught:
         check(function, seed=0, backend="numpy", **options)
     assert not isinstance(caught.value, tdsl.NumericsError)
+
+
+def test_an_example_gives_the_arguments_that_have_no_spec():
+    def example(B, width=3):
+        return torch.randn(B, width), {"w": torch.randn(width, 2)}, "tanh"
+
+    @tdsl.jit(example=example)
+    def f(x: tdsl.float32[B, D], params, how):
+        return getattr(tdsl, how)(x @ params["w"])
+
+    state = torch.get_rng_state()
+    assert check(f, examples=12, seed=0, backend="numpy", grad=True).examples == 12
+    assert torch.equal(state, torch.get_rng_state())
+    found = drawn(f, 60, sizes={"B": (2, 3), "width": 4}, ranges={"x": (0, 1)})
+    assert {(*x.shape, *params["w"].shape) for x, params, _ in found} == {(n, 4, 4, 2) for n in (2, 3)}
+    assert all(0 <= x.min() <= x.max() <= 1 for x, *_ in found)
+    assert len({params["w"].sum().item() for _, params, _ in found}) > 5
+
+
+def test_an_example_is_checked_where_drawn_arguments_are_refused(tmp_path):
+    def f(x: tdsl.float32[B]):
+        tdsl.require(tdsl.sum(x) == 200, "x must sum to 200")
+        return tdsl.log(tdsl.sum(tdsl.exp(x)))
+
+    def jitted(*values):
+        return tdsl.jit(f, backend="numpy", example=lambda: torch.tensor(values))
+
+    assert check(jitted(70.0, 70.0, 60.0), examples=25, seed=0).examples == 25
+    with pytest.raises(tdsl.NumericsError, match="overflows float32") as caught:
+        check(jitted(150.0, 50.0), seed=0)
+    with pytest.raises(tdsl.NumericsError, match="overflows float32"):
+        run_script(caught.value.script, tmp_path)
+
+
+def test_an_example_may_take_any_size_and_fill_any_number_of_arguments():
+    def f(x: floating[B], *rest):
+        return x * sum(y.sum() for y in rest)
+
+    def example(dtype, **sizes):
+        return torch.ones(sizes["B"], dtype=dtype), np.ones(2), torch.ones(3)
+
+    assert check(tdsl.jit(f, example=example), examples=8, seed=0, backend="numpy").examples == 8
+    with pytest.raises(tdsl.ConfigError, match="example returns too many"):
+        check(tdsl.jit(double, example=lambda: (1, 2)))
+
+
+def test_check_counts_and_warns_of_what_it_could_not_check():
+    def lost(x: tdsl.float32[B]):
+        return (x + 1e9) - 1e9
+
+    with pytest.warns(UserWarning, match="that lost gave are unchecked") as caught:
+        summary = check(lost, examples=10, seed=0, backend="numpy", sizes={"B": 9}, ranges={"x": (1, 2)})
+    assert summary.unchecked > 45 and f"{summary.unchecked} unchecked" in str(summary)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert check(double, examples=10, seed=0, backend="numpy").unchecked == 0

@@ -161,22 +161,28 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
     order = max(order, int(w.masked and w.one_in(2))) if affordable >= 4 else 0
     floats = [x for x in w.inputs if x.dtype.is_float]
-    # torch would round each part of a second derivative to 16 bits before it added them.
-    by_torch = w.choose((0, 0, 1, 0, 1 if any(x.dtype.is_half for x in floats) else order)) if order else 0
+    by_torch = int(order > 0 and w.one_in(3))
+    # In 16 bits, torch would round each part of a second derivative before it added them.
+    if by_torch and len(w.lines) < 6 and not any(x.dtype.is_half for x in floats) and w.one_in(2):
+        order = by_torch = 2
     # Attention need not pass on what is not finite at a masked position.
     special = not order and not {"attention", "mT"} & {use.rpartition("_")[2] for use in uses} and w.one_in(6)
+    source = "\n".join([f"def program({head}):", *w.lines, ""])
+    disable = {name for name in pipeline.optional_names() if w.one_in(3)} if w.one_in(5) else set()
+    if vendor := bool(re.search("@|einsum|conv1d", source)) and w.one_in(2):
+        disable |= {"fuse"} if w.one_in(3) else set()  # it takes only what has nothing fused into it
     return Case(
-        "\n".join([f"def program({head}):", *w.lines, ""]),
+        source,
         {name: argument for name, (_, argument) in parameters.items()},
         tuple(x.dtype.name for x in results),
         w.below(8),
         special,
         order,
         tuple(x.text for x in w.inputs if not w.one_in(3)) if w.one_in(4) else (),
-        tuple(name for name in pipeline.optional_names() if w.one_in(3)) if w.one_in(5) else (),
+        tuple(sorted(disable)),
         w.below(4) and w.below(256) + 1,
         by_torch,
         tuple(x.text for x in floats[1:] if w.one_in(2)) if order and w.one_in(3) else (),
         not by_torch and not w.long and w.one_in(16),
-        bool(order or {"einsum", "conv1d"} & {*uses} or " @ " in "".join(w.lines)) and w.one_in(2),
+        vendor,
     )

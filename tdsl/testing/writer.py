@@ -27,7 +27,7 @@ _SYMBOLS = [sizes.symbol(name) for name in "ABC"]
 _LENGTHS = (2, 3, 5, 1, 4, 7, 8, 6, 16, 17, 9, 12, 32, 33, 19, 3, 5, 70, 2, 0)
 _OFTEN_EMPTY = (2, 0, 3, 0, 1, 0, 17, 32)
 #: A tall or wide program has one of these axes, and its others are narrow.
-LONG, _NARROW = (4099, 4099, 20_000, 20_000, 70_001, 70_001, 300_007, 1_000_000), (3, 2, 1, 3)
+LONG, _NARROW = (4099, 20_000, 20_000, 70_001, 70_001, 1_000_000), (3, 2, 1, 3)
 _OFFSETS = (1000, 10**4, 10**6, 10**6)
 
 

@@ -146,6 +146,7 @@ def linspace(
     (count,) = operands.addressable([to_length(num, "num")])
     index = Tensor(prims.iota(count))
     gaps = wrap(sizes.maximum(count - 1 if endpoint else count, 1))
+    start, stop = (Tensor(operands.converted(operands.operand(x), dtypes.float64)) for x in (start, stop))
     values = start + _cast(index, dtypes.float64) * (ew.subtract(stop, start) / gaps)
     return _cast(ew.where(index == gaps, stop, values), dtype or dtypes.float32)
 

@@ -262,9 +262,13 @@ def batch_norm(
     return _affine(y, weight, bias, channels, trailing, "batch_norm")
 
 
+def _along(x: Tensor, axis: Any) -> Any:
+    """As in torch, a 0-d tensor is a vector along its axis 0."""
+    return None if not x.ndim and axis in (0, -1) else axis
+
+
 def _norm(x: Tensor, p: Any, axis: Any, least: Any) -> Tensor:
     """The p-norm, with its axes kept, or `least` if that is more."""
-    axis = axis if x.ndim or axis not in (0, -1) else None
 
     def total(terms: Tensor) -> Tensor:
         return lang.sum(terms, axis, keepdims=True)
@@ -289,14 +293,14 @@ def _norm(x: Tensor, p: Any, axis: Any, least: Any) -> Tensor:
 def normalize(input: Any, p: Any = 2.0, dim: Any = None, eps: Any = 1e-12, *, axis: Any = None) -> Tensor:
     """`input` divided by its p-norm along the axis (1 by default), or by `eps` if that is more."""
     x = as_float(input)
-    return x / _norm(x, p, _axis(dim, axis, 1), eps)
+    return x / _norm(x, p, _along(x, _axis(dim, axis, 1)), eps)
 
 
 @operation
 def cosine_similarity(x1: Any, x2: Any, dim: Any = None, eps: Any = 1e-8, *, axis: Any = None) -> Tensor:
     """The cosine of the angle between the vectors along the axis (1 by default)."""
     a, b = lang.broadcast_arrays(as_float(x1), as_float(x2))
-    axis = _axis(dim, axis, 1)
+    axis = _along(a, _axis(dim, axis, 1))
     cosine = lang.sum(a * b, axis, keepdims=True) / (_norm(a, 2, axis, eps) * _norm(b, 2, axis, eps))
     return lang.squeeze(cosine, axis)
 

@@ -191,7 +191,8 @@ def _hypot(node: Node, g: Node) -> Cotangents:
 @rule("maximum", "minimum")
 def _extreme(node: Node, g: Node) -> Cotangents:
     share = _if(op("eq", *node.args), op("mul", g, 0.5), g)
-    return [_if(op("eq", x, node), share) for x in node.args]
+    a, b = node.args if node.op == "maximum" else node.args[::-1]
+    return [op("where", op("lt", a, b), 0, share), op("where", op("lt", b, a), 0, share)]
 
 
 @rule("where")
@@ -301,6 +302,12 @@ def _products_before(x: Node, axis: int) -> Node:
     return shift(prims.cumulate("prod", x, axis), axis, 1, fill=1)
 
 
+def _ties(extreme: Node) -> Node:
+    """The elements that a maximum or minimum could have come from."""
+    x = extreme.args[0]
+    return op("or", op("eq", x, unreduce(extreme, extreme["axes"], x.shape)), op("ne", x, x))
+
+
 @rule("reduce")
 def _reduce(node: Node, g: Node) -> Cotangents:
     (x,) = node.args
@@ -313,7 +320,7 @@ def _reduce(node: Node, g: Node) -> Cotangents:
         rows = prims.reshape(moved, (*node.shape, sizes.product(moved.shape[last:])))
         others = op("mul", _products_before(rows, last), flip(_products_before(flip(rows, last), last), last))
         return [scaled(unreduce(g, axes, x.shape), unpermute(prims.reshape(others, moved.shape), order))]
-    ties = op("eq", x, unreduce(node, axes, x.shape))
+    ties = _ties(node)
     count = prims.reduce("sum", prims.convert(ties, x.dtype), axes)
     return [_if(ties, unreduce(scaled(g, _inverse(count)), axes, x.shape))]
 
@@ -322,8 +329,7 @@ def _reduce(node: Node, g: Node) -> Cotangents:
 def _first_max(node: Node, g: Node) -> Cotangents:
     x, *eligible = node.args
     axes = node["axes"]
-    ties = op("or", op("eq", x, unreduce(node, axes, x.shape)), op("ne", x, x))
-    ties = op("and", ties, *eligible) if eligible else ties
+    ties = op("and", _ties(node), *eligible) if eligible else _ties(node)
     place = prims.convert(ordinals(x.shape, axes), dtypes.int32)
     first = prims.reduce("min", _if(ties, place, 2**31 - 1), axes)
     return [_if(op("eq", place, unreduce(first, axes, x.shape)), unreduce(g, axes, x.shape))]

@@ -178,6 +178,29 @@ def test_gradients_at_ties_and_zeros_are_torchs(name):
             assert_close(actual[defined], expected[defined])
 
 
+def test_a_nan_that_wins_a_maximum_keeps_its_gradient():
+    def loss(xp, x):
+        return x.max() + 2 * x.min() + (4 * xp.maximum(x, x * 0 + 2) + 8 * xp.minimum(x, -x)).sum()
+
+    x = torch.tensor([1.0, math.nan, 3.0, math.nan])
+    found = run(tdsl.grad(lambda x: loss(tdsl, x)), x, backend="numpy")
+    assert_close(found, torch.func.grad(lambda x: loss(torch, x))(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32], ids=name_of)
+def test_linspace_between_tensors_works_in_float64(dtype):
+    ends = torch.tensor([-100, 101], dtype=dtype)
+    found = run(lambda ends: tdsl.linspace(*ends, 8, tdsl.float64), ends, backend="numpy")
+    assert_close(found, np.linspace(-100, 101, 8))
+
+
+@pytest.mark.parametrize("function", ["normalize", "cosine_similarity"])
+def test_a_scalar_is_a_vector_of_one(function):
+    args = [torch.tensor(-3.0)] * (1 if function == "normalize" else 2)
+    found = run(lambda *xs: getattr(nn, function)(*xs, dim=0), *args, backend="numpy")
+    assert_close(found, getattr(F, function)(*args, dim=0))
+
+
 @pytest.mark.parametrize("p", [0.0, math.inf, -math.inf, 3.0])
 def test_normalize_takes_any_p_at_run_time(p):
     x = torch.tensor([[1.0, 0.5, -4.0]])

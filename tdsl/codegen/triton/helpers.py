@@ -51,8 +51,7 @@ def whole_log2(y, x):
 def whole_log10(y):
     # Few powers of ten are floats, so here a result within that place of a whole number becomes it.
     whole = tl.floor(y + 0.5)
-    near = (tl.abs(whole) > 1) & (tl.abs(y - whole) <= tl.abs(whole) * 2.0**-52)
-    return tl.where(near, whole, y)
+    return tl.where(tl.abs(y - whole) <= tl.abs(whole) * 2.0**-52, whole, y)
 
 def tanh(x):
     # 1 - e cancels near 0, where the series takes over.

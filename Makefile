@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton-3.6 test-ptx lint bench fuzz fuzz-ptx gpu
+.PHONY: demo test test-triton-3.6 test-ptx lint bench samples fuzz fuzz-ptx gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,10 @@ lint: $(VENV)/with-test
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.run --json benchmarks/figures.json --plot benchmarks/figures.png
 	$(BIN)/python -m benchmarks.costs
+
+# PyTorch's operator samples, against each function that has a twin there. ARGS=--help lists the options.
+samples: $(VENV)/with-test
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m samples $(ARGS)
 
 # Runs with different seeds have different programs, so their counts add up.
 SEED ?= 0

@@ -332,7 +332,6 @@ def scaled_dot_product_attention(
         same_size(*heads, "attention needs equal numbers of heads", (q.node, k.node), advice)
     scores = q @ k.mT * (lang.rsqrt(q.shape[-1]) if scale is None else scale)
     allowed = lang.arange(k.shape[-2]) <= lang.arange(q.shape[-2])[:, None] if is_causal else None
-    empty = None
     if attn_mask is not None:
         mask = as_tensor(attn_mask)
         if mask.dtype.kind == "int":
@@ -341,17 +340,14 @@ def scaled_dot_product_attention(
         if mask.dtype.is_float:
             scores, mask = _like(scores + mask, scores), mask != -math.inf
         allowed = mask if allowed is None else allowed & mask
-        empty = ~lang.any(allowed, -1, keepdims=True) if allowed.ndim else ~allowed
-    if allowed is not None:  # an empty row gets finite scores, or its NaNs would reach every gradient
-        scores = lang.where(
-            allowed, scores, -math.inf if empty is None else _like(lang.where(empty, 0.0, -math.inf), scores)
-        )
-    weights = softmax(scores, -1)
+    weights = softmax(scores if allowed is None else lang.where(allowed, scores, -math.inf), -1)
+    if attn_mask is not None:  # an empty row's NaNs must reach neither the result nor a gradient
+        weights = lang.where(allowed, weights, 0)
     if not (isinstance(dropout_p, int | float) and dropout_p == 0):
         if dropout_key is None:
             raise TraceError("attention with dropout needs dropout_key=tdsl.random.key(seed)", at=here())
         weights = dropout(weights, dropout_p, key=dropout_key)
-    return weights @ v if empty is None else lang.where(empty, 0, weights @ v)
+    return weights @ v
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:

@@ -53,11 +53,11 @@ for name in _words("""
     sin sinh sqrt square tan tanh trunc
 """):
     twin(name, name)
-for (
-    pair
-) in """bitwise_invert:bitwise_not negative:neg multiply:mul divide:true_divide divide:div.no_rounding_mode
-    equal:eq not_equal:ne less:lt less_equal:le greater:gt greater_equal:ge clip:clamp clip:clamp_min sign:sgn
-    maximum:max.binary minimum:min.binary""".split():
+for pair in _words("""
+    bitwise_invert:bitwise_not negative:neg multiply:mul divide:true_divide divide:div.no_rounding_mode
+    equal:eq not_equal:ne less:lt less_equal:le greater:gt greater_equal:ge clip:clamp clip:clamp_min
+    sign:sgn maximum:max.binary minimum:min.binary
+"""):
     twin(*pair.split(":"))
 
 

@@ -65,7 +65,11 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
     if node.op in ("convert", "astype"):
         twice = node.op == "astype" and (args[0].wide.dtype, dtype) == (dtypes.float64, dtypes.float16)
         forms = _from_wide(_to_odd(args[0].wide) if twice else prims.convert(args[0].wide, wide_dtype), dtype)
-        return _from_narrow(forms.narrow) if node.op == "astype" else forms
+        if node.op == "convert":
+            return forms
+        if dtype.is_float and forms.narrow is args[0].wide:  # it stays, to part a product from a sum
+            return _from_narrow(replace(node, op="convert", args=(forms.narrow,)))
+        return _from_narrow(forms.narrow)
     if node.op == "bitcast":
         return _from_narrow(node.on(args[0].narrow))
     if node.op == "contract":

@@ -88,7 +88,22 @@ def merge_converts(node: Node) -> Node | None:
     middle, x = node.args[0].dtype, node.args[0].args[0]
     lossless = x.dtype.kind == middle.kind and np.can_cast(x.dtype.numpy, middle.numpy)
     direct = node.dtype is x.dtype or not (x.dtype.is_half or node.dtype.is_half)
-    return prims.convert(x, node.dtype) if lossless and direct else None
+    return node.on(x) if lossless and direct else None
+
+
+def _only_rounds(node: Node) -> bool:
+    """Whether this is a conversion to the same dtype, whose one effect is that no fma forms across it."""
+    return node.op == "convert" and node.dtype is node.args[0].dtype
+
+
+def drop_roundings(node: Node) -> Node | None:
+    """convert(x) -> x, where the dtype stays and x is not a product of floats"""
+    if not _only_rounds(node):
+        return None
+    (x,) = node.args
+    while x.op in prims.VIEWS:
+        (x,) = x.args
+    return None if x.op == "mul" and x.dtype.is_float else node.args[0]
 
 
 def merge_views(node: Node) -> Node | None:
@@ -117,6 +132,7 @@ RULES: tuple[Callable[[Node], Node | None], ...] = (
     drop_identities,
     cheapen,
     merge_converts,
+    drop_roundings,
     merge_views,
     drop_unit_axes,
 )
@@ -139,13 +155,15 @@ def simplify(graph: Graph) -> Graph:
 
 
 def form_fma(graph: Graph) -> Graph:
-    """a*b + c -> fma(a, b, c), where nothing else sees the product"""
+    """a*b + c -> fma(a, b, c), where nothing else sees the product and no `astype` has rounded it"""
     outputs = set(graph.outputs)
 
     def fuse(old: Node, node: Node) -> Node:
+        if _only_rounds(node):
+            return node.args[0]
         if node.op == "add" and node.dtype.is_float and old.args[0] is not old.args[1]:
             for before, term, other in zip(old.args, node.args, node.args[::-1]):
-                if term.op == "mul" and len(graph.users[before]) == 1 and before not in outputs:
+                if before.op == "mul" and len(graph.users[before]) == 1 and before not in outputs:
                     return prims.elementwise("fma", *term.args, other)
         return node
 

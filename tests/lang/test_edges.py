@@ -11,6 +11,7 @@ from comparing import assert_close, name_of, run
 
 import tdsl
 from tdsl import nn
+from tdsl.passes.pipeline import optimise
 
 N = tdsl.dim("N")
 HALVES = [torch.float16, torch.bfloat16]
@@ -95,6 +96,32 @@ def test_only_what_is_stored_rounds_a_number(cases, equal):
     function = tdsl.jit(lambda x: {name: case(x) for name, case in cases.items()}, backend="numpy")
     for results in (function(CAPTURED.clone()), function.reference(CAPTURED.clone())):
         assert [name for name, result in results.items() if not (result == equal).all()] == []
+
+
+@pytest.mark.parametrize("disable", [(), ("simplify",), ("form_fma", "simplify")], ids=str)
+def test_astype_parts_a_product_from_a_sum(disable, backend, device):
+    def sums(a, c):
+        square = a * a
+        return [
+            square.astype(a.dtype) + c,
+            c + (a * (a + 0) * 1)[None].astype(a.dtype)[0],
+            ((a + 0) * a).astype(tdsl.float64).astype(a.dtype) + c,
+        ]
+
+    a = torch.tensor([1 + 2.0**-12]), torch.tensor([1 + 2.0**-27], dtype=torch.float64)
+    pairs = [(x, -(x * x)) for x in a]
+    results = run(
+        lambda pairs: [sums(*p) for p in pairs], pairs, backend=backend, device=device, disable=disable
+    )
+    assert [y.item() for y in tdsl.tree_leaves(results)] == [0] * 6
+
+
+def test_an_astype_that_parts_nothing_leaves_no_trace_in_the_graph():
+    def operations(function):
+        return [node.op for node in optimise(tdsl.jit(function).trace(tdsl.float32[4])).nodes]
+
+    cast = operations(lambda x: tdsl.exp((x * x).astype(x.dtype)) + x.astype(x.dtype) * 3)
+    assert cast == operations(lambda x: tdsl.exp(x * x) + x * 3)
 
 
 def test_the_bound_of_clip_does_not_round():

@@ -245,7 +245,8 @@ def floor_divide(x1: Any, x2: Any, /) -> Tensor:
     whole = subtract(x1, rest) / x2
     whole = round(where(_wraps_round(rest, x2), whole - 1, whole))
     quotient = divide(x1, x2)
-    return where(equal(x2, 0), quotient, where(whole == 0, copysign(whole, quotient), whole))
+    result = where(equal(x2, 0), quotient, where(whole == 0, copysign(whole, quotient), whole))
+    return Tensor(control.stop_gradient(result.node), result.weak)
 
 
 @operation

@@ -175,6 +175,7 @@ AT_TIES = {
     "atan2": (tdsl.atan2, torch.atan2, 1),
     "pow": (tdsl.pow, torch.pow, 1),
     "remainder": (tdsl.remainder, torch.remainder, 1),
+    "floor_divide": (tdsl.floor_divide, lambda x, y: torch.div(x, y, rounding_mode="floor"), 1),
     "nextafter": (tdsl.nextafter, torch.nextafter, 1),
     **{f"** {p}": (*[lambda x, y, p=p: x**p + y] * 2, 1) for p in (-2, -1, -0.5, 0, 0.5, 3)},
     "std": (
@@ -203,6 +204,12 @@ def test_gradients_at_ties_and_zeros_are_torchs(name):
         for actual, expected in zip(run(found, x, y, backend="numpy"), wanted(x, y)):
             defined = ~(expected.isnan() | theirs(x, y).isnan().reshape(len(x), -1).any(1))
             assert_close(actual[defined], expected[defined])
+
+
+def test_the_deviation_of_equal_values_has_no_gradient(backend, device):
+    x = torch.tensor([1.0, 0.0, 0.1, -7e5 / 3])[:, None].repeat(1, 77)
+    found = run(tdsl.grad(lambda x: tdsl.std(x, 1).sum()), x, backend=backend, device=device)
+    assert_close(found, torch.zeros_like(x))
 
 
 def test_a_nan_that_wins_a_maximum_keeps_its_gradient():

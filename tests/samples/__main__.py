@@ -8,6 +8,7 @@ import warnings
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_map
 
 from samples.compare import Case, NothingToCompare
 from samples.differences import DIFFERENCES
@@ -26,9 +27,15 @@ def parse():
     parser.add_argument("--backend", default="numpy", choices=["numpy", "cpu", "interpret"])
     parser.add_argument("--dtypes", nargs="+", default=names, choices=names, metavar="DTYPE")
     parser.add_argument("--extended", action="store_true", help="torch's longer lists, with extreme values")
+    parser.add_argument("--ties", action="store_true", help="-1, 0 and 1 in place of the tensors' floats")
     parser.add_argument("--most", type=int, metavar="N", help="draw N samples for each twin and dtype")
     parser.add_argument("--seed", type=int, default=0, help="for that draw")
     return parser.parse_args()
+
+
+def tied(x):
+    """Keeps the order of a tensor's floats, which a search needs."""
+    return (x / 6).round().clamp(-1, 1) + 0 if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
 def cases(twin, op, options, counts):
@@ -41,7 +48,8 @@ def cases(twin, op, options, counts):
         drawn = sorted(torch.randperm(len(samples), generator=generator)[: options.most].tolist())
         counts["not run", "samples left out by --most"] += len(samples) - len(drawn)
         for sample in (samples[index] for index in drawn):
-            yield Case(twin, op, dtype, (sample.input, *sample.args), sample.kwargs)
+            args = (sample.input, *sample.args)
+            yield Case(twin, op, dtype, tree_map(tied, args) if options.ties else args, sample.kwargs)
 
 
 def outcome(case, order, backend):

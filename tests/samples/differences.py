@@ -41,6 +41,10 @@ def _gives_nan(case):
     return tdsl.jit(case.ours, backend="numpy")(case.tensors)[0].isnan().any()
 
 
+def _has_a_zero(case):
+    return any((x == 0).any() for x in case.tensors)
+
+
 def _meets_a_bound(case):
     """Whether a bound that is a tensor ties, or anything is NaN."""
     x, *bounds = case.tensors
@@ -89,7 +93,7 @@ DIFFERENCES = [
     Difference("the sign of NaN is NaN, as in NumPy", "sign", has_other("values", _gives_nan)),
     Difference(
         "outside its domain, the gradient is NaN as the value is",
-        "acosh",
+        "acosh remainder Tensor",
         has_other("values", _gives_nan, orders=(1,)),
     ),
     Difference(
@@ -101,6 +105,21 @@ DIFFERENCES = [
         "the gradient goes whole to what clip returns, and at a bound to x",
         "clip",
         has_other("values", _meets_a_bound, orders=(1,)),
+    ),
+    Difference(
+        "torch masks the slope of x**0 with a constant, and so loses its derivative by the exponent",
+        "pow Tensor",
+        has_other("values", lambda case: "pow" in case.op.name and _has_a_zero(case), orders=(2,)),
+    ),
+    Difference(
+        "at a zero divisor, infinite slopes of both signs are summed; torch's __rdiv__ sums before it divides",
+        "Tensor",
+        has_other("values", lambda case: case.op.name == "__rdiv__" and _has_a_zero(case), orders=(1,)),
+    ),
+    Difference(
+        "of equal values top_k takes the first, and torch any",
+        "top_k",
+        has_other("values", lambda case: len(case.args[0].unique()) < case.args[0].numel(), orders=(1,)),
     ),
     Difference("linspace has a gradient by its ends", "linspace", has_other("values", orders=(1,))),
     Difference(

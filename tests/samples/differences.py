@@ -112,7 +112,7 @@ DIFFERENCES = [
         has_other("values", lambda case: "pow" in case.op.name and _has_a_zero(case), orders=(2,)),
     ),
     Difference(
-        "at a zero divisor, infinite slopes of both signs are summed; torch's __rdiv__ sums before it divides",
+        "at a zero divisor, slopes of inf and -inf are summed; torch's __rdiv__ sums before it divides",
         "Tensor",
         has_other("values", lambda case: case.op.name == "__rdiv__" and _has_a_zero(case), orders=(1,)),
     ),

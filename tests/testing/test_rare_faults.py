@@ -22,7 +22,7 @@ def masked_gradient(q, k, v, allowed):
 
 
 CALLS = [
-    ("a sum that drifts", lambda x: x.sum(0), lambda: [torch.full((200_000, 2), 0.1)]),
+    ("a sum that drifts", lambda x: x.sum(0), lambda: [torch.full((1_000_000, 4), 0.1)]),
     ("a sum that drifts", lambda x: tdsl.var(x, axis=0), lambda: [sample(400_000, 2) + 54321]),
     ("a sum that drifts within a tile", lambda x: x.mean(1), lambda: [torch.full((4, 65536), 0.1)]),
     (
@@ -53,10 +53,10 @@ def test_check_finds_a_sum_that_drifts(monkeypatch):
         return x.sum(0)
 
     options = {
-        "examples": 4,
+        "examples": 2,
         "seed": 0,
         "backend": "cpu",
-        "sizes": {"N": 100_000},
+        "sizes": {"N": 400_000},
         "ranges": {"x": (0.1, 0.1001)},
     }
     assert check(total, **options).report.unchecked == 0

@@ -116,7 +116,7 @@ def test_grouped_heads_and_a_mask_that_empties_a_row(backend, device):
     def attend(q, k, v, mask):
         return nn.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
-    assert families(tdsl.jit(attend), q, k, v, mask) == ["reduce", "attend"]
+    assert families(tdsl.jit(attend), q, k, v, mask) == ["attend"]
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
     assert_close(run(attend, q, k, v, mask, backend=backend, device=device), expected)
 
@@ -146,6 +146,23 @@ def test_tiles_that_a_mask_empties_are_never_loaded():
         <= 0.65 * everything
     )
     assert keys_loaded(lambda s: causal(tdsl, s, window=32)) <= 0.4 * everything
+
+
+@pytest.mark.parametrize("given", ["with is_causal", "from positions", "added"])
+def test_attn_mask_leaves_the_skipping_on_in_the_gradient_too(given):
+    def keys_loaded(causal):
+        def loss(q, k, v, padding):
+            allowed = tdsl.arange(256) <= tdsl.arange(256)[:, None] + (0 if causal else 256)
+            mask = {"from positions": allowed & padding, "added": tdsl.where(allowed, 0.0, -math.inf)}
+            is_causal = causal and given not in mask
+            return nn.scaled_dot_product_attention(q, k, v, mask.get(given, padding), 0, is_causal).sum()
+
+        interpreter.loads.clear()
+        q, k, v = (sample(256, 16, seed=seed) for seed in range(3))
+        run(tdsl.grad(loss, argnums=(0, 1, 2)), q, k, v, torch.arange(256) > 2, backend="interpret")
+        return interpreter.loads["k"]
+
+    assert keys_loaded(True) <= 0.65 * keys_loaded(False)
 
 
 @pytest.mark.parametrize("same_mask", [True, False])

@@ -158,7 +158,7 @@ def _offsets(shape: sizes.Shape) -> Tensor:
 
 def _diagonal(k: Any, shape: sizes.Shape) -> Any:
     """The number of a diagonal, drawn in so far that adding it to a position cannot wrap."""
-    k = operands.operand(k)
+    k = operands.operand(wrap(to_size(k, "a diagonal")) if isinstance(k, Dim) else k)
     if isinstance(k, Tensor) and not k.weak and k.dtype is dtypes.int64:
         return ew.clip(k, -MAX_ELEMENTS, MAX_ELEMENTS)
     return wrap(operands.capped(k, shape[-2] + shape[-1])) if isinstance(k, int) else k

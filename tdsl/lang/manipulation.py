@@ -260,6 +260,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
             halves = prims.slice_axis(node, a, cut, length - cut), prims.slice_axis(node, a, 0, cut)
             node = concat([Tensor(half) for half in halves], a).node
         else:
+            amount = wrap(to_size(amount, "a shift")) if isinstance(amount, Dim) else amount
             places = Tensor(operands.fit(amount, (), dtypes.int64, "roll"))
             if not (isinstance(amount, int) and abs(amount) <= operands.LARGE):
                 places = places % wrap(length)

@@ -46,11 +46,21 @@ def to_dtype(spelling: Any) -> DType:
 def to_size(value: Any, what: str = "a size") -> Size:
     """An integer or a symbolic size, of either sign."""
     if isinstance(value, Dim):
-        return resolve(value.size)
+        return _computable(resolve(value.size), what)
     if isinstance(value, Integral):
         return int(value)
     advice = ["A size cannot depend on a tensor's values; use // to divide one."] * isinstance(value, Tensor)
     raise ShapeError(f"{what} must be an integer or a symbolic size, not {value!r}", *advice, at=here())
+
+
+def _computable(size: Size, what: str) -> Size:
+    """A size that kernels can work out in 64 bits. Where it holds a huge number, each call checks that."""
+    parts = sizes.parts(size) if isinstance(size, sizes.Sym) else ()
+    if any(isinstance(part, int) and abs(part) > 2**31 for part in parts):
+        for part in parts:
+            for signed in (part, -part):
+                trace.need(signed, "<=", 2**62, f"{what}, {size}, does not fit in int64 arithmetic")
+    return size
 
 
 def to_int(value: Any, what: str) -> int:

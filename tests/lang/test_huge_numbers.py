@@ -97,6 +97,7 @@ TOO_LARGE = {
     "broadcast": lambda x: tdsl.broadcast_to(x, (2**55, *x.shape))[-1],
     "arange": lambda x: tdsl.arange(2**64)[-1],
     "arange's values": lambda x: tdsl.arange(0, 2**64, 2**62),
+    "arange to a size": lambda x: tdsl.arange(sys.maxsize, sys.maxsize + x.shape[0]),
     "linspace": lambda x: tdsl.linspace(0, 1, 2**64)[-1],
     "index": lambda x: x[2**64],
     "padding": lambda x: nn.conv1d(x[None], x[None, None], padding=2**62)[:, -1],
@@ -109,6 +110,16 @@ TOO_LARGE = {
 def test_what_cannot_be_indexed_is_an_error(name, specs):
     with pytest.raises(tdsl.Error, match=r"2\*\*56 elements|does not fit in int64|out of range"):
         run(TOO_LARGE[name], sample(5), backend="cpu", specs=specs)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, n: x[::n], lambda x, n: tdsl.roll(x, n), lambda x, n: tdsl.tril(x[None], n)[0]]
+)
+def test_a_size_is_checked_where_numbers_make_it_huge(use):
+    function = tdsl.jit(lambda x: use(x, N * 2**61), specs=(tdsl.float32[N],), backend="numpy")
+    assert function(torch.tensor([7.0, 8.0]))[0] == 7
+    with pytest.raises(tdsl.ShapeError, match="does not fit in int64"):
+        function(torch.ones(8))
 
 
 def test_arange_counts_in_floats_beyond_int64():

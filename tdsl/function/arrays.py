@@ -67,13 +67,13 @@ def _alignment(tensor: torch.Tensor) -> int:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a kernel can take the tensor as it is."""
-    return (
-        type(tensor) in _ORDINARY
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and has_memory(tensor)
-        and not tensor.data_ptr() % _alignment(tensor)
-    )
+    try:
+        if type(tensor) not in _ORDINARY or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_meta:
+            return False
+        start, memory = tensor.data_ptr(), tensor.untyped_storage()
+        return not start % _alignment(tensor) and start + tensor.nbytes <= memory.data_ptr() + memory.nbytes()
+    except RuntimeError:
+        return False
 
 
 def plain_condition(x: str, like: torch.Tensor) -> str:

@@ -110,7 +110,7 @@ class Site:
 
     def _learn(self, args: Any, kwargs: dict[str, Any], details: Details, inputs: Sequence[Any]) -> Any:
         """The first call with these sizes, or in this state."""
-        modes.refuse_transforms(())
+        modes.refuse_transforms()
         for route in self._routes:
             if route.takes(details) and (captured := route.read()) is not None:
                 break
@@ -189,6 +189,10 @@ class Route:
         # Under torch.jit.trace an axis's size is a tensor, for which no call is found.
         if not any(isinstance(x, torch.Tensor) and x.ndim for x in invocation.values):
             checks.need(f"not {checks.constant(torch._C._is_tracing)}()")
+        if not any(isinstance(x, torch.Tensor | np.ndarray) for x in invocation.values) and not any(
+            isinstance(capture.value, torch.Tensor) for capture in invocation.captures
+        ):
+            checks.need(f"{checks.constant(torch.get_default_device)}() == {checks.constant(self._device)}")
         if not (checks or invocation.captures):
             return self.traced.guard.read
         captured = checks.let(f"{checks.constant(self.traced.guard.read)}()")

@@ -158,7 +158,9 @@ def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     captured = getattr(_live, "captures_of_" + name)
     if captured is None:
         raise TraceError("what the function reads was changed by another thread while it was called")
-    tensors += captured if torch.compiler.is_dynamo_compiling() else map(_lifted, captured)
+    tensors += captured
+    if not torch.compiler.is_dynamo_compiling():
+        tensors = list(map(_lifted, tensors))
     wanted = [i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled()]
     outputs = _operator_for(entry, tensors)(name, tensors, ints, wanted, False)
     leaves = [

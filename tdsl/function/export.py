@@ -50,8 +50,11 @@ _CHECKED = """def _checked(tensor, name, dtype, shape, device):
         raise ValueError(f"{name} is not a tensor")
     if tensor.dtype != dtype or tuple(tensor.shape) != shape:
         raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
-        raise ValueError("torch's dispatch modes and tracers cannot see this module's kernels")
+    if torch.compiler.is_dynamo_compiling():
+        return tensor.to(device).contiguous()
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    if [mode for mode in modes if mode.is_infra_mode()] or torch.jit.is_tracing():
+        raise ValueError("of torch's tracers, only torch.compile can see this module's kernels")
     wraps = tensor.__class__.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps or tensor.layout != torch.strided:
         raise ValueError(f"{name} is not a dense tensor")

@@ -131,7 +131,7 @@ class Function:
         if _running_trace() is not None:
             return self.signature.inline(self.function, args, kwargs)
         if _dispatch_modes() or _function_modes() or _transforms() or forward_ad._current_level >= 0:
-            modes.refuse_transforms(pytree.tree_leaves((args, kwargs)))
+            modes.refuse_transforms((args, kwargs))
             if modes.dispatching():
                 return self.as_operator(args, kwargs)
         if kwargs or self.signature.defaults:
@@ -143,7 +143,7 @@ class Function:
 
     def _first_call(self, args: Any, kwargs: dict[str, Any], tried: tuple[calls.Site, ...]) -> Any:
         """With arguments that none of the sites has taken."""
-        modes.refuse_transforms(())
+        modes.refuse_transforms()
         if any(map(arrays.is_stand_in, pytree.tree_leaves((args, kwargs)))):
             return self.as_operator(args, kwargs)
         invocation = self.prepare(args, kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.utils import _python_dispatch
 
 from tdsl.ir.errors import TraceError
 from tdsl.ir.location import here
+from tdsl.lang import pytree
 
 
 def dispatching() -> bool:
@@ -33,13 +33,13 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
     return _python_dispatch._disable_current_modes() if dispatching() else contextlib.nullcontext()
 
 
-def refuse_transforms(values: Sequence[Any]) -> None:
+def refuse_transforms(arguments: Any = ()) -> None:
     if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
         raise TraceError(
             "torch.jit.trace and torch.func do not work on a jitted function",
             "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
             at=here(),
         )
-    tensors = (x for x in values if isinstance(x, torch.Tensor) and forward_ad._current_level >= 0)
-    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+    values = pytree.tree_leaves(arguments) if forward_ad._current_level >= 0 else ()
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
         raise TraceError("forward-mode differentiation is not supported", "Use backward().", at=here())

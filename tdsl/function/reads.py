@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 _LIBRARIES = {"tdsl", "torch", "numpy", "sympy", "mpmath", "ml_dtypes", "triton", *sys.stdlib_module_names}
+#: Library code that reads the state of the user's modules.
+_LAYERS = ("torch.nn.modules.", "torch.nn.utils.")
 #: They only look an attribute up in a module's dictionaries, as a guard does too.
 _PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for verb in ("get", "set", "del")}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF")
 _CALLS = ("PRECALL", "CALL")
 _ROOTS = {"GLOBAL": "global", "DEREF": "cell", "ATTR": "any"}
 _INDIRECT_STORES = ("setattr", "__setattr__", "delattr", "update", "setdefault")
@@ -32,8 +36,8 @@ class Step(NamedTuple):
 class Path(NamedTuple):
     """An expression such as `config.sizes["hidden"]`."""
 
-    #: "global", "cell" or "import", which `name` names; or "any", for what starts at a local variable or
-    #: at a result, and so may start at any object that the code has had in hand.
+    #: "global", "cell", "local" or "import", which `name` names; or "any", for what starts at a result, and
+    #: so may start at any object that the code has had in hand.
     root: str
     name: str = ""
     steps: tuple[Step, ...] = ()
@@ -86,18 +90,22 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
     """By line."""
     instructions, found = list(_instructions(code)), dict[int | None, list[Path]]()
     by_text = not {"getattr", "hasattr", "attrgetter"}.isdisjoint(code.co_names)
-    end = 0
+    end, assigned = 0, set[tuple[int | None, str]]()
     for n, instruction in enumerate(instructions):
         if n < end:
             continue
-        paths = found.setdefault(instruction.positions and instruction.positions.lineno, [])
+        paths = found.setdefault(line := instruction.positions and instruction.positions.lineno, [])
         operation, name = instruction.opname, instruction.argval
         verb, _, where = operation.partition("_")
-        if operation in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        if verb == "STORE":
+            assigned.update((line, one) for one in (name if isinstance(name, tuple) else [name]))
+        if operation == "LOAD_GLOBAL" or operation in _LOCAL_LOADS:
             steps, end = _steps(instructions, n + 1)
-            paths.append(Path(_ROOTS[where], name, steps))
-            if where == "DEREF":  # it may be a local variable of the enclosing function
-                paths.append(Path("any", steps=steps))
+            paths += [Path(_ROOTS[where], name, steps)] if where in _ROOTS else []
+            if steps and operation in _LOCAL_LOADS:  # its value is known only at the start of the line
+                paths.append(
+                    Path("any", steps=steps) if (line, name) in assigned else Path("local", name, steps)
+                )
             if name == "getattr":  # with a computed name, most often that of a layer
                 paths.append(Path("any", steps=(Step(False, "_modules"),)))
         elif operation in _ATTRIBUTE_LOADS:
@@ -117,33 +125,43 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
     return found
 
 
-@contextlib.contextmanager
-def watching(note: Callable[[Path, dict[str, Any], str], None]) -> Iterator[None]:
-    """Calls `note(path, globals, file)` before this thread first runs a line of the user's that has a path.
+def _unbound(path: Path) -> Path:
+    return Path("any", steps=path.steps) if path.root == "local" else path
 
-    Under a debugger or a coverage tool, which needs the lines for itself, all of a function's lines count.
+
+@contextlib.contextmanager
+def watching(note: Callable[[Path, Mapping[str, Any], str], None]) -> Iterator[None]:
+    """Calls `note(path, names, file)` before this thread runs a line of the user's that has a path.
+
+    A local path is noted each time, with the local names; the others once, with the global ones. A debugger
+    or a coverage tool needs the lines for itself, so under one all the lines of a function count as run.
     """
-    seen: dict[tuple[int, int, int | None], CodeType] = {}
+    seen: dict[tuple[int, int, int | None], tuple[CodeType, list[Path]]] = {}
     watched: dict[Any, bool] = {}
 
     def visit(frame: FrameType, line: int | None) -> None:
         code = frame.f_code
-        if (key := (id(code), id(frame.f_globals), line)) not in seen:
-            seen[key], lines = code, _paths(code)
-            for paths in lines.values() if line is None else [lines.get(line, [])]:
-                for path in paths:
-                    note(path, frame.f_globals, code.co_filename)
+        if (key := (id(code), id(frame.f_globals), line)) in seen:
+            paths = seen[key][1]
+        else:
+            lines = _paths(code)
+            paths = lines.get(line, []) if line else list(map(_unbound, itertools.chain(*lines.values())))
+            seen[key] = code, [path for path in paths if path.root == "local"]
+        for path in paths:
+            note(path, frame.f_locals if path.root == "local" else frame.f_globals, code.co_filename)
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
             visit(frame, frame.f_lineno)
+            # Python before 3.13 writes these back, which must not undo what another thread did meanwhile.
+            _ = frame.f_locals
         return on_line
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
         module = frame.f_globals.get("__name__")
         if module not in watched:
-            watched[module] = not is_library(module) or str(module).startswith("torch.nn.modules.")
-        if event != "call" or not watched[module] or frame.f_code in _PLUMBING:
+            watched[module] = not is_library(module) or str(module).startswith(_LAYERS)
+        if not watched[module] or event != "call" or frame.f_code in _PLUMBING:
             return None
         return on_line if by_line else visit(frame, None)
 

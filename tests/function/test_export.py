@@ -86,6 +86,16 @@ assert table.tolist() == [[0, 0, 0], [1, -float("inf"), 3]] * 2
 assert checked(torch.arange(4)) == 13
 refuses("too much", checked, torch.tensor([200, 1]))
 refuses("out of range", record, table, torch.tensor([4]))
+assert checked(torch._neg_view(torch.arange(4))) == 1
+assert checked(torch._efficientzerotensor(4, dtype=torch.int64)) == 7
+freed = torch.arange(4)
+freed.untyped_storage().resize_(8)
+refuses("xs has no memory", checked, freed)
+refuses("xs has no memory", checked, torch._to_functional_tensor(torch.arange(4)))
+refuses("not a dense tensor", checked, torch.arange(4).to_sparse())
+real_input = torch.arange(4)
+with torch._subclasses.FakeTensorMode():
+    refuses("only torch.compile", checked, real_input)
 
 xs = torch.randn(6, 5)
 h, states = xs[0], []

@@ -13,10 +13,12 @@ import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 import tdsl
 from tdsl.function import calls, traces
@@ -85,6 +87,7 @@ CHANGES = {
     "item": lambda m: m.options.update(offset=-3.0),
     "hidden class attribute": lambda m: setattr(m.layers[0], "gain", 5),
     "new attribute": lambda m: setattr(m, "late", 4),
+    "parametrised": lambda m: parametrize.register_parametrization(m.head0, "w", Layer(2.0)),
     "hook": lambda m: m.head0.register_forward_hook(lambda module, args, y: -y),
 }
 
@@ -130,6 +133,23 @@ def test_a_copy_has_a_state_of_its_own(duplicate):
     before = model(ONE)
     other = duplicate(model).eval()
     torch.testing.assert_close((other(ONE), model(ONE)), (other.plain(ONE), before))
+
+
+class Growing(Model):
+    def plain(self, x):
+        if not hasattr(self, "late"):
+            self.late = Layer(4.0)
+        return self.late(self.head0(x))
+
+
+def test_a_layer_made_by_the_trace_and_a_parametrisation_are_followed():
+    model = Growing()
+    parametrize.register_parametrization(model.head0, "w", Layer(2.0))
+    weight = model.head0.parametrizations.w
+    model(ONE)
+    for change in (lambda: model.late.eval(), weight.eval, lambda: CHANGES["assign"](weight)):
+        change()
+        torch.testing.assert_close(model(ONE), model.plain(ONE))
 
 
 def test_a_view_of_a_captured_tensor_follows_new_data():
@@ -236,6 +256,36 @@ def test_what_a_trace_changes_itself_does_not_make_it_stale():
     assert counts == {"a": 2, "b": 2}
 
 
+class Trainer:
+    def __init__(self):
+        self.step, self.table, self.spy, self.local = 0, None, mock.Mock(), threading.local()
+        self.local.gain, self.owner = 1, weakref.ref(self)
+
+    @functools.cached_property
+    def offset(self):
+        return 0
+
+    def update(self, state):
+        self.spy()
+        if self.table is None:
+            self.table = torch.ones(2)
+        return state.step * self.table * self.local.gain + self.owner().offset
+
+
+def test_only_the_object_that_was_read_is_guarded_and_so_is_what_was_filled_in():
+    trainer, state = Trainer(), collections.namedtuple("State", "step")(ONE)
+    update = jit(trainer.update)
+    for trainer.step in range(3):
+        assert update(state).tolist() == [1, 1]
+    assert trainer.spy.call_count == 1
+    trainer.table = ONE * 2
+    assert update(state).tolist() == [2, 2]
+    trainer.local.gain = 3
+    assert update(state).tolist() == [6, 6]
+    trainer.offset = 1
+    assert update(state).tolist() == [7, 7]
+
+
 def test_a_change_by_another_thread_during_the_trace_is_noticed():
     state, flipped = types.SimpleNamespace(on=True), threading.Event()
     flip = threading.Thread(target=lambda: (setattr(state, "on", False), flipped.set()))
@@ -250,6 +300,13 @@ def test_a_change_by_another_thread_during_the_trace_is_noticed():
     jitted = jit(function)
     jitted(ONE)
     assert jitted(ONE).tolist() == [1, 1]
+
+
+def test_a_function_without_tensors_follows_the_default_device():
+    function = jit(lambda: tdsl.zeros(2))
+    assert function().is_cpu
+    with torch.device("meta"):
+        assert function().is_meta
 
 
 def test_the_warning_names_the_state_that_keeps_changing():

@@ -15,7 +15,7 @@ from tdsl.runtime import choose
 FAR = 3e38
 #: For each function, the least and the greatest of each argument.
 DOMAINS = {
-    **{name: [(0, FAR)] for name in ("sqrt", "rsqrt", "log")},
+    **{name: [(0, FAR)] for name in ("sqrt", "rsqrt", "log", "log2", "log10")},
     **{name: [(-87, 88)] for name in ("exp", "expm1", "sigmoid", "sinh", "cosh")},
     **{name: [(-FAR, FAR)] for name in ("tanh", "erf", "sin", "cos", "tan", "atan", "asinh")},
     **{name: [(-1, 1)] for name in ("asin", "acos", "atanh")},

@@ -168,7 +168,7 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
         keys, warps = 64, 8 if rows == 128 else 4
     else:
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
-    stages = _stages(4 * keys * width * (2 if half else 4), 3 if half else 2, target)
+    stages = _stages(4 * keys * width * (2 if half else 4), 3 if half or keys * width <= 1024 else 2, target)
     return {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, **head}
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
 from tdsl.function import arrays, calls, modes
@@ -292,6 +293,11 @@ class Function:
             lambda a, b: getattr(a, b, None), name.split("."), sys.modules.get(self.__module__)
         )
         return name if found is self else (Function, (self.function, self.options))
+
+
+# Dynamo would compile `__get__` by itself into code that looks the method up again, without end.
+_skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
+eval_frame.set_code_exec_strategy(Function.__get__.__code__, _skip)
 
 
 def _warn(message: str) -> None:

@@ -391,6 +391,12 @@ def test_torch_compile_follows_the_module_too():
     assert [reference() for reference in references] == [None] * 2
 
 
+def test_a_module_with_a_jitted_forward_can_compile_itself():
+    for model in (Model(), Model().eval()):
+        model.compile(backend="eager")
+        torch.testing.assert_close(model(ONE), model.plain(ONE))
+
+
 def test_a_function_that_is_jitted_again_keeps_its_sizes_and_warns_of_a_lost_donation():
     @tdsl.jit
     def table(x: tdsl.float32[N], slots: T):

@@ -76,7 +76,7 @@ class Writer:
         self.draw = draw
         self.float = self.choose(FLOATS)
         #: The length of the long axis, and what float arguments may lie near; 0 in most programs.
-        self.long = min(self.choose(LONG), longest) if self.one_in(8) and self.one_in(8) else 0
+        self.long = min(self.choose(LONG), longest) if self.one_in(8) and self.one_in(5) else 0
         self.offset = self.choose(_OFFSETS) if self.one_in(12) else 0
         self.lengths = _NARROW if self.long else _OFTEN_EMPTY if self.one_in(10) else _LENGTHS
         self.sizes: dict[Sym, int] = {symbol: self.choose(self.lengths) for symbol in _SYMBOLS}

@@ -106,12 +106,35 @@ CASES = {
     "a sum of no elements loads none": case(
         {"e": ("float32", (3, 0))}, "return xp.sum(e) + 1,", disable=("simplify",)
     ),
+    "a contraction over two axes, one of them empty": case(
+        {"v": ("float32", ("B", 0)), "w": ("float32", (0, "B", "C"))},
+        "return xp.einsum('ab,abn->n', v.T, w),",
+        sizes={"B": 2, "C": 32},
+        disable=("simplify",),
+    ),
+    "an empty slice loads nothing past the end": case(
+        {"x": ("float32", (2, 3))},
+        "return xp.sum(xp.reshape(x[2:].T, (0, 4)), axis=0),",
+        disable=("simplify",),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_that_once_failed(name, backend):
     run_case(CASES[name], backend, compiling=False)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_an_axis_with_at_most_one_position_may_have_none(rows, backend):
+    program = case(
+        {"x": ("float32", ("A", "B")), "flat": ("float32", ("A", 4))},
+        "twice = xp.repeat(x[:1], 2, axis=0)",
+        "second = xp.repeat(xp.reshape(xp.reshape(flat, (4 * A,)), (A, 4))[1:][:1], 2, axis=0)",
+        "return twice.T @ twice, xp.cumulative_sum(twice + 1, axis=0), second.T @ second,",
+        sizes={"A": rows, "B": 5},
+    )
+    run_case(program, backend, compiling=False)
 
 
 def test_split_attention_stores_its_statistics_once_for_each_row(backend, config):

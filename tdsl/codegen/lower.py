@@ -31,6 +31,16 @@ def _with(index: Shape, axis: int, position: Size) -> Shape:
     return (*index[:axis], position, *index[axis + 1 :])
 
 
+def _varies(position: Size) -> bool:
+    return any(symbol.role in ("index", "value") for symbol in sizes.symbols(position))
+
+
+def _conjuncts(valid: Value | None) -> list[Value]:
+    if valid is None:
+        return []
+    return [*_conjuncts(valid.args[0]), *_conjuncts(valid.args[1])] if valid.op == "and" else [valid]
+
+
 class Lowering:
     """`positions` gives, for each axis of the kernel's domain, the index along it.
 
@@ -52,6 +62,20 @@ class Lowering:
         self.dots = 0
         self._inputs = set(kernel.inputs)
         self._values: dict[tuple[Node, Shape, Value | None], Value] = {}
+        #: Positions that have only one possible value, each with the size of its axis.
+        self._pinned = {pair for pair in zip(positions, kernel.extents) if not _varies(pair[0])}
+
+    def _unflattened(self, offset: Size, shape: Shape) -> Shape:
+        index = sizes.unflatten(offset, shape)
+        if _varies(offset):
+            self._pinned.update(pair for pair in zip(index, shape) if not _varies(pair[0]))
+        return index
+
+    def _existing(self, node: Node, index: Shape, valid: Value | None) -> Value | None:
+        """`valid`, and no pinned axis is empty: a load that names no loop is made even if that never runs."""
+        pinned = [pair for pair in zip(index, node.shape) if pair in self._pinned]
+        tests = [test for pair in pinned for test in _conjuncts(self.builder.inside(*pair))]
+        return self.builder.all_of(*_conjuncts(valid), *tests) if tests else valid
 
     def offset(self, layout: Iterable[int]) -> Size:
         pairs = [(self.positions[axis], self.kernel.extents[axis]) for axis in layout]
@@ -67,7 +91,7 @@ class Lowering:
             )
             count = next((n for n, span in enumerate(spans) if span == size), None)
             if count is None:  # the axes cannot be cut to fit this shape
-                return sizes.unflatten(self.offset(layout), shape)
+                return self._unflattened(self.offset(layout), shape)
             index.append(self.offset(pending[:count]))
             del pending[:count]
         return tuple(index)
@@ -93,7 +117,7 @@ class Lowering:
         build, shape = self.builder, node.args[0].shape[node.args[0].ndim - node["inner"] :]
         extent = sizes.product(shape)
         axis = build.axis("d", extent, self.depth(extent))
-        a, b = self.factors(node, index, sizes.unflatten(axis.index, shape))
+        a, b = self.factors(node, index, self._unflattened(axis.index, shape))
         zero = build.const(0, node.dtype)
         if build.covers(axis):
             return build.product(a, b, zero, [axis], self.dots)
@@ -108,13 +132,16 @@ class Lowering:
             # In order, so that recursion goes no deeper than one anchor's expression.
             for needed in self.kernel.members_behind(node, self.known):
                 index = self.index(self.kernel.layouts[needed], needed.shape)
-                self.known[needed] = self._compute(needed, index, None)
+                self.known[needed] = self._compute(needed, index, self._existing(needed, index, None))
         return self.known[node]
 
     def value(self, node: Node, index: Shape, valid: Value | None = None) -> Value:
         """The element of `node` at `index`. Where not `valid` it is arbitrary, and nothing is loaded."""
         if node in self.kernel.layouts or node in self.known:
             return self.member(node)
+        if node.size == 0:
+            return self.builder.const(0, node.dtype)
+        valid = self._existing(node, index, valid)
         key = (node, index, valid)
         if key not in self._values:
             if node in self._inputs:
@@ -178,7 +205,7 @@ class Lowering:
         if node.op == "slice":
             position = node["start"] + index[node["axis"]] * node["step"] + index[-1] * node["skew"]
             return _with(index, node["axis"], position)
-        return _reshaped(index, node.shape, x.shape)
+        return _reshaped(index, node.shape, x.shape, self._unflattened)
 
     def _padded(self, node: Node, index: Shape) -> tuple[Shape, Value | None]:
         axis, step = node["axis"], node["step"]
@@ -248,7 +275,7 @@ class Lowering:
             build.store(buffer, self.offset(layout), self.member(node), axes, valid)
 
 
-def _reshaped(index: Shape, shape: Shape, target: Shape) -> Shape:
+def _reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Size, Shape], Shape]) -> Shape:
     """The index into `target` of the same element. Axes that both shapes share at either end pass through."""
     pairs = [(i, size) for i, size in zip(index, shape) if size != 1]
     wanted = [size for size in target if size != 1]
@@ -261,5 +288,5 @@ def _reshaped(index: Shape, shape: Shape, target: Shape) -> Shape:
         tail.insert(0, pairs.pop()[0])
         del wanted[-1]
     offset = sizes.flatten(tuple(i for i, _ in pairs), tuple(size for _, size in pairs))
-    positions = iter([*head, *sizes.unflatten(offset, tuple(wanted)), *tail])
+    positions = iter([*head, *unflatten(offset, tuple(wanted)), *tail])
     return tuple(0 if size == 1 else next(positions) for size in target)

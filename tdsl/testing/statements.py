@@ -206,7 +206,7 @@ def _span(w: Writer, size: Size) -> tuple[str, Size]:
         (f":{size // 2}", size // 2),
         ("::-3", (size + 2) // 3),
     ]
-    if w.one_in(8):
+    if w.one_in(8 if w.number(size) else 2):
         options = [(":1", sizes.minimum(size, 1)), (":0", 0), (f"{size}:", 0)]
     elif w.number(size):
         options += [("1:", size - 1), (":-1", size - 1), ("1::2", size // 2)]

@@ -22,7 +22,7 @@ Spans = Mapping[Axis, Span]
 States = Mapping[Fold, State]
 
 _MERGED = 32  # stretches whose states are merged one by one in their own dtype
-_LONGEST = 2**36  # stands for an extent that has no bound
+_LONGEST = 2**26  # stands for an extent that has no bound; the outermost loop takes whatever is more
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def _levels(steps: Mapping[Axis, int], first: float, later: float) -> list[_Leve
 
 def most_steps(build: Builder, axis: Axis, programs: int = 1) -> int:
     """The most tiles that fall to each of the programs that share `axis`."""
-    return -(-int(min(build.most(axis.extent), _LONGEST)) // (axis.tile * programs))
+    most = build.most(axis.extent)
+    return -(-(_LONGEST if math.isinf(most) else int(most)) // (axis.tile * programs))
 
 
 @dataclass(frozen=True)

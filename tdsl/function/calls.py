@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.autograd.graph import increment_version
+from torch.nn.utils.parametrize import is_parametrized
 
 from tdsl.function import arrays, modes, warming
 from tdsl.function.straight import Checks
@@ -42,7 +44,10 @@ def autocast_dtypes() -> tuple[Any, ...]:
 
 def _leaves(checks: Checks, x: str, tree: Any) -> Iterator[tuple[str, Any]]:
     """Checks that `x` has the structure and the types of `tree`. Gives each leaf with its variable."""
-    checks.need(f"type({x}) is {checks.constant(type(tree))}")
+    if isinstance(tree, torch.nn.Module) and is_parametrized(tree):  # its class refers to it
+        checks.need(f"type({x}) is {checks.constant(weakref.ref(type(tree)))}()")
+    else:
+        checks.need(f"type({x}) is {checks.constant(type(tree))}")
     if (parts := pytree.split(tree)) is None:
         yield x, tree
         return

@@ -29,7 +29,17 @@ _CASTS = {
 _OPERATORS = ["add", "sub", "mul", "matmul", "pow", "floordiv", "and", "or", "xor", "lshift", "rshift"]
 _OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "getitem"]
 #: torch's functions that turn a tensor's values into Python's.
-_READS = ("item", "tolist", "__float__", "__int__", "__index__", "__bool__", "equal", "allclose")
+_READS = (
+    "item",
+    "tolist",
+    "__float__",
+    "__int__",
+    "__index__",
+    "__bool__",
+    "is_nonzero",
+    "equal",
+    "allclose",
+)
 #: By the name of an attribute that Python may branch on, the one that decides it.
 _FACTS = {"requires_grad": "requires_grad"} | dict.fromkeys(("device", "is_cuda", "is_cpu"), "device")
 

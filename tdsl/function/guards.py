@@ -8,6 +8,7 @@ for everything else.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import sys
 import types
@@ -219,6 +220,9 @@ class _Walk:
         value, where = objects.attribute(owner, name)
         if value is MISSING:
             self._absent(holder, name, objects.tables(owner) if use == "try" else ())
+            if use == "try" and objects.classes(owner, name):  # an empty slot
+                slot = f"{self.checks.constant(objects.attribute)}({holder.variable}, {name!r})[0]"
+                self._guarded(link, slot, value, label)
             return None
         if where is None:
             return self._guarded(link, f"{holder.variable}.{name}", value, label)
@@ -226,10 +230,14 @@ class _Walk:
             return self._guarded(link, f"{self._table(holder, where).variable}[{name!r}]", value, label)
         found = []
         for kind in objects.classes(owner, name):  # all, for `super()`
-            if not is_library(kind.__module__):
-                shared = self._through(_Place(kind, self.checks.constant(kind), label), ".__dict__", kind)
-                expression = f"{shared.variable}[{name!r}]"
-                found.append(self._guarded((id(kind), name, "class"), expression, vars(kind)[name], label))
+            if is_library(kind.__module__):
+                continue
+            shared, expression = vars(kind)[name], f"{self.checks.constant(kind)}.__dict__[{name!r}]"
+            if kind is where and objects.is_inert(shared, kind):  # a subclass may come to define it too
+                mro = (owner if is_a(owner, type) else type(owner)).__mro__
+                kind = next(x for x in mro if not is_library(x.__module__))
+                expression = f"{self.checks.constant(kind)}.{name}"
+            found.append(self._guarded((id(kind), name, "class"), expression, shared, label))
         if found and not name.startswith("__"):
             self._absent(holder, name, list(objects.tables(owner))[:1])
         if found and not hasattr(type(value), "__get__") and found[0].value is value:
@@ -298,6 +306,10 @@ class _Walk:
             self._function(place)
         elif is_a(value, weakref.ref):
             self._later(self._escape, self._through(place, "()", value()))
+        elif is_a(value, weakref.ProxyTypes):
+            with contextlib.suppress(ReferenceError, AttributeError):  # its object has ended, or is a class
+                self._later(self._escape, self._through(place, ".__repr__.__self__", value.__repr__.__self__))
+            return
         elif is_library(type(value).__module__) and not is_a(value, type | torch.nn.Module):
             for name in _WRAPPED if callable(value) or hasattr(type(value), "__get__") else ():
                 inner, where = objects.attribute(value, name)
@@ -340,8 +352,9 @@ class _Walk:
         elif is_dict and keys and all(is_a(key, objects.VALUES) for key in keys):
             self.checks.need(f"[*{x}] == {self.checks.constant(keys)}", label)
         if is_a(container, set | frozenset) or not all(is_a(key, objects.VALUES) for key in keys):
-            place = _Place(items, self.checks.let(f"[*{x}{'.values()' * is_dict}]", label), label)
-            keys = range(len(items) if len(items) <= objects.MOST_ITEMS else 0)
+            listed, text = ([*keys, *items], f"[*{x}, *{x}.values()]") if is_dict else (items, f"[*{x}]")
+            place = _Place(listed, self.checks.let(text, label), label)
+            keys = range(len(listed) if len(items) <= objects.MOST_ITEMS else 0)
         for key in keys:
             if item := self._item(place, key):
                 self._later(self._escape, item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import enum
 import inspect
@@ -88,6 +89,12 @@ def attribute(value: Any, name: str) -> tuple[Any, str | type | None]:
         if name in table and not is_a(shared, property):
             return table[name], where
     return shared, owners[0] if owners else None
+
+
+def is_inert(shared: Any, kind: type) -> bool:
+    """Whether reading this attribute from its class gives it as it is stored."""
+    unbound = type(shared) in (types.FunctionType, property) or not hasattr(type(shared), "__get__")
+    return unbound and type(kind) in (type, abc.ABCMeta)
 
 
 def in_cell(cell: types.CellType) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import itertools
@@ -18,6 +19,8 @@ _LIBRARIES = {"tdsl", "torch", "numpy", "sympy", "mpmath", "ml_dtypes", "triton"
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.")
 #: They only look an attribute up in a module's dictionaries, as a guard does too.
 _PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for verb in ("get", "set", "del")}
+#: They read each field of their argument `obj`, by a computed name.
+_FIELD_READERS = {vars(dataclasses)[name].__code__ for name in ("_asdict_inner", "_astuple_inner", "replace")}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF")
@@ -101,6 +104,11 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
             assigned.update((line, one) for one in (name if isinstance(name, tuple) else [name]))
         if operation == "LOAD_GLOBAL" or operation in _LOCAL_LOADS:
             steps, end = _steps(instructions, n + 1)
+            callee = instructions[n - 1]
+            if (callee.opname, callee.argval) == ("LOAD_GLOBAL", "vars") and instructions[
+                end
+            ].opname in _CALLS:
+                steps += (Step(False, "__dict__"),)
             paths += [Path(_ROOTS[where], name, steps)] if where in _ROOTS else []
             if steps and operation in _LOCAL_LOADS:  # its value is known only at the start of the line
                 paths.append(
@@ -111,6 +119,8 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
         elif operation in _ATTRIBUTE_LOADS:
             steps, end = _steps(instructions, n)
             paths.append(Path("any", steps=steps))
+        elif operation == "MATCH_CLASS":  # whose keywords are the constant before it
+            paths += (Path("any", steps=(Step(False, x),), use="try") for x in instructions[n - 1].argval)
         elif operation == "IMPORT_NAME":
             paths += (Path("import", module) for module in {name, name.partition(".")[0]})
         elif operation == "LOAD_CONST" and by_text and isinstance(name, str):
@@ -159,6 +169,9 @@ def watching(note: Callable[[Path, Mapping[str, Any], str], None]) -> Iterator[N
 
     def on_call(frame: FrameType, event: str, _: Any) -> Any:
         module = frame.f_globals.get("__name__")
+        if module == "dataclasses" and event == "call" and frame.f_code in _FIELD_READERS:
+            for name in getattr(type(frame.f_locals["obj"]), "__dataclass_fields__", ()):
+                note(Path("local", "obj", (Step(False, name),)), frame.f_locals, "")
         if module not in watched:
             watched[module] = not is_library(module) or str(module).startswith(_LAYERS)
         if not watched[module] or event != "call" or frame.f_code in _PLUMBING:

@@ -96,7 +96,8 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
             at=here(),
         ) from None
     key = static_key(value)
-    return Kind("static", None, (type(value), key(value) if key else value)), None
+    kind = None if key is weakref.ref else type(value)  # a parametrized module's class refers to the module
+    return Kind("static", None, (kind, key(value) if key else value)), None
 
 
 def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:

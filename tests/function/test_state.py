@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import cProfile
+import dataclasses
 import functools
 import gc
 import pickle
@@ -434,3 +435,89 @@ def test_threads_trace_once_and_block_no_other_call():
         release.set()
         assert [future.result().tolist() for future in waiting] == [[2, 2]] * 8
     assert function.cache_info().traces == 2
+
+
+@dataclasses.dataclass
+class Sizes:
+    k: int = 2
+
+
+def matched(sizes):
+    match sizes:
+        case Sizes(k=k):
+            return k
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda sizes: dataclasses.asdict(sizes)["k"],
+        lambda sizes: dataclasses.astuple(sizes)[0],
+        lambda sizes: dataclasses.astuple(dataclasses.replace(sizes))[0],
+        lambda sizes: sum(vars(sizes).values()),
+        matched,
+    ],
+)
+def test_a_field_that_no_line_names_as_an_attribute_is_followed(read):
+    sizes = Sizes()
+    f = jit(lambda x: x * read(sizes))
+    for sizes.k in (2, 3, 2):
+        assert f(ONE)[0] == sizes.k
+    assert f.cache_info().traces == 2
+
+
+@pytest.mark.parametrize("name, value, factor", [("gain", 5, 10), ("factor", property(lambda _: 7), 7)])
+def test_a_subclass_may_come_to_define_what_it_inherited(name, value, factor):
+    class Child(Layer):
+        pass
+
+    layer = Child(1.0)
+    f = jit(lambda x: layer(x))
+    assert f(ONE)[0] == 2
+    with mock.patch.object(Child, name, value):
+        assert f(ONE)[0] == factor
+    assert f(ONE)[0] == 2 and f.cache_info().traces == 2
+
+
+def test_a_module_is_followed_through_a_proxy():
+    layer = Layer(1.0)
+    proxy = weakref.proxy(layer)
+    f = jit(lambda x: proxy(x))
+    assert f(ONE)[0] == 2
+    layer.eval()
+    assert f(ONE)[0] == f(ONE)[0] == 1 and f.cache_info().traces == 2
+
+
+def test_an_empty_slot_is_followed():
+    class Slotted:
+        __slots__ = ("k",)
+
+    options = Slotted()
+    f = jit(lambda x: x * getattr(options, "k", 2))
+    assert f(ONE)[0] == 2
+    options.k = 3
+    assert f(ONE)[0] == 3
+
+
+def test_keys_that_are_tuples_are_followed():
+    table = {(1, 2): None}
+    f = jit(lambda x: x * sum(map(sum, table)))
+    assert f(ONE)[0] == f(ONE)[0] == 3
+    table[3, 4] = table.pop((1, 2))
+    assert f(ONE)[0] == 7 and f.cache_info().traces == 2
+
+
+def test_a_parametrized_module_is_not_kept_alive():
+    f, layer = jit(lambda module, x: module(x)), Layer(1.0)
+    parametrize.register_parametrization(layer, "w", Layer(3.0))
+    assert f(layer, ONE)[0] == f(layer, ONE)[0] == 12 and f.cache_info().traces == 1
+    ended = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert ended() is None
+
+
+def test_is_nonzero_cannot_freeze_a_captured_tensor():
+    flag = torch.ones(())
+    with pytest.raises(tdsl.TraceError, match="only once"):
+        jit(lambda x: x * flag.is_nonzero())(ONE)

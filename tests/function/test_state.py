@@ -27,6 +27,7 @@ from tdsl.function import calls, traces
 N, T = tdsl.dims("N T")
 jit = functools.partial(tdsl.jit, backend="numpy")
 ONE = torch.ones(2)
+old_dynamo = pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo cannot follow a jitted method")
 
 
 class Layer(torch.nn.Module):
@@ -376,6 +377,7 @@ def test_the_caches_are_bounded(monkeypatch):
     assert function(ONE, 0).tolist() == [0, 0]
 
 
+@old_dynamo
 def test_torch_compile_follows_the_module_too():
     torch.compiler.reset()
     first, second = Model(), Model().eval()
@@ -392,6 +394,7 @@ def test_torch_compile_follows_the_module_too():
     assert [reference() for reference in references] == [None] * 2
 
 
+@old_dynamo
 def test_a_module_with_a_jitted_forward_can_compile_itself():
     for model in (Model(), Model().eval()):
         model.compile(backend="eager")

@@ -18,6 +18,7 @@ import tdsl
 from tdsl import nn
 
 B, D, H, M = tdsl.dims("B D H M")
+old_dynamo = pytest.mark.skipif(torch.__version__ < "2.12", reason="its Dynamo cannot follow a jitted method")
 jit = functools.partial(tdsl.jit, backend="numpy")
 
 
@@ -225,6 +226,7 @@ def compiled():
     return compile
 
 
+@old_dynamo
 def test_torch_compile_sees_one_operator_for_each_function_forward_and_backward(compiled):
     net = Net()
     function = compiled(net)
@@ -275,6 +277,7 @@ class Dense(torch.nn.Module):
         return Scaled(nn.linear(given.x * given.times, self.inner.weight, self.inner.bias).astype(dtype), 1)
 
 
+@old_dynamo
 def test_torch_compile_takes_jitted_methods_dataclasses_and_plain_operations(compiled):
     dense, x = Dense(), sample(4, 5)
     found = compiled(lambda x: nn.leaky_relu(dense(Scaled(x, 2), tdsl.float64).x, 0.5))(x)

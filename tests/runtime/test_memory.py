@@ -24,7 +24,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def mapped():
     """The kernels' libraries that the system says are loaded."""
     lines = Path("/proc/self/maps").read_text().splitlines()
-    return {line.split()[4] for line in lines if "memfd:tdsl" in line}
+    return {line.split()[4] for line in lines if "memfd:tdsl" in line or "/kernel.so" in line}
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 from tdsl.function import arrays, modes
 from tdsl.ir import control, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.errors import TraceError
+from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import at, here
 from tdsl.ir.sizes import Sym
@@ -129,6 +129,8 @@ class _Bound:
     sizes: Mapping[Sym, int]
     device: torch.device
     forward: Run
+    #: The dtype and shape of each tensor that a call saves, as the backward's kernels read it.
+    saves: list[tuple[torch.dtype, torch.Size] | None] | None = None
     _backward: Run | None = None
     _differentiable_backward: Run | None = None
 
@@ -149,9 +151,10 @@ class TdslFunction(torch.autograd.Function):
         results, count = bound.forward(*inputs), len(bound.function.graph.outputs)
         ctx.bound = bound
         ctx.numbers = {i: x for i, x in enumerate(inputs) if not isinstance(x, torch.Tensor)}
-        ctx.save_for_backward(
-            *(None if i in ctx.numbers else x for i, x in enumerate(inputs)), *results[count:]
-        )
+        saved = *(None if i in ctx.numbers else x for i, x in enumerate(inputs)), *results[count:]
+        if bound.saves is None:
+            bound.saves = _types(saved)
+        ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*(results[i] for i in range(count) if i not in bound.function.flowing))
         return tuple(results[:count])
 
@@ -170,11 +173,21 @@ class TdslFunction(torch.autograd.Function):
         return _gradients(ctx, ctx.saved_tensors, given)
 
 
+def _types(saved: Sequence[Any]) -> list[tuple[torch.dtype, torch.Size] | None]:
+    return [None if x is None else (x.dtype, x.shape) for x in saved]
+
+
 def _gradients(
     ctx: Any, saved: Sequence[Any], given: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor | None, ...]:
     bound: _Bound = ctx.bound
     function, count = bound.function, len(bound.function.graph.inputs)
+    if _types(saved) != bound.saves:
+        raise DTypeError(
+            "a tensor saved for the backward has another dtype or shape than in the forward",
+            "Convert a module only between steps, and let an unpack hook restore what was packed.",
+            at=here(),
+        )
     # Hooks on saved tensors may have moved or freed them, and cotangents come in any form.
     kept = [
         ctx.numbers[i] if x is None else arrays.dense(x, bound.device, "a tensor saved for the backward")

@@ -11,6 +11,7 @@ import itertools
 import operator
 import types
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from tdsl.function.jit import EAGER, Function, by_serial
 from tdsl.function.tracing import Traced
 from tdsl.ir import control, sizes
 from tdsl.ir.dtypes import DType, Spec
-from tdsl.ir.errors import TraceError
+from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.graph import Graph
 from tdsl.ir.location import here
 from tdsl.lang import pytree
@@ -271,18 +272,26 @@ def _operator_for(entry: _Entry, tensors: list[torch.Tensor]) -> Any:
     return torch.ops.tdsl.call_and_wait if uncapturable else torch.ops.tdsl.call
 
 
+def _check_inputs(graph: Graph, tensors: list[torch.Tensor], known: Mapping[sizes.Sym, int]) -> None:
+    """A recorded graph may be run on any tensors, and a hook may change a saved one."""
+    for node, x in zip(graph.inputs, tensors, strict=True):
+        if node["by_value"]:
+            continue
+        if x.dtype != node.dtype.torch:
+            raise DTypeError(f"this graph was recorded for {node.dtype}, and is given {x.dtype}", at=here())
+        if x.shape != (shape := tuple(sizes.evaluate(size, known) for size in node.shape)):
+            raise ShapeError(f"this graph needs the shape {shape}, and is given {tuple(x.shape)}", at=here())
+
+
 def _run(
     name: str, tensors: list[torch.Tensor], ints: list[int], wanted: list[int], backward: bool
 ) -> list[torch.Tensor]:
     entry = _entry(name)
-    graph, device, shapes = (
-        entry.graph(wanted, backward),
-        _device(entry, tensors),
-        entry.shapes(tensors, ints),
-    )
-    key = (*shapes, tuple(wanted), backward, device)
+    graph, device = entry.graph(wanted, backward), _device(entry, tensors)
+    key = (*[(x.dtype, x.shape) for x in tensors], *ints, tuple(wanted), backward, device)
     if (bound := entry.bound.get(key)) is None:
-        known = entry.traced.sizes(shapes)
+        known = entry.traced.sizes(entry.shapes(tensors, ints))
+        _check_inputs(graph, tensors, known)
         program = (
             entry.differentiable(wanted).programs[backward]
             if wanted

@@ -226,3 +226,27 @@ def test_torchs_other_tracers_are_refused_after_a_plain_call_too(shape):
     for transform in (torch.func.functionalize, torch.func.grad, lambda f: lambda x: torch.jit.trace(f, x)):
         with pytest.raises(tdsl.TraceError, match="do not work on a jitted function"):
             transform(lambda y: function(y))(x)
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.half, lambda x: x[:1].clone()])
+def test_a_saved_tensor_that_comes_back_as_another_is_refused(change):
+    cube, x = tdsl.jit(lambda x: x * x * x), torch.ones(4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(change, lambda packed: packed):
+        hooked = cube(x)
+    with pytest.raises(tdsl.DTypeError, match="another dtype or shape"):
+        hooked.sum().backward()
+    cube(x).sum().backward()
+    assert x.grad.tolist() == [3] * 4
+    y = cube(x).sum()
+    x.data = change(x.data)
+    with pytest.raises(tdsl.DTypeError, match="another dtype or shape"):
+        y.backward()
+
+
+def test_a_recorded_graph_refuses_tensors_that_its_kernels_would_misread():
+    graph = make_fx(lambda x: tdsl.jit(lambda x: x * 2)(x))(torch.ones(4))
+    assert graph(torch.arange(4.0)).tolist() == [0, 2, 4, 6]
+    with pytest.raises(tdsl.DTypeError, match="recorded for"):
+        graph(torch.ones(4).half())
+    with pytest.raises(tdsl.ShapeError, match=r"needs the shape \(4,\)"):
+        graph(torch.ones(1))

@@ -99,9 +99,8 @@ class _Module:
     def __init__(self, invocation: Invocation, signature: inspect.Signature, plan: Plan) -> None:
         self.traced, self.values, self.plan = invocation.traced, invocation.values, plan
         self.captures, self.layout = invocation.captures, plan.layout
-        name = plan.program.name
-        usable = name.isidentifier() and not keyword.iskeyword(name)
-        self.name = name if usable else identifier(name) + "_" * keyword.iskeyword(name)
+        name = plan.program.name if plan.program.name.isidentifier() else identifier(plan.program.name)
+        self.name = name + "_" * keyword.iskeyword(name)
         passed = {leaf.parameter for leaf in self.traced.leaves}
         self.parameters = [
             p for p in signature.parameters.values() if p.name in passed or p.default is p.empty

@@ -1,5 +1,6 @@
 """Exported modules, run with no tdsl on Triton's own interpreter."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -126,3 +127,9 @@ def test_a_plan_for_the_cpu_cannot_be_exported(tmp_path):
     with pytest.raises(tdsl.ConfigError, match='target="cuda:90"'):
         running.lower(torch.ones(2, 2), target="cpu").export(tmp_path / "running.py")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lambda_is_exported_under_a_name_that_python_takes(tmp_path):
+    tdsl.jit(lambda x: x * 2).lower(torch.ones(4), target="cuda:90").export(tmp_path / "doubled.py")
+    module = ast.parse((tmp_path / "doubled.py").read_text())
+    assert "lambda_" in [node.name for node in module.body if isinstance(node, ast.FunctionDef)]

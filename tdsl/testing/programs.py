@@ -159,7 +159,7 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     parameters |= {"s": ("float", 1.3)} if "s" in uses else {}
     head = ", ".join(f"{name}: {spec}" for name, (spec, _) in parameters.items())
     order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
-    order = max(order, int(w.masked and w.one_in(2))) if affordable >= 4 else 0
+    order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 else 0
     floats = [x for x in w.inputs if x.dtype.is_float]
     by_torch = int(order > 0 and w.one_in(3))
     # In 16 bits, torch would round each part of a second derivative before it added them.
@@ -183,6 +183,6 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
         w.below(4) and w.below(256) + 1,
         by_torch,
         tuple(x.text for x in floats[1:] if w.one_in(2)) if order and w.one_in(3) else (),
-        not by_torch and not w.long and w.one_in(16),
+        not by_torch and not w.long and w.one_in(24),
         vendor,
     )

@@ -466,7 +466,7 @@ def scatter(w: Writer) -> None:
 _FAR = (2**31 - 3, 2**32 - 2, -(2**31) - 2, 2**28 - 2, 2**24 + 1, 2**40)
 
 
-@statement(2)
+@statement(1)
 def far_positions(w: Writer) -> None:
     """Index arithmetic that 32 bits, or a float, would get wrong."""
     x, far = w.pick(NUMBER, least=1), w.choose(_FAR)

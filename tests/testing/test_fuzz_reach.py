@@ -111,7 +111,9 @@ CORNERS = {
     "create_graph": (lambda case: case.by_torch == 2, "numpy", a_first_derivative_has_none_of_its_own),
     "export": (lambda case: case.exported, "cpu", a_module_leaves_out_its_last_program),
     "the vendor's GEMM": (
-        lambda case: case.vendor and {x.dtype for x in tensors(case)} == {"float32"},
+        lambda case: (
+            case.vendor and "fuse" in case.disable and "16" not in "".join(x.dtype for x in tensors(case))
+        ),
         "cpu",
         the_vendor_writes_nothing_but_zeros,
     ),

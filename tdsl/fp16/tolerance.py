@@ -99,6 +99,12 @@ def resolution(dtype: DType) -> float:
     return max(2 * float(ml_dtypes.finfo(dtype.numpy).smallest_subnormal), flushed)
 
 
+def least_tolerance(exact: np.ndarray, dtype: DType) -> np.ndarray:
+    """That of values which nothing has disturbed."""
+    with np.errstate(all="ignore"):
+        return _tolerance(exact[None], dtype)
+
+
 def _half_step(x: np.ndarray, dtype: DType) -> np.ndarray:
     """The most that rounding to `dtype` moves numbers of this size."""
     least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)

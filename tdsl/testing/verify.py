@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.fp16.tolerance import Bounds, bounds, resolution
+from tdsl.fp16.tolerance import Bounds, bounds, least_tolerance, resolution
 from tdsl.function import arrays
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
@@ -177,14 +177,23 @@ def compare(
 def _too_wide(exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:
     """Where a tolerance is large beside the element's value, unless that value is merely near zero.
 
-    Such an element has a tolerance like those that are tight, and small beside the result as a whole.
+    It is that if most of the elements with about as wide a tolerance, or a wider one, are tight. Those that
+    nothing disturbs, such as a mask's, have no say.
     """
-    size = np.abs(exact.astype(np.float64))
-    finite = np.isfinite(size)
-    tight = finite & (tolerance <= _WIDEST * size)
-    typical = np.sum(size / max(finite.sum(), 1), where=finite)
-    near_zero = min(_WIDEST * typical, 4 * np.max(tolerance, initial=0, where=tight))
-    return ~np.isfinite(tolerance) | (finite & ~tight & (tolerance > max(near_zero, resolution(dtype))))
+    exact = exact.astype(np.float64)
+    endless = ~np.isfinite(tolerance)
+    loose = ~endless & (tolerance > np.maximum(_WIDEST * np.abs(exact), resolution(dtype)))
+    if not loose.any():
+        return endless
+    tight = ~endless & (tolerance <= _WIDEST * np.abs(exact)) & (tolerance > least_tolerance(exact, dtype))
+
+    def as_wide(among: np.ndarray) -> np.ndarray:
+        widths = np.sort(tolerance[among])
+        return len(widths) - np.searchsorted(widths, tolerance[loose] / 4)
+
+    unchecked = np.array(endless)
+    unchecked[loose] = as_wide(tight) <= as_wide(loose)
+    return unchecked
 
 
 def _errors(result: np.ndarray, exact: np.ndarray, tolerance: np.ndarray, dtype: dtypes.DType) -> np.ndarray:

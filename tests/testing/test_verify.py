@@ -104,6 +104,13 @@ def test_large_elements_do_not_vouch_for_a_small_one_that_is_lost():
     assert "1 unchecked" in str(report) and "% of the tolerance used" in str(report)
 
 
+@pytest.mark.parametrize("masked", [1, 30])
+def test_a_large_mask_does_not_vouch_for_the_elements_beside_it(masked):
+    args = sample(40), torch.arange(40) >= masked
+    function = tdsl.jit(lambda x, kept: tdsl.where(kept, x + 1e8 - 1e8, -1e9), backend="numpy")
+    assert Expectation(function, args, {}).compare(call(function, args, {})).unchecked == 40 - masked
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_an_element_that_is_zero_or_near_it_by_chance_is_checked(dtype):
     x, w = sample(300, 64, dtype=dtype), sample(64, 300, dtype=dtype, seed=1)

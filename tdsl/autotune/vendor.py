@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from tdsl.codegen.cascade import is_stretch
 from tdsl.codegen.configs import Space
 from tdsl.codegen.geometry import contraction, slope
 from tdsl.codegen.schedule import Config
 from tdsl.ir import sizes as symbolic
+from tdsl.ir.primitives import DEEPEST_PRODUCT
 from tdsl.ir.sizes import Size
-from tdsl.ir.tile import Buffer, Launch, Value
+from tdsl.ir.tile import Buffer, Launch, Loop, Value, walk
 from tdsl.runtime import forks
 from tdsl.runtime.backend import Binary, Resources
 from tdsl.runtime.built import Built
@@ -42,7 +44,8 @@ def _operands(launch: Launch) -> tuple[_Matrices, ...] | None:
     """a, b and the result, if the launch does nothing but multiply them."""
     dots = [value for value in launch.values if value.op == "dot"]
     plain = {"dot", "load", "index", "const", "carry", "result", "convert"}
-    if len(dots) != 1 or len(launch.stores) != 1 or any(value.op not in plain for value in launch.values):
+    work = set(launch.values).difference(*(x.updates for x in walk(launch.body) if isinstance(x, Loop)))
+    if len(dots) != 1 or len(launch.stores) != 1 or any(value.op not in plain for value in work):
         return None
     (dot,), (store,) = dots, launch.stores
     stored = store.value.args[0] if store.value.op == "convert" else store.value
@@ -52,7 +55,7 @@ def _operands(launch: Launch) -> tuple[_Matrices, ...] | None:
     if any(x.op != "load" or len(x.args) > 1 or x.dtype is not store.buffer.dtype for x in loads):
         return None
     m, k, n = dot.param
-    others = [axis for axis in launch.axes if axis not in dot.param and axis.extent != 1]
+    others = [a for a in launch.axes if a not in dot.param and a.extent != 1 and not is_stretch(a)]
     if len(others) > 1 or not set(others) <= set(launch.grid):
         return None
 
@@ -128,7 +131,7 @@ class _Gemm:
             shape, strides = ([symbolic.evaluate(n, values) for n in part] for part in (x.shape, x.strides))
             layout = symbolic.evaluate(x.offset, values), shape, strides
             views.append((position, extents[position] * dtype.itemsize, layout))
-        multiply = torch.mm if len(shape) == 2 else torch.bmm
+        multiply, add_to = (torch.mm, torch.addmm) if len(shape) == 2 else (torch.bmm, torch.baddbmm)
 
         @lru_cache(maxsize=256)  # the same addresses come again and again, and a view owns nothing
         @torch.inference_mode(False)  # or they could serve only such calls
@@ -147,7 +150,12 @@ class _Gemm:
             if dtype.is_half:
                 with _full_precision_sums():
                     multiply(a, b, out=out)
-            else:
+            elif a.shape[-1] <= DEEPEST_PRODUCT:
                 multiply(a, b, out=out)
+            else:
+                parts = zip(a.split(DEEPEST_PRODUCT, -1), b.split(DEEPEST_PRODUCT, -2))
+                multiply(*next(parts), out=out)
+                for left, right in parts:
+                    add_to(out, left, right, out=out)
 
         return own if 0 in extents else run

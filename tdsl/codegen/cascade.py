@@ -56,6 +56,11 @@ def _levels(steps: Mapping[Axis, int], first: float, later: float) -> list[_Leve
     return levels
 
 
+def is_stretch(axis: Axis) -> bool:
+    """Whether it only counts the stretches of another."""
+    return axis.name.startswith("stretch")
+
+
 def most_steps(build: Builder, axis: Axis, programs: int = 1) -> int:
     """The most tiles that fall to each of the programs that share `axis`."""
     most = build.most(axis.extent)

@@ -136,7 +136,7 @@ def schedule_loop(
         given = {run: shared[run.axes] for run in part.runs if run.axes in shared}
         settings = _stage_config(part, config, grid[-1].tile if grid else 1, build, target)
         tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
-        made = Stage(build, part, buffers, tiles, settings, target, given)
+        made = Stage(build, part, buffers, tiles, settings, target, tf32, given)
         made.lowering.known[counter] = build.index(
             loop.length - 1 - time.index if loop.reverse else time.index
         )

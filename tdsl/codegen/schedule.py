@@ -70,7 +70,7 @@ class _Scheduler:
         """A new launch, and its axis over the programs among which work is split."""
         build = Builder(self.bounds)
         part = build.axis("part", self.split, 1)
-        parts = (self.geometry, self.buffers, tiles or self.tiles, self.config, self.target)
+        parts = (self.geometry, self.buffers, tiles or self.tiles, self.config, self.target, self.tf32)
         return Stage(build, *parts, part=part if sharing else None), part
 
     def finish(self, stage: Stage, grid: Sequence[Axis], suffix: str = "") -> Launch:

@@ -51,11 +51,12 @@ class Stage:
         tiles: Tiles,
         config: Config,
         target: Target,
+        tf32: bool,
         given: Mapping[Run, Axis] | None = None,
         part: Axis | None = None,
     ) -> None:
         self.build, self.geometry, self.kernel, self.part = build, geometry, geometry.kernel, part
-        self.target = target
+        self.target, self.tf32 = target, tf32
         self.axes: dict[Run, Axis] = {}
         positions: list[Size] = [0] * len(geometry.extents)
         for number, (run, tile) in enumerate(tiles.items(), 1):
@@ -125,10 +126,11 @@ class Stage:
         """How many tiles may be added one by one. Fewer are more accurate, and more are quicker."""
         terms = math.prod(axis.tile for axis in folds[0].inner)
         if (product := contraction(self.kernel)) is not None:
-            narrow = product.args[1].dtype.is_half or self.kernel.family == "attend"
-            if self.target.is_gpu and self.lowering.dots and narrow:
+            if not self.target.is_gpu:
+                return min(max(4096 // terms, 1), 64)
+            if self.lowering.dots and (self.tf32 or product.args[1].dtype.is_half):
                 return math.inf  # as in cuBLAS and flash attention: no registers are left for a second sum
-            return min(max(4096 // terms, 16 if self.target.is_gpu else 1), 64)
+            return max(4096 // terms, 16)
         if self.target.is_gpu and all(type(fold) is Fold for fold in folds):
             return 16  # each thread sums its own elements, and they meet only after a stretch
         return min(max(256 // terms, 1), 16)

@@ -13,7 +13,7 @@ import numpy as np
 from tdsl.ir import dtypes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.graph import Node
-from tdsl.ir.primitives import MEANINGS
+from tdsl.ir.primitives import DEEPEST_PRODUCT, MEANINGS
 
 #: The most terms of a float32 sum that a kernel adds one by one, and a stride at which it may take them.
 _IN_A_ROW, _STRIDE = 128, 32
@@ -31,7 +31,7 @@ def scattered(node: Node, *args: np.ndarray) -> np.ndarray:
 def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: float) -> np.ndarray:
     """The size of the noise, which is known to go as far as `reach` times that.
 
-    Libraries and atomic additions may take all the terms of a contraction or a scatter one by one.
+    Atomic additions may take all the terms of a scatter one by one.
     """
     dtype, x = dtypes.widened(node.dtype), args[0]
     unit = roundoff(dtype)
@@ -56,6 +56,9 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
         return np.where(total(np.maximum(logs, 0)) > np.log(limits.max), math.inf, size)
     cascaded = node.op in ("reduce", "cumulate") and dtype is dtypes.float32
     in_a_row = np.minimum(count, _IN_A_ROW) if cascaded else count
+    if node.op == "contract" and dtype is dtypes.float32:
+        # Tensor cores go through all of a 16-bit product, 16 terms at a time, and round towards zero.
+        in_a_row = max(min(count, DEEPEST_PRODUCT), count // 4 if node.args[0].dtype.is_half else 0)
     root = np.sqrt(in_a_row)
     swing = mass / 8  # how far partial sums may stray, were the terms sorted by sign
     if node.op == "contract" and node["inner"]:
@@ -69,7 +72,7 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
         # Errors add up, rather than cancel, as far as the terms resemble each other.
         alike = np.where(mass > 0, np.nan_to_num(exact / mass) * exact, 0)
         alike = alike * (_flatness(x, node) / 3 if node.op == "contract" else 1)
-        size = size + unit * count / 8 * alike
+        size = size + unit * in_a_row / 8 * alike
     else:
         absorbed = np.minimum(_absorbed(node, x, unit, in_a_row, total), unit * in_a_row * mass / 2)
         size = size + (_drift(node, x, dtype, _IN_A_ROW if cascaded else x.size) + absorbed) / 3

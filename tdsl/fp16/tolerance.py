@@ -329,7 +329,10 @@ class _Sampler:
         """A contraction rounds its operands to 16 bits; TF32 has the digits of float16, and truncates."""
         dtype = arg.dtype
         if self.tf32 and dtype is dtypes.float32:
-            return _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
+            cut = (runs[1 % len(runs)].astype(np.float32).view(np.int32) & -(1 << 13)).view(np.float32)
+            runs = _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
+            runs[1] = cut
+            return runs
         while arg.op in VIEWS - {"pad"}:
             arg = arg.args[0]
         if not dtype.is_half or arg.op == "astype" or arg in self.stored:

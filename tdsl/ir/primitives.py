@@ -288,6 +288,10 @@ def _cumulate(node: Node, x: np.ndarray) -> Any:
     return np.cumsum(x, node["axis"], np.float64 if node.dtype.is_float else x.dtype).astype(x.dtype)
 
 
+#: The most float32 terms that a library's matrix product is given at once, for it may add them one by one.
+DEEPEST_PRODUCT = 8192
+
+
 def contract(a: Node, b: Node, batch: int, inner: int) -> Node:
     """out[b…, m…, n…] = sum over k… of a[b…, m…, k…] * b[b…, k…, n…], for numbers of one dtype.
 
@@ -305,7 +309,12 @@ def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
     m, n = math.prod(a.shape[batch : a.ndim - inner]), math.prod(b.shape[batch + inner :])
     if a.dtype.itemsize == 2 and node.dtype.is_float:
         a, b = a.astype(np.float32), b.astype(np.float32)
-    return (a.reshape(count, m, k) @ b.reshape(count, k, n)).reshape(_numbers(node.shape))
+    a, b = a.reshape(count, m, k), b.reshape(count, k, n)
+    step = DEEPEST_PRODUCT if a.dtype == np.float32 else max(k, 1)
+    total = a[..., :step] @ b[:, :step]
+    for start in range(step, k, step):
+        total += a[..., start : start + step] @ b[:, start : start + step]
+    return total.reshape(_numbers(node.shape))
 
 
 def transient(product: Node) -> Node:

@@ -8,8 +8,11 @@ import torch
 from comparing import run, sample
 
 import tdsl
+from tdsl.autotune import vendor
 from tdsl.codegen import cascade
 from tdsl.codegen.configs import Space
+from tdsl.function.jit import Options
+from tdsl.testing.random_configs import Choices, RandomFunction
 
 CONFIGS = {
     "untuned": {},
@@ -93,9 +96,22 @@ def test_a_long_contraction_does_not_drift(rows, config, monkeypatch):
 
 
 def test_a_long_contraction_in_triton_does_not_drift(backend, device, monkeypatch):
-    force(monkeypatch, {"dot": 0, "m": 1, "n": 2, "k": 4, "split": 1})
-    a, b = torch.full((1, 4001), 0.1), torch.full((4001, 2), 0.3)
-    assert_within(run(tdsl.matmul, a, b, backend=backend, device=device), a.double() @ b.double(), 1e-6)
+    force(monkeypatch, {"dot": 0, "m": 1, "n": 2, "k": 64, "split": 1})
+    a, b = torch.full((1, 40001), 0.1), torch.full((40001, 2), 0.3)
+    assert_within(run(tdsl.matmul, a, b, backend=backend, device=device), a.double() @ b.double(), 1.5e-6)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_vendors_gemm_takes_a_long_contraction_in_parts(batch, monkeypatch):
+    a, b = sample(*batch, 17, 20_000), sample(*batch, 20_000, 18, seed=1)
+    function, added = RandomFunction(lambda a, b: a @ b, Options(backend="cpu")), []
+    function.choices = Choices(vendor=True)
+    name = "baddbmm" if batch else "addmm"
+    add_to = getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda *args, out: added.append(add_to(*args, out=out)))
+    found = function(a, b)
+    assert len(added) == 2
+    torch.testing.assert_close(found.double(), a.double() @ b.double(), rtol=0, atol=1e-3)
 
 
 def test_every_state_survives_being_cut_at_every_level(backend, device, monkeypatch):
@@ -123,3 +139,14 @@ def test_a_variance_of_equal_values_is_zero_and_never_negative(backend, device, 
     x = (sample(1, 37) * 1e4).repeat(301, 1)
     variance = run(lambda x: tdsl.var(x, axis=0), x, backend=backend, device=device).cpu()
     assert (variance >= 0).all() and (variance.sqrt() <= 6e-7 * x[0].abs()).all()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:90"])
+@pytest.mark.parametrize("dtype", [tdsl.float32, tdsl.float64])
+@pytest.mark.parametrize("k", [4, 256, 4096])
+def test_a_stored_choice_of_the_vendors_gemm_holds_for_any_depth(target, dtype, k):
+    (depth,) = tdsl.dims("K")
+    function = tdsl.jit(lambda a, b: a @ b, specs=(dtype[64, depth], dtype[depth, 64]))
+    (kernel,) = function.lower(dtype[64, 64], dtype[64, 64], target=target).kernels
+    admitted = vendor.admits(kernel.step.space, {**kernel.config, "k": k, "split": 1, "vendor": 1})
+    assert admitted == bool(kernel.config["dot"])

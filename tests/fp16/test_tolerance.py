@@ -165,3 +165,17 @@ def test_the_places_that_a_scatter_leaves_alone_are_checked():
     args = np.float32([3, 5, 7]), np.array([0, 0]), np.float32([0.1, 0.2])
     expected = expect(lambda x, i, v: x.at[i].add(v), *args)
     assert expected.compare([np.float32([3.3, 5, 7])]).unchecked == 0
+
+
+def test_a_long_contraction_that_drifts_fails():
+    x = np.full(1_000_000, 0.1, np.float32)
+    expected = expect(lambda x: x @ x, x)
+    expected.compare(call(tdsl.jit(lambda x: x @ x, backend="numpy"), [x], {}))
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([one_by_one(x * x)])
+
+
+def test_the_bias_of_tf32_is_allowed_in_a_sum_of_positive_terms():
+    a = RANDOM.random((4, 6000)).astype(np.float32)
+    truncated = (a.view(np.int32) & -(1 << 13)).view(np.float32)
+    expect(lambda a: a @ a.T, a, tf32=True).compare([truncated @ truncated.T])

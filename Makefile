@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton-3.6 test-ptx lint bench samples fuzz fuzz-ptx gpu
+.PHONY: demo test test-triton-3.6 test-ptx lint bench samples fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -41,16 +41,18 @@ bench: $(VENV)/with-bench
 samples: $(VENV)/with-test
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m samples $(ARGS)
 
-# Runs with different seeds have different programs, so their counts add up.
+# Runs with different seeds have different programs, so their counts add up. `make -j` runs the parts side by side.
 SEED ?= 0
 CPU_PROGRAMS ?= 10000
 TRITON_PROGRAMS ?= 2000
 PTX_PROGRAMS ?= 500
-fuzz: $(VENV)/with-base fuzz-ptx
-	$(BIN)/tdsl check --backend cpu --examples $(CPU_PROGRAMS) --seed $(SEED)
-	$(BIN)/tdsl check --backend interpret --examples $(TRITON_PROGRAMS) --seed $(SEED)
+fuzz: fuzz-cpu fuzz-interpret fuzz-ptx
+fuzz-cpu: $(VENV)/with-base
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/tdsl check --backend cpu --examples $(CPU_PROGRAMS) --seed $(SEED)
+fuzz-interpret: $(VENV)/with-base
+	OMP_NUM_THREADS=1 $(BIN)/tdsl check --backend interpret --examples $(TRITON_PROGRAMS) --seed $(SEED)
 
-# Each target gets PTX_PROGRAMS of its own. `make -j2` runs the two side by side.
+# Each target gets PTX_PROGRAMS of its own.
 fuzz-ptx: fuzz-ptx-90 fuzz-ptx-80
 fuzz-ptx-%: $(VENV)/with-base
 	PYTHONPATH=tests/emulator/site:$$PYTHONPATH EMULATED_GPU=cuda:$* OMP_NUM_THREADS=1 \

@@ -233,10 +233,10 @@ class _Walk:
             if is_library(kind.__module__):
                 continue
             shared, expression = vars(kind)[name], f"{self.checks.constant(kind)}.__dict__[{name!r}]"
-            if kind is where and objects.is_inert(shared, kind):  # a subclass may come to define it too
-                mro = (owner if is_a(owner, type) else type(owner)).__mro__
-                kind = next(x for x in mro if not is_library(x.__module__))
-                expression = f"{self.checks.constant(kind)}.{name}"
+            mro = (owner if is_a(owner, type) else type(owner)).__mro__
+            nearest = next(x for x in mro if not is_library(x.__module__))
+            if kind is where and objects.shows(nearest, name, shared):  # which may come to define it too
+                kind, expression = nearest, f"{self.checks.constant(nearest)}.{name}"
             found.append(self._guarded((id(kind), name, "class"), expression, shared, label))
         if found and not name.startswith("__"):
             self._absent(holder, name, list(objects.tables(owner))[:1])

@@ -91,10 +91,10 @@ def attribute(value: Any, name: str) -> tuple[Any, str | type | None]:
     return shared, owners[0] if owners else None
 
 
-def is_inert(shared: Any, kind: type) -> bool:
-    """Whether reading this attribute from its class gives it as it is stored."""
+def shows(kind: type, name: str, shared: Any) -> bool:
+    """Whether reading this attribute from the class gives it as it is stored, and runs no code."""
     unbound = type(shared) in (types.FunctionType, property) or not hasattr(type(shared), "__get__")
-    return unbound and type(kind) in (type, abc.ABCMeta)
+    return unbound and type(kind) in (type, abc.ABCMeta) and getattr(kind, name) is shared
 
 
 def in_cell(cell: types.CellType) -> Any:

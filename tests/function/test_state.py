@@ -482,6 +482,15 @@ def test_a_subclass_may_come_to_define_what_it_inherited(name, value, factor):
     assert f(ONE)[0] == 2 and f.cache_info().traces == 2
 
 
+def test_an_attribute_that_the_class_itself_hides_costs_no_trace():
+    class Named:
+        __name__ = "four"
+
+    named = Named()
+    f = jit(lambda x: x * len(named.__name__))
+    assert f(ONE)[0] == f(ONE)[0] == 4 and f.cache_info().traces == 1
+
+
 def test_a_module_is_followed_through_a_proxy():
     layer = Layer(1.0)
     proxy = weakref.proxy(layer)

@@ -118,7 +118,7 @@ RARE_FAULTS = {
         "tdsl.codegen.cascade:Cascade.run", "stretch if drifting else math.inf", "math.inf", "kernel"
     ),
     "a sum that drifts within a tile": Fault(
-        "tdsl.codegen.c.printer:Printer._reduce", 'drifts = kind == "sum"', "drifts = False", "kernel"
+        "tdsl.codegen.c.totals:Total.__init__", 'drifts = kind == "sum"', "drifts = False", "kernel"
     ),
     "a peak that swallows attention's total": Fault(
         "tdsl.codegen.folds:Attention.finish",

@@ -11,6 +11,7 @@ from itertools import groupby
 
 from tdsl.codegen.c import lanes, periods, syntax
 from tdsl.codegen.c.nest import Array, Context, Nest
+from tdsl.codegen.c.totals import IN_A_ROW, Total
 from tdsl.codegen.geometry import slope
 from tdsl.ir import primitives as prims
 from tdsl.ir import sizes
@@ -18,8 +19,6 @@ from tdsl.ir.dtypes import DType
 from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
-_ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
-_IN_A_ROW = 32  # terms that one of them takes before it is emptied into a double
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
 
 
@@ -52,8 +51,8 @@ class Printer:
         self.scratch_bytes = 0
         self.shared = lanes.shared_values(launch)
         self.dots = [value for value in launch.values if value.op == "dot"]
-        reductions = [value for value in launch.values if value.op == "reduce"]
-        busiest = max(reductions, key=lambda v: sum(map(lanes.work, lanes.cone(v.args))), default=None)
+        self.reductions = [value for value in launch.values if value.op == "reduce"]
+        busiest = max(self.reductions, key=lambda v: sum(map(lanes.work, lanes.cone(v.args))), default=None)
         looped = any(isinstance(item, Loop) for item in walk(launch.body))
         self.prefetching = busiest if launch.options.get("prefetch") and launch.grid and not looped else None
 
@@ -221,57 +220,45 @@ class Printer:
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
 
     def _reduce(self, value: Value) -> Array:
+        """A sum of the squares of the same terms shares its nest, as a variance has one."""
         (x,), (kind, reduced) = value.args, value.param
         values = self._prepare([x])
         lane = lanes.best_lane(self.context, values, self.arrays, value.axes, reduced)
         order = lanes.loop_order(value.axes, reduced, lane)
         kept = order[: len(value.axes)]
-        array = self._allocate(kept, value.dtype)
-        combine, suffix = syntax.combiner(prims.COMBINERS[kind], value.dtype), syntax.suffix(value.dtype)
-        identity = syntax.constant(prims.identity_of(kind, value.dtype), value.dtype)
         terms = math.prod(axis.tile for axis in reduced) // (self.context.width if lane in reduced else 1)
-        long = terms >= (8 if lane in reduced else 32) and value.dtype.itemsize < 8
-        sums = [f"sum{n}" for n in range(_ACCUMULATORS if long else 1)]
-        drifts = kind == "sum" and value.dtype.is_float and terms > _IN_A_ROW * len(sums)
-        with self._nest([x], order, lane) as nest:
-
-            def gathered() -> str:
-                parts = sums if len(sums) == 1 else [f"{combine}({a}, {b})" for a, b in (sums[:2], sums[2:])]
-                return parts[0] if len(parts) == 1 else f"{combine}({', '.join(parts)})"
+        squares = (v for v in self.reductions if (v.param, v.args[0].op) == (value.param, "mul"))
+        together = [value, *(v for v in squares if v.args[0].args == (x, x) and v not in self.arrays)]
+        arrays = {one: self._allocate(kept, one.dtype) for one in together}
+        totals = {
+            one: Total(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced) for one in arrays
+        }
+        with self._nest([one.args[0] for one in together], order, lane) as nest:
 
             def take_in() -> None:
                 live = nest.live(reduced)
-                if (
-                    kind == "sum"
-                    and x.op == "mul"
-                    and suffix == "f"
-                    and not (live or x in {*self.shared, *nest.arrays})
-                ):
-                    following = f"fma_f({nest.vector(x.args[0])}, {nest.vector(x.args[1])}, sum0)"
-                else:
-                    term = f"where_{suffix}({live}, {nest.vector(x)}, {identity})" if live else nest.vector(x)
-                    following = f"{combine}(sum0, {term})"
-                nest.lines.append(f"const v{suffix} next = {following};")
-                nest.lines.append(" ".join(f"{a} = {b};" for a, b in zip(sums, [*sums[1:], "next"])))
-                if drifts:
-                    emptied = f"wide += CONVERT({gathered()}, vd); {' = '.join(sums)} = {identity};"
-                    nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {_IN_A_ROW * len(sums)}; }}")
-                if value is self.prefetching and not live:
+                for one, total in totals.items():
+                    (term,) = one.args
+                    fuses = (kind, term.op, total.suffix) == ("sum", "mul", "f")
+                    if fuses and not (live or term in self.shared or term in nest.arrays):
+                        lines = total.take_product(*map(nest.vector, term.args))
+                    else:
+                        lines = total.take(nest.vector(term), live)
+                    nest.lines.extend(lines)
+                if self.prefetching in totals and not live:
                     self._prefetch(nest, order)
 
             def one_result() -> None:
                 nest.mention(value.location)
-                nest.lines.append(f"v{suffix} {', '.join(f'{name} = {identity}' for name in sums)};")
-                if drifts:
-                    nest.lines.append(f"vd wide = {{0}}; int left = {_IN_A_ROW * len(sums)};")
+                nest.lines.extend(line for total in totals.values() for line in total.begin())
                 nest.loops(order[len(kept) :], take_in)
-                total = f"CONVERT(wide + CONVERT({gathered()}, vd), v{suffix})" if drifts else gathered()
-                nest.lines.append(f"sum0 = {total};")
-                nest.lines.extend([f"fold_lanes({combine}, sum0);"] if lane in reduced else [])
-                nest.write(array, syntax.narrowed("sum0", value.dtype))
+                for one, total in totals.items():
+                    nest.lines.extend(total.end())
+                    nest.write(arrays[one], syntax.narrowed(total.name, one.dtype))
 
             nest.loops(kept, one_result)
-        return array
+        self.blocks[-1].arrays.update(arrays)
+        return arrays[value]
 
     def _prefetch(self, nest: Nest, axes: Sequence[Axis]) -> None:
         """In the busiest loop, asks for the rows that this program will write and the next will read."""
@@ -296,7 +283,7 @@ class Printer:
         combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
         zero = syntax.constant(0, value.dtype)
         steps = axis.tile // (self.context.width if lane is axis else 1)
-        drifts = kind == "sum" and value.dtype.is_float and steps > _IN_A_ROW
+        drifts = kind == "sum" and value.dtype.is_float and steps > IN_A_ROW
         with self._nest([x], lanes.loop_order(others, [axis], lane), lane) as nest:
 
             def advance() -> None:
@@ -310,12 +297,12 @@ class Printer:
                     emptied = (
                         f"wide += CONVERT(before, vd); earlier = CONVERT(wide, v{suffix}); before = {zero};"
                     )
-                    nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {_IN_A_ROW}; }}")
+                    nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {IN_A_ROW}; }}")
 
             def one_row() -> None:
                 nest.lines.append(f"v{suffix} before = {syntax.constant(kind == 'prod', value.dtype)};")
                 if drifts:
-                    nest.lines.append(f"vd wide = {{0}}; v{suffix} earlier = {zero}; int left = {_IN_A_ROW};")
+                    nest.lines.append(f"vd wide = {{0}}; v{suffix} earlier = {zero}; int left = {IN_A_ROW};")
                 nest.loops([axis], advance)
 
             nest.loops(lanes.loop_order(others, (), lane), one_row)

@@ -21,7 +21,7 @@ def test_random_programs_give_what_numpy_gives(backend):
     outcome = fuzz.fuzz_here(PROGRAMS[backend], 0, backend)
     assert outcome.case is None, f"{outcome.failure}\n\n{fuzz.script(outcome.case, backend)}"
     assert outcome.passed == PROGRAMS[backend]
-    assert outcome.report.unchecked < outcome.report.elements / 20
+    assert outcome.unchecked < outcome.passed / 20  # by program, or one tall program would outweigh the rest
 
 
 def operations(graph):

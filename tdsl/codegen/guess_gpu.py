@@ -1,4 +1,7 @@
-"""Untuned configs for GPUs: 128-bit loads, no spills, and enough programs to fill the device."""
+"""Untuned configs for GPUs: 128-bit loads, no spills, and enough programs to fill the device.
+
+A schedule trims a tile to a fixed size, but not to a symbolic one: that is done here.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, power_of_two
 from tdsl.ir.kernel import Kernel
-from tdsl.ir.sizes import Sym, evaluate
+from tdsl.ir.primitives import is_transient
+from tdsl.ir.sizes import Sym, evaluate, product
 
 if TYPE_CHECKING:
     from tdsl.codegen.configs import Space
@@ -83,13 +87,14 @@ def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
         streamed = 8192 if 16 <= kept < target.units else 4096
         inner = power_of_two(reduced) if reduced <= (16384 if held <= 2 else 8192) else streamed
         outer = max((4096 if kernel.across else 1024) // inner, 1)
+    outer = min(outer, power_of_two(kept))
     programs = _tiles(kept, outer)
     split = _split(programs, min(outer, kept) * reduced, target)
     if kernel.across:  # each program leaves a row of partial sums, which must stay small beside its share
         split = min(2 * target.units, kept // 32)
     elif programs >= 16 and any(set(kernel.layouts[node]) & set(kernel.inner) for node in kernel.outputs):
         split = 1  # a second launch would read the rows again
-    tile = min(outer, power_of_two(kept)) * inner
+    tile = outer * inner
     warps = max(_warps(tile, 16, target), min(_warps(tile, 8, target), 4))
     return {"outer": outer, "lane": outer, "inner": inner, "split": split, "warps": warps}
 
@@ -146,9 +151,10 @@ def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Ta
     else:
         width = 64 if batch * length >= 64 * target.units else 16
         depth = min(power_of_two(k), 8192 // width)
+    width = min(width, power_of_two(length))
     programs = batch * min(m, n) * _tiles(length, width)
     split = _split(programs, k * min(width, length), target)
-    warps = _warps(min(width, power_of_two(length)) * depth, 32, target)
+    warps = _warps(width * depth, 32, target)
     return {"dot": 0, short: 1, long: width, "k": depth, "split": split, "warps": warps}
 
 
@@ -156,7 +162,8 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
     kernel = geometry.kernel
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
     width, half = min(power_of_two(n), 128), _operand_bytes(kernel) == 2
-    head = {"n": 128, "d": 128}
+    depths = (product(x.args[0].shape[-x["inner"] :]) for x in kernel.nodes if is_transient(x))
+    head = {"n": width, "d": min(power_of_two(max((evaluate(d, sizes) for d in depths), default=1)), 128)}
     if m < 8 or not dots:
         split = _split(batch * m, k * width, target)
         return {"dot": 0, "m": 1, "k": 4096 // max(width, 32), "split": split, "warps": 4, **head}

@@ -96,6 +96,25 @@ def test_a_one_pass_variance_survives_a_large_mean(backend, device):
     torch.testing.assert_close(variance.cpu().double(), x.double().var(0, correction=0), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: tdsl.var(x, axis=0),
+        lambda x: tdsl.cumsum(x, axis=0),
+        lambda x: rows_and_columns(tdsl, x.T, x.T),
+        lambda x: x.T @ x,
+        lambda x: attention(tdsl, x.T[None], x.T[None], x.T[None]),
+        lambda x: attention(tdsl, x[None], x[None], x[None]),
+    ],
+)
+@pytest.mark.parametrize("width", [1, 3, 20])
+def test_untuned_gpu_tiles_fit_in_registers_where_a_symbolic_axis_is_short(program, width):
+    function = tdsl.jit(program, specs=[tdsl.float32[tdsl.dims("H W")]])
+    for kernel in function.lower(tdsl.float32[70_001, width], target="cuda:90").kernels:
+        largest = max(math.prod(axis.tile for axis in value.axes) for value in kernel.launch.values)
+        assert largest <= 64 * 32 * kernel.config["warps"]
+
+
 def families(function, *specs):
     return [
         kernel.step.space.kernel.family

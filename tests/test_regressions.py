@@ -36,6 +36,16 @@ def config(monkeypatch):
 
 
 CASES = {
+    "a maximum of attention's scores keeps its gradient under torch's autograd": case(
+        {"q": ("float32", ("B", "A")), "k": ("float32", (7, "A")), "v": ("float32", (7, 70))},
+        "s = xp.where(xp.arange(7) <= 5, xp.tanh(q) @ k.mT * 0.25, -xp.inf)",
+        "return xp.exp(s - xp.logsumexp(s, axis=-1, keepdims=True)) @ v, xp.max(s, axis=-1)",
+        sizes={"A": 9, "B": 20},
+        results=("float32", "float32"),
+        order=1,
+        tuning=3,
+        by_torch=1,
+    ),
     "a cast to float32 keeps the doubt of its argument": case(
         {"x1": ("float32", (7, 70))},
         "return xp.astype(x1 - xp.logsumexp(x1, axis=(1,), keepdims=True), xp.float32),",

@@ -28,10 +28,33 @@ Compile = Callable[[Graph, str], "Program"]
 Run = Callable[..., Sequence[torch.Tensor]]
 
 
-def _worth_saving(node: Node) -> bool:
+def _is_costly(node: Node) -> bool:
     """Views and elementwise work cost less to do again than to store and load."""
     costly = node.op in ("contract", "reduce", "cumulate", "scatter", "pick", "attend", "attend_statistic")
     return costly and not prims.is_transient(node) and not control.is_runtime(*node.shape)
+
+
+def _worth_saving(graph: Graph) -> set[Node]:
+    """The costly values, but for selections among values that the backward may round otherwise.
+
+    It may sum attention's scores in another order, or fuse other products with their sums. A saved maximum
+    would then equal none of its elements, and its gradient would be lost.
+    """
+    worth: set[Node] = set()
+    products: set[Node] = set()
+    unsteady: set[Node] = set()
+    for node in graph.nodes:
+        follows = not unsteady.isdisjoint(node.args)
+        selects = node.params.get("kind") in ("max", "min") or node.params.get("mode") == "set"
+        if _is_costly(node) and not (selects and follows):
+            worth.add(node)
+        elif not node.dtype.is_float:
+            continue
+        elif follows or prims.is_transient(node) or (node.op == "add" and products & {*node.args}):
+            unsteady.add(node)
+        elif node.op in ("mul", "mul_zero") or products & {*node.args}:
+            products.add(node)
+    return worth
 
 
 def _split(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
@@ -44,13 +67,13 @@ def _split(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
             late.add(node)
     early_effects = tuple(node for node in joint.effects if node not in late)
     late_effects = tuple(node for node in joint.effects if node in late or node.op == "bind_size")
-    computed = set(ancestors(results))
+    computed, worth = set(ancestors(results)), _worth_saving(joint)
     saved: list[Node] = []
 
     def is_saved(node: Node) -> bool:
         # A loop's history and attention's statistics are by-products that only the gradient asks for.
         source = node.args[-1] if node.op in ("pick", "attend_statistic") else node
-        keep = _worth_saving(node) and source in computed
+        keep = node in worth and source in computed
         saved.extend([node] * keep)
         return keep
 

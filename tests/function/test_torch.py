@@ -92,6 +92,25 @@ def test_attention_saves_nothing_as_large_as_its_scores(masked, backend, device)
     assert_same_with_gradients(y, F.scaled_dot_product_attention(*inputs, mask, is_causal=not masked), inputs)
 
 
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda xp, s: (s.amax if xp is torch else s.max)(-1),
+        lambda xp, s: (s * (s <= (s.amin if xp is torch else s.min)(-1)[:, None])).sum(-1),
+        lambda xp, s: (F if xp is torch else nn).max_pool2d(s[None, None], 2),
+    ],
+    ids=["max", "mask", "pool"],
+)
+def test_an_extreme_keeps_its_gradient_where_only_the_backward_fuses_a_product(largest, backend, device):
+    def program(xp, a, b, c):
+        product = a * b
+        return largest(xp, product + c), product
+
+    inputs = [sample(20, 6, seed=seed).to(device).requires_grad_() for seed in range(3)]
+    found, _ = tdsl.jit(functools.partial(program, tdsl), backend=backend)(*inputs)
+    assert_same_with_gradients(found, program(torch, *inputs)[0], inputs)
+
+
 def test_forward_mode_is_refused_rather_than_ignored():
     x = sample(4, 5)
     with forward_ad.dual_level(), pytest.raises(tdsl.TraceError, match="forward-mode"):

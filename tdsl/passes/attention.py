@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from tdsl.ir import control, sizes
@@ -50,6 +50,7 @@ class _Rows:
     def __init__(self, axis: int) -> None:
         self.axis = axis
         self.scores: Node | None = None
+        self.sums: list[Node] = []  # of the scores and something per row
         self.budget = _LONGEST
 
     def per_row(self, node: Node) -> Node | None:
@@ -60,6 +61,7 @@ class _Rows:
     def exponent(self, node: Node) -> Terms | None:
         """For scores plus something per row, that something."""
         if node.op in ("sub", "add") and (row := self.per_row(node.args[1])):
+            self.sums.append(node)
             rest = self.exponent(node.args[0]) if self.spend() else None
             return None if rest is None else _plus(rest, self.terms(row), -1 if node.op == "sub" else 1)
         self.scores = self.scores or node
@@ -100,6 +102,17 @@ class _Rows:
     def spend(self) -> bool:
         self.budget -= 1
         return self.budget > 0
+
+
+def _with_row_masks(scores: Node, sums: Collection[Node]) -> Node:
+    """`scores` with what `sums` add to whole rows before anything made from the scores is subtracted.
+
+    That would cancel in exact arithmetic, but a large mask absorbs the scores, and an infinite one is NaN.
+    """
+    for node in sorted(sums, key=lambda node: node.serial):
+        if node.args[0] is scores and node.args[1] not in control.between([scores], [node.args[1]]):
+            scores = node
+    return scores
 
 
 def _tests_infinity(condition: Node, x: Node) -> bool:
@@ -167,7 +180,8 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
         if factor == Counter({_LOG_SUM_EXP: -1}) and rows.scores is not None:
             if (rows.scores.dtype.itemsize == 8) != (product.dtype.itemsize == 8):
                 return None  # attention keeps its scores and its sums in one dtype
-            return _Match(product, side, rows.scores, tuple(views), tuple(changes))
+            scores = _with_row_masks(rows.scores, rows.sums)
+            return _Match(product, side, scores, tuple(views), tuple(changes))
         if _is_spare_cast(weights, product):
             (weights,) = weights.args
         elif (position := _scaled_argument(weights)) is not None:

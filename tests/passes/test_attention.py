@@ -178,6 +178,22 @@ def test_weights_selected_after_the_softmax_leave_an_empty_row_zero(same_mask, b
     assert_close(found, attend(torch, torch.softmax, q.double(), k.double(), v.double(), mask), roundings=4)
 
 
+@pytest.mark.parametrize("low", [-math.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("spelling", [name for name in SPELLINGS if name != "no maximum"])
+def test_a_mask_of_whole_rows_does_not_cancel(spelling, low, backend, device):
+    (q, k, v), mask = qkv(queries=6, keys=19), torch.tensor([0, low, 0, 0, 0, 0]).expand(2, 6)[..., None]
+
+    def attend(q, k, v, mask):
+        return SPELLINGS[spelling](q @ k.mT + mask, v)
+
+    found = run(attend, q, k, v, mask, backend=backend, device=device)
+    expected = torch.softmax(q @ k.mT + mask, -1) @ v
+    if spelling == "logsumexp" and low != -math.inf:  # the mask absorbs the logarithm of the sum as well
+        found, expected = found[:, 2:], expected[:, 2:]
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    assert families(tdsl.jit(attend), q, k, v, mask) == ["attend"]
+
+
 @pytest.mark.parametrize("how", ["added", "selected", "attn_mask"])
 @pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
 def test_the_gradient_is_right_in_a_row_that_a_large_finite_mask_covers(low, how, backend, device):

@@ -8,7 +8,7 @@ import torch
 
 import tdsl
 from tdsl.codegen.configs import Space
-from tdsl.testing.fuzz import Case, Data, run_case
+from tdsl.testing.fuzz import Case, Data, prepared, run_case
 
 A, B = tdsl.dims("A B")
 
@@ -212,6 +212,19 @@ def test_two_updates_of_a_donated_input_do_not_end_in_the_same_memory(backend, r
         donate=("x",),
     )
     run_case(program, backend, compiling=False)
+
+
+def test_huge_scores_that_are_summed_in_another_order_leave_attentions_gradient_finite(gpu):
+    arguments = {
+        "q": ("float32", ("C", 32), "mask", 1e9),
+        "k": ("float32", (5, 32)),
+        "v": ("float32", (5, 33), "tied"),
+    }
+    line = "return xp.nn.scaled_dot_product_attention(q, k, v, is_causal=True),"
+    program = case(arguments, line, sizes={"C": 19}, order=1)
+    assert run_case(program, "triton").unchecked >= 5 * 33
+    function, args = prepared(program, "triton")
+    assert all(x.isfinite().all() for x in function(*args)["gradient"].values())
 
 
 def test_a_scatter_may_add_zero(backend):

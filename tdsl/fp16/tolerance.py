@@ -22,7 +22,7 @@ from tdsl.ir import control, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import Graph, Node
+from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.primitives import MEANINGS, VIEWS
 from tdsl.ir.sizes import Sym
 
@@ -74,6 +74,7 @@ def _without_attention(graph: Graph) -> Graph:
         if node.op not in ("attend", "attend_statistic"):
             return control.map_subgraphs(node, _without_attention)
         scores, last = node.args[0], [node.args[0].ndim - 1]
+        scores = _summed_again(scores) if node.params.get("part") == "peak" else scores
         peak = prims.reduce("max", scores, last)
         peak = formulas.op("where", formulas.op("lt", formulas.op("abs", peak), math.inf), peak, 0)
         weights = formulas.op("exp", formulas.op("sub", scores, formulas.unreduce(peak, last, scores.shape)))
@@ -89,6 +90,18 @@ def _without_attention(graph: Graph) -> Graph:
         return replace(product, dtype=node.dtype)
 
     return graph.rewrite(spelled_out) if control.contains(graph, "attend", "attend_statistic") else graph
+
+
+def _summed_again(scores: Node) -> Node:
+    """A copy with roundings of its own: the gradient's kernels need not add in the order of the forward's."""
+    chain = ancestors(
+        [scores], stop=lambda node: node.op in prims.CONTRACTIONS and not prims.is_transient(node)
+    )
+    fresh = control.between([node for node in chain if prims.is_transient(node)], [scores])
+    copies: dict[Node, Node] = {}
+    for node in filter(fresh.__contains__, chain):
+        copies[node] = replace(node, args=tuple(copies.get(arg, arg) for arg in node.args))
+    return copies.get(scores, scores)
 
 
 def resolution(dtype: DType) -> float:

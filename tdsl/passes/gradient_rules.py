@@ -375,7 +375,8 @@ def _attention_weights(attention: Node) -> Node:
         peak, total = op("where", some, peak, 0), op("where", some, total, math.inf)
     for row in (peak, total):
         scores = op("sub", scores, unreduce(row, [scores.ndim - 1], scores.shape))
-    return op("exp", scores)
+    # Summed in another order, huge scores can pass their peak by enough to overflow. Others never reach 1.
+    return op("exp", op("minimum", scores, 1))
 
 
 @rule("attend")

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -38,6 +37,8 @@ __all__ = ["Case", "Data", "fuzz", "run_case"]
 
 #: A process keeps every kernel that it has loaded, so each runs only this many programs.
 _BATCH = 1000
+#: The seconds after which one program counts as a hang.
+_PATIENCE = 600
 #: The longest axis on other back ends than the CPU's, which are interpreted or emulated as a rule.
 _LONGEST_ON_TRITON = 70_001
 
@@ -158,12 +159,15 @@ def fuzz_here(
     seen: set[str] = set()
     outcome = Outcome()
 
+    def run(case: Case) -> Report:
+        starting(case, outcome.passed)
+        return run_case(case, backend, compiling)
+
     def attempt(case: Case) -> None:
         if outcome.case is None and case.source in seen:
             return
-        starting(case, outcome.passed)
         try:
-            report = run_case(case, backend, compiling)
+            report = run(case)
         except Exception:
             outcome.case = case
             raise
@@ -174,7 +178,6 @@ def fuzz_here(
 
     programs = cases(max(LONG) if backend == "cpu" else _LONGEST_ON_TRITON)
     if failed := search(programs, attempt, lambda: len(seen) >= count, seed, shrink_seconds):
-        run = partial(run_case, backend=backend, compiling=compiling)
         outcome.case, error = _pruned(*failed, run) if shrink_seconds else failed
         ours = isinstance(error, NumericsError)
         outcome.failure = "".join(
@@ -203,7 +206,7 @@ def _serve(pipe: Connection, count: int, seed: int, backend: str) -> None:
 def fuzz(
     count: int, seed: int, backend: str, progress: Callable[[int], None] = lambda passed: None
 ) -> Outcome:
-    """The same in processes of its own, so that a kernel that crashes is reported like any other failure."""
+    """The same in processes of its own, so that a crash or a hang is reported like any other failure."""
     total, context = Outcome(), multiprocessing.get_context("spawn")
     while total.passed < count and total.case is None:
         ours, theirs = context.Pipe(duplex=False)
@@ -213,10 +216,14 @@ def fuzz(
         theirs.close()
         last = Outcome()
         try:
-            while not isinstance(news := ours.recv(), Outcome):
+            while ours.poll(_PATIENCE if last.case else None):
+                if isinstance(news := ours.recv(), Outcome):
+                    last = news
+                    break
                 last.case, last.passed = news
                 progress(total.passed + last.passed)
-            last = news
+            else:
+                last.failure = f"it had not ended after {_PATIENCE} s"
         except EOFError:
             worker.join()
             if last.case is None:

@@ -159,7 +159,9 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     parameters |= {"s": ("float", 1.3)} if "s" in uses else {}
     head = ", ".join(f"{name}: {spec}" for name, (spec, _) in parameters.items())
     order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
-    order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 else 0
+    # A product's derivative loops over its axis, and an interpreted step takes milliseconds.
+    stepwise = w.long and longest < max(LONG) and any(use.endswith("prod") for use in uses)
+    order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 and not stepwise else 0
     floats = [x for x in w.inputs if x.dtype.is_float]
     by_torch = int(order > 0 and w.one_in(3))
     # In 16 bits, torch would round each part of a second derivative before it added them.

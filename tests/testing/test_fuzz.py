@@ -76,6 +76,12 @@ def test_a_failure_shrinks_to_a_line_or_two_and_a_script(monkeypatch, tmp_path):
     runpy.run_path(str(tmp_path / "case.py"))
 
 
+def test_a_program_that_does_not_end_in_time_is_a_failure(monkeypatch):
+    monkeypatch.setattr(fuzz, "_PATIENCE", 0)
+    outcome = fuzz.fuzz(1000, 0, "numpy")
+    assert outcome.case is not None and outcome.failure == "it had not ended after 0 s"
+
+
 def test_a_fault_in_tracing_cannot_hide_behind_the_reference(monkeypatch):
     case = fuzz.Case(
         "def program(x: xp.float32[4]):\n    return x.__neg__(),\n",

@@ -46,6 +46,21 @@ CASES = {
         tuning=3,
         by_torch=1,
     ),
+    "the sign of a NaN is not defined": case(
+        {"x": ("float32", (300,), "tied")},
+        "return xp.copysign(xp.ceil(x), xp.exp(-xp.abs(xp.minimum(xp.acos(xp.sin(x) * 0.9), x))) - 0.3),",
+        special=True,
+    ),
+    "two roundings in doubt whose effects on a mean cancel": case(
+        {"x1": ("float32", (7, 17, 19)), "x3": ("float32", (1, 19, 19))},
+        "v = xp.repeat(xp.astype(xp.max(x1, axis=0, keepdims=True) @ x3, xp.float16), 2, axis=1)",
+        "v = v * v + v",
+        "return (v - xp.mean(v)) * xp.rsqrt(xp.var(v) + 0.01),",
+        seed=2,
+    ),
+    "a gradient of a function that swings within a finite difference": case(
+        {"x": ("float32", (300,))}, "return xp.sin(x * 1e24),", order=1
+    ),
     "a cast to float32 keeps the doubt of its argument": case(
         {"x1": ("float32", (7, 70))},
         "return xp.astype(x1 - xp.logsumexp(x1, axis=(1,), keepdims=True), xp.float32),",

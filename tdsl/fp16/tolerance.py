@@ -295,6 +295,9 @@ class _Sampler:
         )
         if fills or op in _CORRECTLY_ROUNDED or (op in ELEMENTWISE and op not in _EXACT):
             runs = self._inexact(node, runs, args)
+        if op == "copysign" and (unsigned := np.isnan(args[1][0])).any():  # a NaN's sign is anyone's
+            runs = _all_runs(runs)
+            runs[2] = np.where(unsigned, -runs[0], runs[2])
         if len(runs) == 1:
             return runs
         if (switched := _switched(node, args)) is not None and switched.any():
@@ -363,10 +366,14 @@ class _Sampler:
         dtype = node.dtype
         if not node.args[0].dtype.is_float or (node.op == "convert" and dtype.is_float):
             return runs
-        step = 2 * _half_step(runs[0], dtype) if node.op == "astype" and dtype.is_float else 1
-        push = np.fmin(_DOUBT * _spread(runs), step) * np.sign(_noise(runs[0], 4)[1])
+        rounds, draws = node.op == "astype" and dtype.is_float, _noise(runs[0], 4)
+        step = 2 * _half_step(runs[0], dtype) if rounds else 1
+        push = np.fmin(_DOUBT * _spread(runs), step) * np.sign(draws[1])
+        # Roundings take turns among the runs, so that two of them seldom cancel in a sum.
+        first = 2 + 2 * np.argmax(draws[2:5], 0) if rounds else 2
         runs = _all_runs(runs)
-        for run, way in ((2, push), (3, -push)):  # a run's own noise must not undo its push
+        for run in range(2, RUNS):  # a run's own noise must not undo its push
+            way = np.where(first == run - run % 2, -push if run % 2 else push, 0)
             runs[run] = np.where((runs[run] - runs[0]) * way < 0, runs[0], runs[run]) + way
         return runs
 

@@ -191,7 +191,9 @@ class _Probe:
                     slopes += [slope(n, direction, step), slope(n, direction, -step)]
                     # Slopes that differ among themselves mean a kink, or rounding, and prove nothing.
                     doubt = 4 * np.ptp(slopes) + 2.0**-44 * max(mass, 1) / step
-                    if not abs(claimed - np.mean(slopes)) > slack + doubt:
+                    # Nor do those of a function that swings to and fro within one step.
+                    swings = np.ptp(slopes) > max(abs(np.mean(slopes)) / 4, 2.0**-18 * mass / step)
+                    if swings or not abs(claimed - np.mean(slopes)) > slack + doubt:
                         break
                 else:
                     return variable, claimed, float(np.mean(slopes[:2]))

@@ -58,6 +58,12 @@ CASES = {
         "return (v - xp.mean(v)) * xp.rsqrt(xp.var(v) + 0.01),",
         seed=2,
     ),
+    "a second cast keeps the doubt of the first": case(
+        {"x1": ("float32", (33, 3)), "x2": ("float32", (33, 2), "tied"), "x5": ("float32", (33,))},
+        "v = xp.where(xp.arange(33)[:, None] >= xp.arange(33), x1 @ x1.mT / 3, -1e9) + x5[:, None]",
+        "return xp.astype(xp.astype(xp.nn.softmax(v, -1), xp.float16), xp.float32) @ x2,",
+        seed=2,
+    ),
     "a gradient of a function that swings within a finite difference": case(
         {"x": ("float32", (300,))}, "return xp.sin(x * 1e24),", order=1
     ),

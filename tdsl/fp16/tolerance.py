@@ -372,9 +372,10 @@ class _Sampler:
         # Roundings take turns among the runs, so that two of them seldom cancel in a sum.
         first = 2 + 2 * np.argmax(draws[2:5], 0) if rounds else 2
         runs = _all_runs(runs)
-        for run in range(2, RUNS):  # a run's own noise must not undo its push
+        for run in range(2, RUNS):  # a run's own noise must not undo its push, nor the push an earlier step
             way = np.where(first == run - run % 2, -push if run % 2 else push, 0)
-            runs[run] = np.where((runs[run] - runs[0]) * way < 0, runs[0], runs[run]) + way
+            gap = runs[run] - runs[0]
+            runs[run] = np.where((gap * way < 0) & (np.abs(gap) <= np.abs(way)), runs[0], runs[run]) + way
         return runs
 
     def _tipped(self, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

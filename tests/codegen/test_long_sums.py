@@ -55,10 +55,10 @@ def test_sums_variances_and_softmaxes_do_not_drift(config, axis, backend, device
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("config", ["untuned", "one tile"])
 def test_a_running_sum_does_not_drift(config, axis, backend, device, monkeypatch):
-    force(monkeypatch, CONFIGS[config])
+    force(monkeypatch, CONFIGS[config] | {"warps": 16})  # with fewer, one tile takes a minute to compile
     x = torch.full((300_001 if backend == "cpu" else 9001, 2), 0.1).movedim(0, axis).contiguous()
     found = run(lambda x: tdsl.cumsum(x, axis=axis), x, backend=backend, device=device)
-    assert_within(found, x.double().cumsum(axis), 4e-6)  # a GPU thread may add 128 terms in a row
+    assert_within(found, x.double().cumsum(axis), 4e-6)  # a GPU thread adds its terms in a row
 
 
 def test_the_numpy_back_end_does_not_drift():

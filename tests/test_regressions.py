@@ -64,6 +64,13 @@ CASES = {
         "return xp.astype(xp.astype(xp.nn.softmax(v, -1), xp.float16), xp.float32) @ x2,",
         seed=2,
     ),
+    "casts in a loop keep the doubt of the first": case(
+        {"x1": ("float32", (4, 8)), "x13": ("float64", (4, 2), "tied")},
+        "v = xp.cumsum(x1 + xp.astype((xp.arange(8) * 2**27 + 2147483645) // 3 % 5, xp.float32), axis=0)",
+        "step = lambda c, x: (xp.astype(c + xp.sin(x13[..., None]), xp.float32), x)",
+        "return xp.scan(step, xp.broadcast_to(v[:, None], (4, 2, 8)), x1, reverse=False)[0],",
+        seed=5,
+    ),
     "a gradient of a function that swings within a finite difference": case(
         {"x": ("float32", (300,))}, "return xp.sin(x * 1e24),", order=1
     ),

@@ -372,10 +372,9 @@ class _Sampler:
         # Roundings take turns among the runs, so that two of them seldom cancel in a sum.
         first = 2 + 2 * np.argmax(draws[2:5], 0) if rounds else 2
         runs = _all_runs(runs)
-        for run in range(2, RUNS):  # a run's own noise must not undo its push, nor the push an earlier step
-            way = np.where(first == run - run % 2, -push if run % 2 else push, 0)
-            gap = runs[run] - runs[0]
-            runs[run] = np.where((gap * way < 0) & (np.abs(gap) <= np.abs(way)), runs[0], runs[run]) + way
+        for run in range(2, RUNS):  # added to a run's own error, a push might cancel it
+            pushed = (first == run - run % 2) & (np.abs(runs[run] - runs[0]) < np.abs(push))
+            runs[run] = np.where(pushed, runs[0] + (-push if run % 2 else push), runs[run])
         return runs
 
     def _tipped(self, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -47,10 +47,16 @@ CPU_PROGRAMS ?= 10000
 TRITON_PROGRAMS ?= 2000
 PTX_PROGRAMS ?= 500
 fuzz: fuzz-cpu fuzz-interpret fuzz-ptx
-fuzz-cpu: $(VENV)/with-base
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/tdsl check --backend cpu --examples $(CPU_PROGRAMS) --seed $(SEED)
-fuzz-interpret: $(VENV)/with-base
-	OMP_NUM_THREADS=1 $(BIN)/tdsl check --backend interpret --examples $(TRITON_PROGRAMS) --seed $(SEED)
+
+# In halves, which keeps two cores busy to the end.
+fuzz-cpu: fuzz-cpu-1 fuzz-cpu-2
+fuzz-cpu-%: $(VENV)/with-base
+	OMP_WAIT_POLICY=PASSIVE \
+		$(BIN)/tdsl check --backend cpu --examples $$((($(CPU_PROGRAMS) + 1) / 2)) --seed $(SEED)0$*
+fuzz-interpret: fuzz-interpret-3 fuzz-interpret-4
+fuzz-interpret-%: $(VENV)/with-base
+	OMP_NUM_THREADS=1 \
+		$(BIN)/tdsl check --backend interpret --examples $$((($(TRITON_PROGRAMS) + 1) / 2)) --seed $(SEED)0$*
 
 # Each target gets PTX_PROGRAMS of its own.
 fuzz-ptx: fuzz-ptx-90 fuzz-ptx-80

@@ -11,7 +11,20 @@ from hypothesis import strategies as st
 from tdsl.ir import dtypes, sizes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.sizes import Shape, Size
-from tdsl.testing.writer import ANY, BOOL, FLOAT, FLOATS, INT, INTS, NUMBER, TooLarge, Value, Writer, promoted
+from tdsl.testing.writer import (
+    ANY,
+    BOOL,
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    LONG,
+    NUMBER,
+    TooLarge,
+    Value,
+    Writer,
+    promoted,
+)
 
 #: Each statement, as many times as it should be more likely than the rarest.
 STATEMENTS: list[Callable[[Writer], object]] = []
@@ -360,6 +373,8 @@ def attend(w: Writer) -> None:
     *batch, m, d = q.shape
     n, e = w.choose((m, w.size())), w.choose((d, w.size()))
     _filled(w, n, d)
+    if max(w.number(d), w.number(e)) > min(LONG):
+        raise TooLarge  # each tile of a head computes the scores anew, so small tiles take minutes
     shared = [*batch[:-1], 1] if batch and w.one_in(4) else batch  # grouped heads
     k, v = (w.beside((*shared, n, width), FLOAT, whole=True, dtype=q.dtype) for width in (d, e))
     shape, result = w.fit((*batch, m, n)), (*batch, m, e)

@@ -73,7 +73,8 @@ def use(site, program, without=()):
 
     assert files(site / "tdsl") == files(ROOT / "tdsl") >= {Path("py.typed"), Path("codegen/c/tdsl.h")}
     assert (site / "bin" / "tdsl").exists()
-    home, others = site.parent / "elsewhere", site.parent / "others"
+    # Under another name, Hypothesis would parse all of torch for its constants.
+    home, others = site.parent / "elsewhere", site.parent / "site-packages"
     home.mkdir()
     others.mkdir()
     for folder in filter(Path.is_dir, map(Path, [path for path in sys.path if path.endswith("-packages")])):

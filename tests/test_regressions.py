@@ -258,3 +258,10 @@ def test_huge_scores_that_are_summed_in_another_order_leave_attentions_gradient_
 def test_a_scatter_may_add_zero(backend):
     arguments = {"x": ("float16", (2, 2)), "rows": ("int32", (12,), "indices", 2)}
     run_case(case(arguments, "return at(x)[rows].add(0),", tuning=208), backend, compiling=False)
+
+
+@pytest.mark.parametrize(("a", "b"), [(0, 0), (2, 0), (2, 3)])
+def test_two_first_rows_meet_even_if_both_are_missing(a, b, backend):
+    arguments = {"x": ("float32", ("A", 3)), "y": ("float32", ("B", 3))}
+    program = case(arguments, "return x[:1] * y[-1:], at(y)[:1].add(x[:1])", sizes={"A": a, "B": b}, order=1)
+    run_case(program, backend, compiling=False)

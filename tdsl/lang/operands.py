@@ -246,10 +246,15 @@ def _is_clamped_one(size: Size) -> bool:
 def spread(x: Node, shape: Shape) -> Node:
     """`x` broadcast to `shape`, whose sizes have been checked against its own."""
     own = list(x.shape)
-    for axis in range(-x.ndim, 0):
-        if own[axis] != shape[axis] and _is_clamped_one(own[axis]):
-            trace.need(own[axis], "==", 1, f"an empty slice of an axis cannot broadcast to {shape[axis]}")
-            own[axis] = 1
+    for axis, wanted in enumerate(shape[len(shape) - x.ndim :]):
+        if own[axis] != wanted and _is_clamped_one(own[axis]):
+            problem = f"an empty slice of an axis cannot broadcast to {wanted}"
+            if _is_clamped_one(wanted):  # both may be empty
+                trace.need(wanted, "<=", own[axis], problem)
+                x, own[axis] = prims.slice_axis(x, axis, 0, wanted), wanted
+            else:
+                trace.need(own[axis], "==", 1, problem)
+                own[axis] = 1
     return prims.reshape(prims.broadcast(prims.reshape(x, own), shape), shape)
 
 

@@ -71,6 +71,13 @@ CASES = {
         "return xp.scan(step, xp.broadcast_to(v[:, None], (4, 2, 8)), x1, reverse=False)[0],",
         seed=5,
     ),
+    "short rows of short sums, whose noise may cancel": case(
+        {"x1": ("float32", (4099, 3), "offset", 1000), "x5": ("float32", (3, 3))},
+        "return x1 @ x5,",
+        seed=3,
+        order=1,
+        vendor=True,
+    ),
     "a gradient of a function that swings within a finite difference": case(
         {"x": ("float32", (300,))}, "return xp.sin(x * 1e24),", order=1
     ),

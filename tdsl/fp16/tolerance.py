@@ -288,7 +288,8 @@ class _Sampler:
         if op in ("reduce", "cumulate", "contract", "scatter"):
             noise = _noise(runs[0], int(self.random.integers(2**63)))
             noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
-            size = accumulated(node, runs[0], [x[0] for x in args], _DOUBT) / math.sqrt(2)
+            noise /= _spread(noise)  # or the two might cancel in every run
+            size = accumulated(node, runs[0], [x[0] for x in args], _DOUBT)
             return self._in_float32(node, _disturbed(runs, size, noise))
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]

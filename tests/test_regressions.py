@@ -78,6 +78,11 @@ CASES = {
         order=1,
         vendor=True,
     ),
+    "the second best of two values that are both in doubt": case(
+        {"x": ("float32", (8000, 2), "tied")},
+        "return xp.top_k(xp.cumulative_prod(1 + xp.sin(x) / 4, axis=0), 2)[1],",
+        seed=2,
+    ),
     "a gradient of a function that swings within a finite difference": case(
         {"x": ("float32", (300,))}, "return xp.sin(x * 1e24),", order=1
     ),

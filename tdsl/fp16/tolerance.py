@@ -277,6 +277,8 @@ class _Sampler:
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)
+        if op in ("and", "or", "xor") and dtype.kind == "bool" and min(map(len, args)) > 1:
+            return _either_way(node, runs, *args)
         if op == "reduce" and node["kind"] in ("max", "min"):
             return self._contested(node, runs, args[0]) if len(runs) > 1 and dtype.kind != "bool" else runs
         if op == "scatter" and node["mode"] == "set":
@@ -406,6 +408,14 @@ class _Sampler:
         runs = _all_runs(runs)
         runs[2] = runs[2] ^ (reach > 0) if node.dtype.kind == "bool" else runs[2] + reach.astype(runs.dtype)
         return runs
+
+
+def _either_way(node: Node, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Two truths in doubt may meet in any way, and not only in those that these few runs happened on."""
+    ways = [MEANINGS[node.op](node, x, y) for x in (a.all(0), a.any(0)) for y in (b.all(0), b.any(0))]
+    missed = np.any(np.not_equal(ways, runs[0]), 0) & np.all(runs == runs[0], 0)
+    runs[5] = np.where(missed, ~runs[0], runs[5])
+    return runs
 
 
 def _misread(node: Node, runs: np.ndarray, table: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray:

@@ -53,7 +53,7 @@ BINARY = {
         *("xp.maximum({0}, {1})", "xp.minimum({0}, {1})", "{0} + {1}", "{0} * {1}"),
     ),
     "rare": (
-        *("xp.hypot({0}, {1})", "xp.atan2({0}, abs({1}) + 0.5)", "xp.copysign({0}, {1} - 0.3)"),
+        *("xp.hypot({0}, {1} - 0.3)", "xp.atan2({0}, abs({1}) + 0.5)", "xp.copysign({0}, {1} - 0.3)"),
         *("xp.pow(xp.abs({0}) + 0.5, xp.sin({1}))", "xp.logaddexp({0}, {1})"),
     ),
     "int": (
@@ -127,7 +127,7 @@ def _table(w: Writer, tables: dict[str, tuple[str, ...]], x: Value) -> str:
 def binary(w: Writer) -> None:
     x = w.pick(INT if w.one_in(5) else ANY)
     kind = x.dtype.kind
-    y = w.scalar(kind) if kind != "bool" and w.one_in(5) else w.beside(x.shape, [kind])
+    y = w.scalar(kind, x.dtype) if kind != "bool" and w.one_in(5) else w.beside(x.shape, [kind])
     w.let(_table(w, BINARY, x).format(x, y), x.shape, promoted(x, y))
 
 
@@ -474,7 +474,7 @@ def scatter(w: Writer) -> None:
     else:
         index = _places(w, x.shape[axis], distinct=mode == "set")
         shape = _with(x.shape, axis, *index.shape)
-    value = w.scalar("int") if w.one_in(6) else w.beside(w.fit(shape), NUMBER, dtype=x.dtype)
+    value = w.scalar("int", x.dtype) if w.one_in(6) else w.beside(w.fit(shape), NUMBER, dtype=x.dtype)
     w.let(f"at({x}){_on(axis, index)}.{mode}({value})", x.shape, x.dtype)
 
 

@@ -178,11 +178,13 @@ class Writer:
             text = f"xp.reshape({text}, {wanted})"
         return Value(text, wanted, x.dtype)
 
-    def scalar(self, kind: str) -> Value:
-        """A literal, a size, or a float that is passed at run time."""
+    def scalar(self, kind: str, dtype: DType = dtypes.int64) -> Value:
+        """A literal, a size, or a float that is passed at run time. NumPy wants it to fit in `dtype`."""
         text = self.choose(
             ("2", "3", "1", "0", "A") if kind == "int" else ("0.5", "2", "0.1", "1", "0", "A", "s")
         )
+        if text == "A" and dtype.kind == "int" and self.long > torch.iinfo(dtype.torch).max:
+            raise TooLarge
         return Value(text, (), None)
 
     def write(self, line: str) -> None:

@@ -474,7 +474,8 @@ def scatter(w: Writer) -> None:
     else:
         index = _places(w, x.shape[axis], distinct=mode == "set")
         shape = _with(x.shape, axis, *index.shape)
-    value = w.scalar("int", x.dtype) if w.one_in(6) else w.beside(w.fit(shape), NUMBER, dtype=x.dtype)
+    w.fit(shape)
+    value = w.scalar("int", x.dtype) if w.one_in(6) else w.beside(shape, NUMBER, dtype=x.dtype)
     w.let(f"at({x}){_on(axis, index)}.{mode}({value})", x.shape, x.dtype)
 
 

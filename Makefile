@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-triton-3.6 test-ptx lint bench samples fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
+.PHONY: demo test test-long test-triton-3.6 test-ptx lint bench samples fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
 
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --dist worksteal
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n auto --dist worksteal
+	$(PYTEST) -m "not long"
+
+test-long: $(VENV)/with-test
+	$(PYTEST) -m long
 
 # The oldest triton that tdsl supports, in front of the installed one.
 test-triton-3.6: export PYTHONPATH := $(abspath $(VENV)/triton-3.6)

@@ -1,5 +1,6 @@
 """Keeps the tests' caches out of the user's, and runs each kernel test on every back end."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -37,6 +38,7 @@ def pytest_configure(config):
 
         libcuda()  # before torch can load a real one
     config.addinivalue_line("markers", "slow: runs only under --gpu")
+    config.addinivalue_line("markers", "long: left to `make test-long`, to keep `make test` short")
     # A pass that fails costs users only a warning. Here it fails the test.
     config.addinivalue_line("filterwarnings", "error::UserWarning")
     config.addinivalue_line("filterwarnings", "error::RuntimeWarning:tdsl")
@@ -69,6 +71,7 @@ def pytest_collection_modifyitems(config, items):
     kept = dict.fromkeys([item for item in items if wanted(item)][first - 1 :: step])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = kept
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def resnet_loss(nn, p, images, labels):
     return nn.cross_entropy(nn.linear(x.mean((2, 3)), p["head"]), labels, label_smoothing=0.1)
 
 
+@pytest.mark.long
 def test_a_resnet_trains_like_torchs():
     shapes = {"stem": (4, 3, 3, 3), "down": (6, 4, 3, 3), "shortcut": (6, 4, 1, 1)}
     params = {name: (sample(*s, seed=1) / 3, 1 + sample(s[0], seed=2) / 5) for name, s in shapes.items()}

@@ -86,6 +86,7 @@ def use(site, program, without=()):
     run(sys.executable, "-S", "-", input=program, cwd=home, env=environment)
 
 
+@pytest.mark.long
 def test_a_wheel_runs_a_function_and_compiles_it_for_a_gpu(source, tmp_path):
     pytest.importorskip("triton")
     pip("wheel", "--wheel-dir", tmp_path, source)
@@ -94,6 +95,7 @@ def test_a_wheel_runs_a_function_and_compiles_it_for_a_gpu(source, tmp_path):
     use(tmp_path / "site", JOB + WITH_TRITON)
 
 
+@pytest.mark.long
 def test_an_install_from_git_works_without_triton(source, tmp_path):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in ["init"], ["add", "."], [*author, "commit", "-m", "Release"]:

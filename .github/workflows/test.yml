@@ -25,4 +25,5 @@ jobs:
           sudo apt-get update
           sudo apt-get install -y clang gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
       - run: make test
+      - run: make test-long
       - run: make test-triton-3.6

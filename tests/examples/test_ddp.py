@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from examples import ddp
@@ -13,6 +14,7 @@ def test_the_loss_falls(capsys):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.long
 def test_two_processes_reach_the_weights_of_one(tmp_path):
     expected = ddp.train(steps=10).state_dict()
     saved = tmp_path / "weights.pt"

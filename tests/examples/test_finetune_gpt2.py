@@ -10,6 +10,7 @@ import tdsl
 from examples import finetune_gpt2, gpt2
 
 
+@pytest.mark.long
 def test_the_first_five_float32_losses_are_pytorchs():
     ids = torch.tensor(gpt2.load_tokenizer().encode(finetune_gpt2.DEFAULT_TEXT).ids)
     torch.manual_seed(0)

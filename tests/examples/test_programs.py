@@ -127,6 +127,7 @@ def test_loss_and_gradients_are_pytorchs(name, dtype, tolerance, backend, device
         assert (value.cpu() - expected).abs().max() < tolerance * expected.abs().max()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "example", [entity_linker, video_captioner, image_generator, volume_classifier, graph_memory]
 )

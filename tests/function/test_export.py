@@ -107,6 +107,7 @@ print("done")
 """
 
 
+@pytest.mark.long
 def test_exported_modules_need_no_tdsl_and_take_any_sizes(tmp_path):
     weights = Pair(tdsl.float32[4, 8], tdsl.float32[8, 4])
     block.lower(tdsl.float16[2, 4], weights, rate=1.0, gated=True, target="cuda:90").export(

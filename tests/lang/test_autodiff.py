@@ -84,6 +84,7 @@ def test_gradient_of_a_sum_of_a_thousand_terms_needs_no_recursion():
     assert len(gradient.lower(np.array(0.0), target="cpu").kernels) >= 1
 
 
+@pytest.mark.long
 def test_ten_times_the_steps_take_about_ten_times_the_calls_to_compile():
     def calls(steps):
         def unrolled(x):

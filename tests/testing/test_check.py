@@ -104,6 +104,7 @@ def test_sizes_meet_the_conditions_that_tracing_found():
     assert len({x.shape[1] for x, _, _ in found}) > 4
 
 
+@pytest.mark.long
 def test_an_ordinary_model_passes_with_the_defaults():
     summary = check(language_model, seed=0, backend="numpy")
     assert summary.examples == 100 and summary.discarded.total() < 50

@@ -51,6 +51,7 @@ def test_random_programs_use_every_primitive():
     assert not missing
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fuzzer_finds_a_seeded_fault_and_bisect_blames_it(name, monkeypatch):
     fault = FAULTS[name]

@@ -160,6 +160,7 @@ def fails(case, backend):
     return False
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("corner", CORNERS)
 def test_a_fault_in_a_corner_is_found(corner, monkeypatch):
     inside, backend, put = CORNERS[corner]

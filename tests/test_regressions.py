@@ -146,6 +146,18 @@ CASES = {
         "    return carry, x",
         "return xp.scan(step, xs[0], xs, reverse=False)[1],",
     ),
+    "a loop that reads nothing, for its gradient is zero": case(
+        {"xs": ("float32", (4, 3))},
+        "return xp.scan(lambda h, x: (xp.tanh(h + x), xp.floor(x)), xs[0], xs, reverse=True)[1],",
+        order=1,
+    ),
+    "a loop that reads nothing, within another": case(
+        {"xs": ("float16", (4, 3))},
+        "def step(h, x):",
+        "    ones = xp.scan(lambda c, y: (c, xp.ones_like(y)), x[0], x, reverse=False)[1]",
+        "    return xp.tanh(h) + ones, h",
+        "return xp.scan(step, xs[0], xs, reverse=False)",
+    ),
     "a softmax that weighs wider values": case(
         {"x": ("float32", (3, 5)), "v": ("float64", (5, 4))}, "return xp.nn.softmax(x, -1) @ v,", order=1
     ),

@@ -79,7 +79,7 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
         if _measure(node, [read(arg) for arg in node.args]).operations > _LARGEST and node.op != "reduce":
             anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args])
-        if node.op in _FREE or not node.args or stays_inline(node):
+        if node.op in _FREE or (node.op in _INLINE and not node.args) or stays_inline(node):
             continue
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
         if not (fuse and _can_inline(node, expression)) or (readers[node] > 1 and dear and node.size != 1):

@@ -164,8 +164,10 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 and not stepwise else 0
     floats = [x for x in w.inputs if x.dtype.is_float]
     by_torch = int(order > 0 and w.one_in(3))
-    # In 16 bits, torch would round each part of a second derivative before it added them.
-    if by_torch and len(w.lines) < 6 and not any(x.dtype.is_half for x in floats) and w.one_in(2):
+    # torch adds the parts of a second derivative in the argument's dtype, which must lose nothing.
+    doubles = any("float64" in line for line in w.lines) or any(x.dtype.name == "float64" for x in floats)
+    narrow = any(x.dtype.is_half or (doubles and x.dtype.name != "float64") for x in floats)
+    if by_torch and len(w.lines) < 6 and not narrow and w.one_in(2):
         order = by_torch = 2
     # Attention need not pass on what is not finite at a masked position.
     special = not order and not {"attention", "mT"} & {use.rpartition("_")[2] for use in uses} and w.one_in(6)

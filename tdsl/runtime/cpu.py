@@ -37,6 +37,8 @@ FLAGS: tuple[str, ...] = (
     "-fwrapv",
 )
 FLAGS += ("-fno-strict-aliasing", "-Wno-psabi")
+# A short inner loop that lies across two cache lines can take twice as long.
+FLAGS += ("-falign-loops=64",)
 
 
 def find_compiler() -> list[str] | None:

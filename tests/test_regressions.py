@@ -289,3 +289,13 @@ def test_two_first_rows_meet_even_if_both_are_missing(a, b, backend):
     arguments = {"x": ("float32", ("A", 3)), "y": ("float32", ("B", 3))}
     program = case(arguments, "return x[:1] * y[-1:], at(y)[:1].add(x[:1])", sizes={"A": a, "B": b}, order=1)
     run_case(program, backend, compiling=False)
+
+
+@pytest.mark.parametrize(
+    "view",
+    ["xp.reshape(d, (-1,))", "xp.reshape(d, (A, 1, A))", "d[:, None, :] + xp.zeros((A, 3, A))", "d[1]"],
+)
+def test_a_long_sum_of_a_view_of_a_difference_is_not_taken_for_a_variance(view, backend, config):
+    config["inner"] = 2
+    lines = "d = x - x.T * 2", f"return xp.sum({view}, axis=-1),"
+    run_case(case({"x": ("float32", ("A", "A"))}, *lines, sizes={"A": 19}), backend, compiling=False)

@@ -244,21 +244,24 @@ def _difference(node: Node) -> Node:
 
 def _one_pass_form(node: Node, geometry: Geometry) -> type[Fold] | None:
     term, inputs = node.args[0], geometry.kernel.inputs
-    if node.params.get("kind") != "sum" or not node.dtype.is_float or term in inputs or not term.args:
+    if node.params.get("kind") != "sum" or not node.dtype.is_float or term in inputs:
         return None
-    difference = term.args[0]
+    is_square = term.op == "mul" and term.args[0] is term.args[1]
+    if not (is_square or term.op == "exp"):
+        return None
+    difference = _difference(node)
     if difference in inputs or difference.op != "sub":
         return None
     probe = geometry.probe
     centre = probe.value(difference.args[1], probe.operand_index(node))
     if not set(geometry.inner).isdisjoint(centre.axes):
         return None
-    if term.op == "exp":
+    if not is_square:
         return SumOfExp
     # The tiles' means are rounded, which would spoil the exact differences from a centre such as a maximum.
     behind = geometry.kernel.members_behind(difference.args[1])
     rounded = all(other["kind"] == "sum" for other in behind if other.op == "reduce")
-    return SumOfSquares if term.op == "mul" and term.args[1] is difference and rounded else None
+    return SumOfSquares if rounded else None
 
 
 def plan_passes(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:

@@ -376,7 +376,11 @@ def attend(w: Writer) -> None:
     if max(w.number(d), w.number(e)) > min(LONG):
         raise TooLarge  # each tile of a head computes the scores anew, so small tiles take minutes
     shared = [*batch[:-1], 1] if batch and w.one_in(4) else batch  # grouped heads
-    k, v = (w.beside((*shared, n, width), FLOAT, whole=True, dtype=q.dtype) for width in (d, e))
+    k = w.beside((*shared, n, d), FLOAT, whole=True, dtype=q.dtype)
+    if w.masked:  # what comes of an earlier mask may be so large that its sum over the keys overflows
+        v = w.argument((*shared, n, e), q.dtype)
+    else:
+        v = w.beside((*shared, n, e), FLOAT, whole=True, dtype=q.dtype)
     shape, result = w.fit((*batch, m, n)), (*batch, m, e)
     if shared is batch and w.one_in(4):
         options = (

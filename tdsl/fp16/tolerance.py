@@ -156,6 +156,11 @@ def _in_doubt(distance: np.ndarray) -> np.ndarray:
     return (spread > 0) & ~(np.abs(distance[0]) > _DOUBT * spread)
 
 
+def _unlike(exact: np.ndarray) -> np.ndarray:
+    """A run with these values makes the tolerance infinite."""
+    return np.where(np.isnan(exact), 0, math.nan)
+
+
 def _tolerance(runs: np.ndarray, dtype: DType) -> np.ndarray:
     spread = _spread(runs)
     if not dtype.is_float:
@@ -292,7 +297,13 @@ class _Sampler:
             noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
             noise /= _spread(noise)  # or the two might cancel in every run
             size = accumulated(node, runs[0], [x[0] for x in args], _DOUBT)
-            return self._in_float32(node, _disturbed(runs, size, noise))
+            runs = self._in_float32(node, _disturbed(runs, size, noise))
+            if not np.isfinite(runs[0]).all():
+                finite = [np.nan_to_num(x[0], posinf=0, neginf=0) for x in args]
+                size = accumulated(node, np.zeros(runs.shape[1:]), finite, _DOUBT)
+            # Where finite terms can overflow, their order decides between a number, an infinity and NaN.
+            runs[-1] = np.where(np.isinf(size), _unlike(runs[0]), runs[-1])
+            return runs
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
         )
@@ -308,9 +319,7 @@ class _Sampler:
             doubt = sum(_spread(x) for x in args if x.dtype.kind == "f") * np.sign(_noise(runs[0], 5)[1])
             runs[5] += np.where(switched, doubt, 0)
         if op in _EDGES and any(len(x) > 1 for x in args):
-            runs[-1] = np.where(
-                _in_doubt(_EDGES[op](*args)), np.where(np.isnan(runs[0]), 0, math.nan), runs[-1]
-            )
+            runs[-1] = np.where(_in_doubt(_EDGES[op](*args)), _unlike(runs[0]), runs[-1])
         return runs
 
     def _inexact(self, node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:

@@ -48,6 +48,17 @@ def test_a_result_lost_to_overflow_names_the_line_that_overflows():
         verify(softmax, torch.tensor([100.0, 99.0]), backend="numpy")
 
 
+@pytest.mark.parametrize("total", [lambda x: tdsl.sum(x, axis=1), lambda x: x @ tdsl.ones(4, dtype=x.dtype)])
+def test_a_float64_sum_that_overflows_in_some_orders_is_unchecked_but_an_infinite_term_is_not(total):
+    most = np.finfo(np.float64).max
+    x = np.array([[most, most, -most, -most], [math.inf, 1, 2, 3], [0, 1, 2, 3]])
+    expected = Expectation(tdsl.jit(total), (x,), {})
+    for first in (0, math.inf, -math.inf, math.nan):
+        assert expected.compare([np.array([first, math.inf, 6])]).unchecked == 1
+    with pytest.raises(tdsl.NumericsError, match=r"result\[1\] is nan"):
+        expected.compare([np.array([0, math.nan, 6])])
+
+
 def test_what_the_reference_rejects_is_the_callers_error():
     with pytest.raises(tdsl.CheckError):
         verify(lambda x, i: x[i], sample(3), torch.tensor([3]))

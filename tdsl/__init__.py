@@ -35,7 +35,7 @@ __all__ = [
     "int8", "int16", "int32", "int64", "jit", "nan", "nn", "pi", "uint8",
 ]
 # fmt: on
-__all__ += _lang.__all__
+__all__ += vars(_lang)["__all__"]
 
 
 def __getattr__(name: str) -> _typing.Any:

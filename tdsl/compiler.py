@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -15,26 +14,27 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
-from tdsl.ir import control, sizes
+from tdsl.ir import Graph, Hints, Sizes, Sym, control, sizes
+from tdsl.ir.dtypes import to_numpy, to_torch
 from tdsl.ir.errors import CompileError
-from tdsl.ir.graph import Graph
+from tdsl.ir.hints import ByHints, nominal
 from tdsl.ir.kernel import Flow, Repeat
 from tdsl.ir.reference import Evaluator
-from tdsl.ir.sizes import Sym
 from tdsl.passes import pipeline
-from tdsl.passes.batch import batch_updates
-from tdsl.passes.flow import fold_loops, plan_flow, updated_input
+from tdsl.passes.flow import fold_loops, updated_input
 from tdsl.plan import Plan
 from tdsl.runtime import choose, forks
-from tdsl.runtime.arena import Layout
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.cpu import find_compiler
-from tdsl.runtime.launcher import Launcher, Run
+from tdsl.runtime.launcher import Executable, Launcher
 from tdsl.runtime.settings import Settings
+from tdsl.runtime.storage import Storage
 
-#: What `lower` takes for a size that neither a tensor nor a condition fixes.
-NOMINAL_SIZE = 1024
+
+class _Planned(NamedTuple):
+    flow: Flow
+    loops: dict[Repeat, LoopGeometry]  # the scans that could each be one kernel
 
 
 class _Arrangement(NamedTuple):
@@ -43,7 +43,7 @@ class _Arrangement(NamedTuple):
 
 
 class Program:
-    """One traced graph. Each stage runs when it is first needed, and none again for new sizes."""
+    """One traced graph. Each stage runs when it is first needed, and again only where the hints matter."""
 
     def __init__(
         self,
@@ -59,27 +59,19 @@ class Program:
         pipeline.check_names(settings.disable)
         self.graph, self.name, self.settings, self.counts = graph, name, settings, counts
         self.donated, self.checks, self.tf32 = donated, checks, tf32
+        self._flows: ByHints[_Planned] = ByHints()
         self._arrangements: dict[object, _Arrangement] = {}
+        self._graphs: ByHints[Graph] = ByHints()  # for NumPy
         self._tuners: dict[object, Tuner] = {}
         #: Held for the stages, whose results must be made once, and never for compiling or searching.
         self._lock = forks.lock()
 
-    @cached_property
-    def optimised(self) -> Graph:
-        graph = pipeline.optimise(self.graph, self.settings.disable)
-        return graph if self.checks else _without_checks(graph)
+    def _optimised(self, hints: Hints) -> Graph:
+        graph = pipeline.optimise(self.graph, hints, self.settings.disable)
+        return graph if self.checks else control.everywhere(graph, lambda one: replace(one, effects=()))
 
-    @cached_property
-    def flow(self) -> Flow:
-        try:
-            fusing = "fuse" not in self.settings.disable
-            flow = plan_flow(self.optimised, self.donated, fusing)
-            flow = batch_updates(flow) if fusing else flow
-        except Exception as error:
-            if "fuse" in self.settings.disable:
-                raise
-            pipeline.warn_skipped("fuse", error)
-            flow = plan_flow(self.optimised, self.donated, fusing=False)
+    def _fused(self, hints: Hints) -> _Planned:
+        flow = pipeline.fused(self._optimised(hints), self.donated, hints, self.settings.disable)
         for node in flow.copied:
             place = node.location
             message = (
@@ -87,59 +79,49 @@ class Program:
                 "old value is read afterwards, or because a 16-bit sum must be made in float32"
             )
             warnings.warn_explicit(message, UserWarning, place.file, place.line)
-        return flow
+        allowed = flow.loops if "fuse" not in self.settings.disable else []
+        return _Planned(
+            flow, {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
+        )
 
-    @cached_property
-    def _loops(self) -> dict[Repeat, LoopGeometry]:
-        """The scans that could each be one kernel."""
-        allowed = self.flow.loops if "fuse" not in self.settings.disable else []
-        return {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
-
-    def _arranged(self, values: Mapping[Sym, int], target: Target) -> _Arrangement:
-        """Whether a scan is best run as one kernel depends on the sizes."""
+    def _arranged(self, values: Sizes, target: Target) -> _Arrangement:
         with self._lock:
-            chosen = frozenset(loop for loop, one in self._loops.items() if one.suits(values, target))
-            if (chosen, target) not in self._arrangements:
-                self._arrangements[chosen, target] = self._arrange(chosen, target)
-            return self._arrangements[chosen, target]
+            flow, loops = self._flows.get(values, self._fused)
+            chosen = frozenset(loop for loop, geometry in loops.items() if geometry.suits(Hints(values)))
+            if (key := (flow, chosen, target)) not in self._arrangements:
+                self._arrangements[key] = self._arrange(Storage(fold_loops(flow, chosen)), target)
+            return self._arrangements[key]
 
-    def _arrange(self, chosen: frozenset[Repeat], target: Target) -> _Arrangement:
-        layout = Layout(fold_loops(self.flow, chosen))
+    def _arrange(self, storage: Storage, target: Target) -> _Arrangement:
         numbers: dict[object, int] = {}
         spaces: list[Space] = []
         shared = []
-        for kernel in layout.kernels:
-            aliases = layout.aliases(kernel)
+        for kernel in storage.kernels:
+            aliases = storage.aliases(kernel)
             shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases), len(numbers)))
             if len(spaces) < len(numbers):
                 spaces.append(Space(kernel, target, self.tf32, aliases))
-        return _Arrangement(spaces, Launcher(layout, shared, self.symbols))
+        return _Arrangement(spaces, Launcher(storage, shared, self.symbols))
 
     @cached_property
     def symbols(self) -> list[Sym]:
         """Every size that a call must give."""
-        found: set[Sym] = set()
-
-        def note(size: Sym) -> Sym:
-            found.update(size.symbols)
-            return size
-
-        self.graph.map_sizes(note)
-        found.update(*(sizes.symbols(c.left, c.right) for c in self.graph.conditions))
+        found = sizes.symbols(
+            *self.graph.symbols, *(x for c in self.graph.conditions for x in (c.left, c.right))
+        )
         return sorted((symbol for symbol in found if symbol.role == "size"), key=str)
 
     @cached_property
     def _margins(self) -> Any:
         return sizes.evaluator([c.right - c.left for c in self.graph.conditions], self.symbols)
 
-    def check(self, values: Mapping[Sym, int]) -> None:
+    def check(self, values: Sizes) -> None:
         """Raises the error of the first condition that these sizes break."""
         margins = self._margins(*(values[symbol] for symbol in self.symbols))
         for condition, margin in zip(self.graph.conditions, margins):
-            if margin < 0 or (margin and condition.relation == "=="):
-                raise condition.failure(values)
+            condition.check(margin, values)
 
-    def spaces(self, values: Mapping[Sym, int], target: Target) -> list[Space]:
+    def spaces(self, values: Sizes, target: Target) -> list[Space]:
         """The distinct kernels that a call with these sizes runs."""
         self.check(values)
         return self._arranged(values, target).spaces
@@ -148,12 +130,12 @@ class Program:
         """What picks and builds each kernel's config. The fuzzer has one of its own."""
         return Tuner(backend, self.settings, self.counts)
 
-    def bind(self, values: Mapping[Sym, int], device: torch.device) -> Run:
-        """The program for these sizes. It takes contiguous tensors, and numbers for by-value inputs."""
+    def bind(self, values: Sizes, device: torch.device) -> Executable:
         if self.settings.backend == "numpy":
             return self._on_numpy(values, device)
         backend = choose.backend_for_device(self.settings.backend, device)
-        spaces = self.spaces(values, backend.target)
+        self.check(values)
+        spaces, launcher = self._arranged(values, backend.target)
         key = backend.name, backend.target, device
         if key not in self._tuners:
             self._tuners.setdefault(key, self.tuner(backend))
@@ -164,53 +146,35 @@ class Program:
                 raise
             _warn_of_no_compiler()
             return self._on_numpy(values, device)
-        return self._arranged(values, backend.target).launcher.bind(backend, builds, values)
+        return launcher.bind(backend, builds, values)
 
-    def _on_numpy(self, values: Mapping[Sym, int], device: torch.device) -> Run:
+    def _on_numpy(self, values: Sizes, device: torch.device) -> Executable:
         self.check(values)
-        graph, evaluate = self.optimised, Evaluator(dict(values), exact=False)
+        graph, evaluate = self._graphs.get(values, self._optimised), Evaluator(dict(values), exact=False)
         donors = {graph.inputs[position]: position for position in self.donated}
 
         def run(*inputs: Any) -> tuple[torch.Tensor, ...]:
-            arrays = [_array(x, node.dtype.numpy) for x, node in zip(inputs, graph.inputs)]
+            arrays = [
+                to_numpy(x).astype(node.dtype.numpy, copy=False) for x, node in zip(inputs, graph.inputs)
+            ]
             copies = [np.array(result, order="C") for result in evaluate(graph, arrays)]
             unclaimed, results = dict(donors), []
-            for node, copy in zip(graph.outputs, copies):
-                result = torch.empty(copy.shape, dtype=node.dtype.torch, device="cpu")
-                _array(result, copy.dtype)[...] = copy
+            for node, result in zip(graph.outputs, map(to_torch, copies)):
                 donor = unclaimed.pop(updated_input(node), None)
-                results.append(result.to(device) if donor is None else inputs[donor].copy_(result))
+                results.append(result.to(device, copy=True) if donor is None else inputs[donor].copy_(result))
             return tuple(results)
 
         return run
 
-    def plan(self, values: Mapping[Sym, int], target: str) -> Plan:
+    def plan(self, values: Sizes, target: str) -> Plan:
         """Sizes that `values` lacks get nominal ones."""
         backend = choose.backend_for_target(target)
         assumed = [symbol for symbol in self.symbols if symbol not in values]
         if not assumed:
             self.check(values)
-        nominal = {
-            s: int(min(max(NOMINAL_SIZE, sizes.interval(s)[0]), sizes.interval(s)[1])) for s in assumed
-        }
-        tuner = self.tuner(backend)
-        values = {**values, **nominal}
-        layout = self._arranged(values, backend.target).launcher.layout
-        return Plan(self, layout, backend, tuner, values, tuple(assumed))
-
-
-def _array(x: Any, dtype: np.dtype[Any]) -> np.ndarray:
-    """A view of a contiguous tensor on the CPU, through its bytes, since torch gives NumPy no bfloat16."""
-    if not isinstance(x, torch.Tensor):
-        return np.asarray(x, dtype)
-    flat = x.detach().cpu().as_strided((x.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().view(dtype).reshape(x.shape)
-
-
-def _without_checks(graph: Graph) -> Graph:
-    if control.contains(graph, "scan"):
-        graph = graph.rewrite(lambda old, node: control.map_subgraphs(node, _without_checks))
-    return replace(graph, effects=())
+        values = {**values, **{symbol: nominal(symbol) for symbol in assumed}}
+        storage = self._arranged(values, backend.target).launcher.storage
+        return Plan(self.name, self.tf32, storage, backend, self.tuner(backend), values, tuple(assumed))
 
 
 @cache

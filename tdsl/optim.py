@@ -12,11 +12,9 @@ import numpy as np
 import torch
 
 from tdsl import lang
-from tdsl.ir import dtypes
+from tdsl.ir import DType, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import ConfigError, DTypeError, TraceError
-from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import need_same_type
 from tdsl.lang.operands import as_node, as_tensor, fit, to_dtype
@@ -61,7 +59,7 @@ class Optimiser:
         for leaf, name in zip(leaves, pytree.paths(structure, "params")):
             if not isinstance(leaf, Tensor | torch.Tensor | np.ndarray) or not to_dtype(leaf.dtype).is_float:
                 found = getattr(leaf, "dtype", repr(leaf))
-                raise DTypeError(f"only float tensors can be optimised, but {name} is {found}", at=here())
+                raise DTypeError.here(f"only float tensors can be optimised, but {name} is {found}")
         slots = {
             name: [_zeros(leaf, leaf.shape, dtypes.widened(to_dtype(leaf.dtype))) for leaf in leaves]
             for name in self._slots
@@ -71,7 +69,7 @@ class Optimiser:
     def step(self, params: Any, grads: Any, state: State, lr: Any = None) -> tuple[Any, State]:
         """The next parameters and state. `lr`, a number or a tensor, replaces the optimiser's own."""
         if not isinstance(state, State) or set(state.slots) != set(self._slots):
-            raise TraceError("the state is not this optimiser's", "Make it with opt.init(params).", at=here())
+            raise TraceError.here("the state is not this optimiser's", "Make it with opt.init(params).")
         return _step(self, params, grads, state, lr)
 
 
@@ -88,7 +86,7 @@ def _step(optimiser: Optimiser, params: Any, grads: Any, state: State, lr: Any) 
     leaves, structure = pytree.flatten(params)
     columns = [state.slots[name] for name in optimiser._slots]
     if any(len(column) != len(leaves) for column in columns):
-        raise TraceError(f"the state is for {len(columns[0])} parameters, not {len(leaves)}", at=here())
+        raise TraceError.here(f"the state is for {len(columns[0])} parameters, not {len(leaves)}")
     steps = as_tensor(state.steps) + 1
     rate = optimiser._lr if lr is None else lr
 
@@ -124,7 +122,7 @@ def _check(name: str, value: Any, below: float = math.inf) -> None:
         return
     if not isinstance(value, Real) or not 0 <= float(value) < below:
         wanted = "at least 0" + f" and below {below}" * (below < math.inf)
-        raise ConfigError(f"{name} must be a number {wanted}, not {value!r}", at=here())
+        raise ConfigError.here(f"{name} must be a number {wanted}, not {value!r}")
 
 
 def _decayed(p: Tensor, g: Tensor, decay: Any) -> Tensor:
@@ -144,7 +142,7 @@ def sgd(
     _check("momentum", momentum)
     _check("dampening", dampening)
     if nesterov and (not momentum or dampening):
-        raise ConfigError("nesterov needs a momentum, and no dampening", at=here())
+        raise ConfigError.here("nesterov needs a momentum, and no dampening")
 
     def prepare(rate: Tensor, step: Tensor) -> Update:
         share = lang.where(step == 1, lang.ones_like(step), 1 - dampening) if dampening else 1
@@ -158,14 +156,14 @@ def sgd(
 
         return update
 
-    return Optimiser(prepare, ["momentum_buffer"] * bool(momentum), lr, weight_decay, maximize)
+    return Optimiser(prepare, ["momentum_buffer"] if momentum else [], lr, weight_decay, maximize)
 
 
 def _adam(
     lr: Any, betas: Any, eps: float, weight_decay: Any, amsgrad: bool, maximize: bool, decoupled: bool
 ) -> Optimiser:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ConfigError(f"betas must be two numbers, not {betas!r}", at=here())
+        raise ConfigError.here(f"betas must be two numbers, not {betas!r}")
     for beta in betas:
         _check("each of betas", beta, below=1)
     _check("eps", eps)
@@ -187,7 +185,7 @@ def _adam(
 
         return update
 
-    slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(amsgrad)]
+    slots = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if amsgrad else 2]
     return Optimiser(prepare, slots, lr, weight_decay, maximize)
 
 

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tdsl.autotune.tuner import Tuner
-from tdsl.codegen.configs import Space, bucket_bounds
+from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config, Schedule
-from tdsl.ir import sizes
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Sym
+from tdsl.ir import Location, Sizes, Sym, sizes
+from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
-from tdsl.runtime.arena import Layout
 from tdsl.runtime.backend import Backend, Resources
-
-if TYPE_CHECKING:
-    from tdsl.compiler import Program
+from tdsl.runtime.storage import Storage
 
 
 @dataclass(frozen=True)
-class Step:
-    """A fused kernel, and how it will run."""
+class Scheduled:
+    """A kernel, and how it will run."""
 
     space: Space
     config: Config
@@ -43,7 +38,7 @@ class PlannedKernel:
     locations: tuple[Location, ...]
     bytes_moved: int
     launch: Launch = field(repr=False)
-    step: Step = field(repr=False)
+    step: Scheduled = field(repr=False)
 
 
 def _bytes(count: int) -> str:
@@ -53,23 +48,23 @@ def _bytes(count: int) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    program: Program
-    layout: Layout
+    name: str
+    tf32: bool
+    storage: Storage
     backend: Backend
     tuner: Tuner
-    sizes: Mapping[Sym, int]
+    sizes: Sizes
     assumed: tuple[Sym, ...]  # sizes that were not given, and have a nominal value
     #: Gives a plan's text as a module. It knows the function's arguments and results, which a graph does not.
     exporter: Callable[[Plan], str] | None = None
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Scheduled]:
         steps = []
-        for kernel in self.layout.kernels:
-            space = Space(kernel, self.backend.target, self.program.tf32, self.layout.aliases(kernel))
+        for kernel in self.storage.kernels:
+            space = Space(kernel, self.backend.target, self.tf32, self.storage.aliases(kernel))
             config = self.tuner.config(space, self.sizes)
-            bounds = bucket_bounds({symbol: self.sizes[symbol] for symbol in kernel.symbols})
-            steps.append(Step(space, config, space.schedule(config, bounds)))
+            steps.append(Scheduled(space, config, space.schedule(config, self.sizes)))
         return steps
 
     @cached_property
@@ -80,7 +75,7 @@ class Plan:
                 self.backend.source(launch),
                 dict(step.config),
                 step.space.kernel.locations,
-                sum(sizes.evaluate(b.size, self.sizes) * b.dtype.itemsize for b in launch.buffers),
+                sizes.byte_count(launch.buffers, self.sizes),
                 launch,
                 step,
             )
@@ -96,11 +91,8 @@ class Plan:
     @property
     def peak_bytes(self) -> int:
         """The most that live intermediates and results hold at one time."""
-        scratch = (
-            sum(sizes.evaluate(b.size, self.sizes) * b.dtype.itemsize for b in step.schedule.scratch)
-            for step in self.steps
-        )
-        return self.layout.peak_bytes(self.sizes) + max(scratch, default=0)
+        scratch = (sizes.byte_count(step.schedule.scratch, self.sizes) for step in self.steps)
+        return self.storage.peak_bytes(self.sizes) + max(scratch, default=0)
 
     def compile(self) -> list[Resources]:
         """What each kernel needs of the device, which need not be present."""
@@ -114,7 +106,7 @@ class Plan:
 
     def summary(self) -> Iterator[str]:
         given = [f"{s} = {n}{' (assumed)' * (s in self.assumed)}" for s, n in self.sizes.items()]
-        yield ", ".join([f"{self.program.name} for {self.backend.target.name}", *given])
+        yield ", ".join([f"{self.name} for {self.backend.target.name}", *given])
         count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
         yield f"{count}, {_bytes(self.bytes_moved)} moved, {_bytes(self.peak_bytes)} at the peak"
         yield f"optional passes: {', '.join(pipeline.optional_names())}"
@@ -124,10 +116,15 @@ class Plan:
             yield f"\n[{number}] {kernel.name}: {fused.family}, {_bytes(kernel.bytes_moved)}, {config}"
             yield from (f"    {place}  {place.text}".rstrip() for place in kernel.locations)
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
+            yield from (
+                ["    runs on the vendor's GEMM, which was faster"] if kernel.step.schedule.call else ()
+            )
+        for node in (step.node for step in self.storage.steps if isinstance(step, LibraryCall)):
+            yield f"\nlibrary call: {node.op}\n    {node.location}  {node.location.text}".rstrip()
 
     def __str__(self) -> str:
         sources = dict.fromkeys(kernel.source for kernel in self.kernels)
         return "\n".join([*self.summary(), "", *sources])
 
     def __repr__(self) -> str:
-        return f"<Plan of {self.program.name} for {self.backend.target.name}: {len(self.kernels)} kernels>"
+        return f"<Plan of {self.name} for {self.backend.target.name}: {len(self.kernels)} kernels>"

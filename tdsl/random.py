@@ -14,14 +14,11 @@ import numpy as np
 import torch
 
 from tdsl import lang
-from tdsl.ir import dtypes
+from tdsl.ir import DType, Node, Shape, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.formulas import op, ordinals, positions
-from tdsl.ir.graph import Node
 from tdsl.ir.location import here
-from tdsl.ir.sizes import Shape
 from tdsl.lang import trace
 from tdsl.lang.operands import as_float, as_node, describe, fit, need_kind, to_dtype, to_length, to_shape
 from tdsl.lang.tensor import Tensor
@@ -38,7 +35,7 @@ def key(seed: Any) -> Any:
     """The key for an integer `seed`: an `int64[2]` tensor."""
     if isinstance(seed, Integral):
         if not -(2**63) <= int(seed) < 2**64:
-            raise DTypeError(f"a seed must fit in 64 bits, and {seed} does not", at=here())
+            raise DTypeError.here(f"a seed must fit in 64 bits, and {seed} does not")
         seed = (int(seed) + 2**63) % 2**64 - 2**63
         if trace.active.get() is None:
             return torch.tensor([seed, 0], device="cpu")
@@ -53,7 +50,7 @@ def _key_of(seed: Any) -> Tensor:
 def _integer(value: Any, what: str) -> Node:
     node = as_node(value)
     if node.dtype.kind != "int" or node.ndim:
-        raise DTypeError(f"{what} must be one integer, not {describe(node)}", at=here())
+        raise DTypeError.here(f"{what} must be one integer, not {describe(node)}")
     return prims.convert(node, dtypes.int64)
 
 
@@ -83,9 +80,7 @@ def _fraction(bits: Node, count: int, dtype: DType, skip: int = 0) -> Tensor:
 def _float_dtype(dtype: Any, what: str) -> DType:
     found = to_dtype(dtype)
     if not found.is_float:
-        raise DTypeError(
-            f"{what} draws floats, not {found}", "tdsl.random.randint draws integers.", at=here()
-        )
+        raise DTypeError.here(f"{what} draws floats, not {found}", "tdsl.random.randint draws integers.")
     return found
 
 

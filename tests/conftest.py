@@ -37,6 +37,9 @@ def pytest_configure(config):
         from emulator.driver import libcuda
 
         libcuda()  # before torch can load a real one
+    from tdsl.passes import pipeline
+
+    pipeline.verifying = True
     config.addinivalue_line("markers", "slow: runs only under --gpu")
     config.addinivalue_line("markers", "long: left to `make test-long`, to keep `make test` short")
     # A pass that fails costs users only a warning. Here it fails the test.

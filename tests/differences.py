@@ -5,9 +5,9 @@ import torch
 
 import tdsl
 from tdsl.function import arrays
+from tdsl.ir.hints import Hints
 from tdsl.ir.reference import Evaluator
-from tdsl.passes.control import lower_control
-from tdsl.passes.hoist import hoist_loops
+from tdsl.passes import pipeline
 
 
 def randn(*shape, seed=0):
@@ -25,10 +25,15 @@ def assert_trees_close(found, expected, tolerance=1e-10):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
 
 
+def optimised(graph, last=""):
+    return pipeline.optimise(graph, Hints({}), last=last)
+
+
 def lowered(function, *args, specs=None):
     """What NumPy makes of the graph once its control flow is lowered and its loops are hoisted."""
     invocation = tdsl.jit(function, specs=specs).prepare(args)
-    graph = hoist_loops(lower_control(invocation.traced.graph))
+    skipped = "recognise_attention", "apply_equalities", "select_rows"
+    graph = pipeline.optimise(invocation.traced.graph, Hints(invocation.sizes), skipped, "hoist_loops")
     outputs = Evaluator(invocation.sizes)(graph, [arrays.to_numpy(x) for x in invocation.inputs()])
     return invocation.traced.packer(invocation.sizes)([np.array(x) for x in outputs])
 

@@ -51,22 +51,22 @@ FAULTS = {
     ),
     "arithmetic in 16 bits": Fault(
         "tdsl.fp16.widen:_from_wide",
-        "return _Forms(wide, prims.convert(wide, dtype), not dtype.is_half)",
+        "return _Forms(wide, prims.convert(wide, dtype), not dtype.is_narrow)",
         "return _from_narrow(prims.convert(wide, dtype))",
         "widen",
         "numpy",
     ),
     "a reversed scan run forwards": Fault(
-        "tdsl.passes.hoist:_Loop.remainder", 'self.node["reverse"]', "False", "hoist_loops", "numpy"
+        "tdsl.passes.hoist:_Scan.remainder", 'self.node["reverse"]', "False", "hoist_loops", "numpy"
     ),
     "attention without its dropout": Fault(
         "tdsl.passes.attention:_attend", "scale and viewed(scale)", "None", "recognise_attention", "numpy"
     ),
     "the wrong branch": Fault(
-        "tdsl.passes.branches:flatten_conds", "predicate, a, b", "predicate, b, a", "lower_control", "numpy"
+        "tdsl.passes.branches:flatten_conds", "predicate, a, b", "predicate, b, a", "flatten_conds", "numpy"
     ),
     "a wrong gradient rule": Fault(
-        "tdsl.passes.gradient_rules:_sub", 'op("neg", g)', "g", "lower_control", "numpy"
+        "tdsl.passes.gradient_rules:_sub", 'op("neg", g)', "g", "expand_gradients", "numpy"
     ),
     "accumulation in float16": Fault(
         "tdsl.codegen.builder:Builder.reduce",
@@ -84,7 +84,7 @@ FAULTS = {
         "kernel",
     ),
     "a lost tail mask in C": Fault(
-        "tdsl.codegen.c.printer:Printer._reduce", "live = nest.live(reduced)", "live = None", "kernel"
+        "tdsl.codegen.c.printer:CPrinter._reduce", "live = nest.live(reduced)", "live = None", "kernel"
     ),
     "truncating division in C": Fault(
         "tdsl.codegen.c.syntax:operation",
@@ -94,14 +94,14 @@ FAULTS = {
         "kernel",
     ),
     "a lost tail mask in Triton": Fault(
-        "tdsl.codegen.triton.printer:_Printer.masked",
+        "tdsl.codegen.triton.printer:_TritonPrinter.masked",
         "if mask is not None:",
         "if False:",
         "kernel",
         "interpret",
     ),
     "TF32 operands in Triton": Fault(
-        "tdsl.codegen.triton.printer:_Printer.dot", "self.launch.tf32 and ", "", "kernel", "interpret"
+        "tdsl.codegen.triton.printer:_TritonPrinter.dot", "self.launch.tf32 and ", "", "kernel", "interpret"
     ),
     "truncating division in Triton": Fault(
         "tdsl.codegen.triton.expressions:_spell",
@@ -118,7 +118,7 @@ RARE_FAULTS = {
         "tdsl.codegen.cascade:Cascade.run", "stretch if drifting else math.inf", "math.inf", "kernel"
     ),
     "a sum that drifts within a tile": Fault(
-        "tdsl.codegen.c.totals:Total.__init__", 'drifts = kind == "sum"', "drifts = False", "kernel"
+        "tdsl.codegen.c.totals:Accumulator.__init__", 'drifts = kind == "sum"', "drifts = False", "kernel"
     ),
     "a peak that swallows attention's total": Fault(
         "tdsl.codegen.folds:Attention.finish",
@@ -130,7 +130,7 @@ RARE_FAULTS = {
         "tdsl.passes.gradient_rules:_attention_weights",
         "in (peak, total):",
         'in [op("add", peak, total)]:',
-        "lower_control",
+        "expand_gradients",
         "numpy",
     ),
     "a root for a power, at the edges too": Fault(
@@ -140,6 +140,10 @@ RARE_FAULTS = {
         "tdsl.lang.elementwise:_as_compared", "all(map(is_stored, beside))", "False", "tracing", "numpy"
     ),
     "padding that wins a tie": Fault(
-        "tdsl.passes.gradient_rules:_first_max", "if eligible else", "if False else", "lower_control", "numpy"
+        "tdsl.passes.gradient_rules:_first_max",
+        "if eligible else",
+        "if False else",
+        "expand_gradients",
+        "numpy",
     ),
 }

@@ -6,8 +6,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from tdsl.ir import Location
 from tdsl.ir.errors import CacheMiss
-from tdsl.ir.location import Location
 from tdsl.runtime.settings import working_folder
 
 
@@ -18,7 +18,7 @@ def _this_program() -> list[list[str]]:
     if not file or file.startswith("<"):
         return []
     script = spec.name if spec and spec.parent else file
-    return [["--script", script, *["--"] * (len(sys.argv) > 1), *sys.argv[1:]]]
+    return [["--script", script, "--", *sys.argv[1:]] if sys.argv[1:] else ["--script", script]]
 
 
 def miss(problem: str, at: Location | None, commands: Sequence[Sequence[str]] = ()) -> CacheMiss:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from tdsl.codegen.schedule import Schedule
 from tdsl.codegen.target import Target
+from tdsl.ir import Sizes
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.sizes import Sym, evaluate
+from tdsl.ir.sizes import byte_count, evaluate
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 
@@ -32,15 +33,15 @@ _LINE = 64  # bytes that memory delivers at once
 _REGISTERS = 128  # elements of one tile that a GPU thread can hold
 
 
-def predict(schedule: Schedule, sizes: Mapping[Sym, int], target: Target) -> float:
+def predict(schedule: Schedule, sizes: Sizes, target: Target) -> float:
     """In seconds."""
     return sum(_launch_seconds(launch, sizes, target) for launch in schedule.launches)
 
 
-def moved_bytes(launch: Launch, sizes: Mapping[Sym, int]) -> int:
+def moved_bytes(launch: Launch, sizes: Sizes) -> int:
     """The launch's buffers, or what it can touch of those that it only picks from."""
     if launch.jobs:
-        return sum(evaluate(b.size, sizes) * b.dtype.itemsize for b in launch.buffers)
+        return byte_count(launch.buffers, sizes)
     touched = dict.fromkeys(launch.buffers, 0)
     loads = [(value.param, value.args[0]) for value in launch.values if value.op == "load"]
     for buffer, offset in [*loads, *((store.buffer, store.offset) for store in launch.stores)]:
@@ -65,9 +66,12 @@ def _executions(launch: Launch, trips: Mapping[Loop, float]) -> Iterator[tuple[V
                     yield item, math.prod(per_axis[axis] for axis in scope if axis in per_axis)
 
 
-def _launch_seconds(launch: Launch, sizes: Mapping[Sym, int], target: Target) -> float:
+def _launch_seconds(launch: Launch, sizes: Sizes, target: Target) -> float:
     if launch.jobs:  # as one long job
-        launch, sizes = launch.one_job, {launch.one_job.symbols[0]: sum(job.length for job in launch.jobs)}
+        launch, sizes = (
+            launch.one_job,
+            {launch.one_job.symbols[0]: sum(evaluate(job.length, sizes) for job in launch.jobs)},
+        )
     rates = _GPU if target.is_gpu else _CPU
     programs = evaluate(launch.programs, sizes)
     extents = {axis: max(evaluate(axis.extent, sizes), 1) for axis in launch.axes}
@@ -92,7 +96,7 @@ def _launch_seconds(launch: Launch, sizes: Mapping[Sym, int], target: Target) ->
             waste = max(_LINE / (itemsize * filled(item.axes[-1])), 1) if item.axes else 1
             traffic += count * math.prod(map(filled, item.axes)) * itemsize * math.sqrt(waste)
         elif item.op == "dot":
-            rate = rates.half_dot if item.args[0].dtype.is_half or launch.tf32 else rates.dot
+            rate = rates.half_dot if item.args[0].dtype.on_tensor_cores or launch.tf32 else rates.dot
             arithmetic += count * computed(*item.param) / rate
         elif item.op in ELEMENTWISE:
             arithmetic += count * computed(*item.axes) * ELEMENTWISE[item.op].cost / rates.arithmetic

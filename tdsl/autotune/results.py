@@ -6,15 +6,16 @@ import math
 import platform
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from tdsl.autotune import store, vendor
+from tdsl.autotune import store
 from tdsl.autotune.store import Entry, Unreadable
-from tdsl.codegen.configs import Space, bucket
-from tdsl.ir.sizes import Sym
+from tdsl.codegen.configs import Space
+from tdsl.ir import Sizes
+from tdsl.ir.hints import bucket
 from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.settings import Settings
@@ -41,7 +42,7 @@ def device_kind(backend: Backend) -> str | None:
     return name and _slug(f"{backend.target.name} {name}")
 
 
-def size_list(space: Space, sizes: Mapping[Sym, int]) -> tuple[int, ...]:
+def size_list(space: Space, sizes: Sizes) -> tuple[int, ...]:
     return tuple(sizes[symbol] for symbol in space.kernel.symbols)
 
 
@@ -55,7 +56,7 @@ def same_buckets(a: Sequence[int], b: Sequence[int]) -> bool:
 
 
 def _legal(space: Space, entry: Entry) -> bool:
-    return len(entry.sizes) == len(space.kernel.symbols) and vendor.admits(space, entry.config)
+    return len(entry.sizes) == len(space.kernel.symbols) and space.admits(entry.config)
 
 
 class Results:
@@ -75,7 +76,7 @@ class Results:
             return sorted(folder.glob(f"{_slug(self.target.name)}-*/{name}"))
         return [folder / self.kind / name]
 
-    def entries(self, space: Space, sizes: Mapping[Sym, int], local: bool = True) -> list[Entry]:
+    def entries(self, space: Space, sizes: Sizes, local: bool = True) -> list[Entry]:
         """The kernel's valid entries: first those in the buckets of `sizes`, and then the nearest first."""
         found: list[Entry] = []
         for path in self._paths(space, self.shared) + self._paths(space, self.local) * local:
@@ -101,7 +102,7 @@ class Results:
 
         return sorted(entries, key=remoteness)
 
-    def settles(self, entry: Entry, space: Space, sizes: Mapping[Sym, int], budget: float) -> bool:
+    def settles(self, entry: Entry, space: Space, sizes: Sizes, budget: float) -> bool:
         """Whether a search of `budget` seconds would only find the same again."""
         as_many = bucket(entry.units) in (bucket(self.units), bucket(self.target.units))
         near = as_many and same_buckets(entry.sizes, size_list(space, sizes))

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import sizes
+from tdsl.ir import Graph, Node, Sizes, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.primitives import COMBINERS, MEANINGS, identity_of
+from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.reference import Evaluator
-from tdsl.ir.sizes import Sym
+from tdsl.ir.sizes import replaced, squeezed, unsqueezed
 
 #: An array for each axis; they broadcast against each other.
 Index = tuple[np.ndarray, ...]
@@ -30,7 +29,7 @@ class TooLarge(Exception):
 class Sampler:
     """Follows indices back through a graph. An operation with no rule here is evaluated whole."""
 
-    def __init__(self, graph: Graph, values: Mapping[Sym, int], inputs: Mapping[Node, np.ndarray]) -> None:
+    def __init__(self, graph: Graph, values: Sizes, inputs: Mapping[Node, np.ndarray]) -> None:
         self.graph, self.values = graph, values
         self.whole = dict(inputs)
 
@@ -66,18 +65,18 @@ class Sampler:
             raise TooLarge
         if node in self.whole:  # such as an input, whose own operation belongs to another kernel
             return self.whole[node][index]
-        if op in ELEMENTWISE or op in ("convert", "astype", "bitcast"):
+        if node.primitive.pointwise:
             operands = []
             for arg in args:
                 operands.append((yield arg, index))
-            result = MEANINGS[op](node, *operands)
-            return np.asarray(result).astype(node.dtype.numpy) if node.dtype.is_half else result
+            result = node.primitive.meaning(node, *operands)
+            return np.asarray(result).astype(node.dtype.numpy) if node.dtype.is_narrow else result
         if op == "const":
             return node["value"]
         if op == "permute":
             return (yield args[0], tuple(index[node["order"].index(axis)] for axis in range(node.ndim)))
         if op == "broadcast":
-            return (yield args[0], tuple(_FIRST if n == 1 else i for i, n in zip(index, args[0].shape)))
+            return (yield args[0], unsqueezed(args[0].shape, squeezed(args[0].shape, index), _FIRST))
         if op == "reshape":
             return (yield args[0], _reshaped(index, self.shape(node), self.shape(args[0])))
         if op == "slice":
@@ -85,9 +84,7 @@ class Sampler:
                 sizes.evaluate(node[name], self.values) for name in ("start", "step", "skew")
             )
             moved = start + index[node["axis"]] * step + (index[-1] * skew if skew else 0)
-            return (
-                yield args[0], tuple(moved if axis == node["axis"] else i for axis, i in enumerate(index))
-            )
+            return (yield args[0], replaced(index, node["axis"], moved))
         if op == "reduce":
             extents = [self.shape(args[0])[axis] for axis in node["axes"]]
             kept, swept = iter(index), iter(_sweep(extents, index))
@@ -128,9 +125,8 @@ class Sampler:
 
 
 def _reshaped(index: Index, shape: tuple[int, ...], target: tuple[int, ...]) -> Index:
-    if [n for n in shape if n != 1] == [n for n in target if n != 1]:
-        long = (i for i, n in zip(index, shape) if n != 1)
-        return tuple(_FIRST if n == 1 else next(long) for n in target)
+    if squeezed(shape) == squeezed(target):
+        return unsqueezed(target, squeezed(shape, index), _FIRST)
     return tuple(map(np.asarray, np.unravel_index(np.ravel_multi_index(index, shape), target)))
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import heapq
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tdsl.autotune import timing, vendor
+from tdsl.autotune import timing
 from tdsl.autotune.model import predict
 from tdsl.autotune.trial import Trial
-from tdsl.codegen.configs import Space
+from tdsl.codegen.configs import DEFAULTS, Space
 from tdsl.codegen.schedule import Config
+from tdsl.ir import Sizes
 from tdsl.ir.errors import CompileError
-from tdsl.ir.sizes import Sym
 from tdsl.runtime.binaries import Binaries
 from tdsl.runtime.built import Built, Draft, build, draft
 from tdsl.runtime.jobs import Overrun, compilers
@@ -47,7 +47,7 @@ class Dropped:
 
 
 @dataclass
-class Outcome:
+class Winner:
     config: Config
     seconds: float
     untuned_seconds: float
@@ -57,7 +57,7 @@ class Outcome:
 
 def neighbours(space: Space, config: Config) -> Iterator[tuple[float, Config]]:
     """Configs near `config`, each with a handicap for how far it is."""
-    own = {name: config[name] for name in space.choices}
+    own = {name: {**DEFAULTS, **config}[name] for name in space.choices if name != "vendor"}
 
     def moved(**steps: int) -> Config:
         result = dict(own)
@@ -79,7 +79,8 @@ def neighbours(space: Space, config: Config) -> Iterator[tuple[float, Config]]:
 def identity(one: Draft) -> object:
     """Equal for configs that small extents make the same."""
     launches = [([a.tile for a in x.axes], sorted(x.options.items())) for x in one.schedule.launches]
-    return repr((launches, one.config.get("dot"), one.config.get("vendor")))
+    newer = [one.config.get(name, default) for name, default in DEFAULTS.items()]
+    return repr((launches, one.config.get("dot"), newer))
 
 
 @dataclass(eq=False)
@@ -92,9 +93,7 @@ class _Runner:
 
 
 class Search:
-    def __init__(
-        self, space: Space, sizes: Mapping[Sym, int], binaries: Binaries, fits: Callable[[Draft], bool]
-    ) -> None:
+    def __init__(self, space: Space, sizes: Sizes, binaries: Binaries, fits: Callable[[Draft], bool]) -> None:
         self.space, self.sizes, self.binaries, self.fits = space, sizes, binaries, fits
         self.backend = binaries.backend
         self.trial = Trial(space, sizes, self.backend)
@@ -106,7 +105,7 @@ class Search:
         #: Whether a candidate took the compiler's whole time limit, as the next ones might.
         self.overran = False
 
-    def run(self, untuned: Built, starts: Sequence[Config], deadline: float | None) -> Outcome:
+    def run(self, untuned: Built, starts: Sequence[Config], deadline: float | None) -> Winner:
         """`starts` are tried first. With no deadline, only the untuned config is timed.
 
         Setting up may have taken all of the time, so the search goes on until it has timed some rival.
@@ -114,7 +113,9 @@ class Search:
         one = draft(self.space, untuned.config, self.sizes)
         first = leader = _Runner(one, untuned, self.trial.runner(untuned))
         self.seen.add(identity(one))
-        for config in filter(None, [*starts, vendor.candidate(self.space, untuned.config)]):
+        gemm = {**untuned.config, "split": 1, "vendor": 1}
+        is_gemm = self.space.admits(gemm) and self.space.schedule(gemm, self.sizes).call
+        for config in [*starts, gemm] if is_gemm else starts:
             self._offer(config, lambda _: 0.0)
         unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0
         # On some data, right code and NumPy differ. Then the first candidate that agrees is trusted.
@@ -141,7 +142,7 @@ class Search:
         times = timing.race({runner: runner.run for runner in (first, leader)}, self.watch)
         if times[leader] > times[first] and self.trial.fault(untuned) is None:
             leader = first
-        return Outcome(leader.draft.config, times[leader], times[first], timed, self.dropped)
+        return Winner(leader.draft.config, times[leader], times[first], timed, self.dropped)
 
     def _predicted(self, one: Draft) -> float:
         return predict(one.schedule, self.sizes, self.space.target)
@@ -177,7 +178,6 @@ class Search:
         """Or why it may not race."""
         if _spills(built) > _spills(leader.built):
             return f"it spills {_spills(built)} bytes of registers"
-        built = vendor.substituted(built, self.backend.device)
         try:
             return _Runner(one, built, self.trial.runner(built))
         except CompileError as error:

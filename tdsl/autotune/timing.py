@@ -10,7 +10,7 @@ from typing import TypeVar
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.triton import internals
 
-Key = TypeVar("Key")
+K = TypeVar("K")
 Work = Callable[[], object]
 #: Runs each function once more, and gives the seconds that each took.
 Stopwatch = Callable[[Sequence[Work]], list[float]]
@@ -60,14 +60,14 @@ def stopwatch(backend: Backend) -> Stopwatch:
     return gpu_seconds
 
 
-def race(works: Mapping[Key, Work], watch: Stopwatch, incumbent: Key | None = None) -> dict[Key, float]:
+def race(works: Mapping[K, Work], watch: Stopwatch, incumbent: K | None = None) -> dict[K, float]:
     """Successive halving: each round, the faster half get twice the samples. Fastest first.
 
     The incumbent runs in every round. A time is the lower quartile of its samples, since noise only adds.
     """
-    samples: dict[Key, list[float]] = {key: [] for key in works}
+    samples: dict[K, list[float]] = {key: [] for key in works}
 
-    def typical(key: Key) -> float:
+    def typical(key: K) -> float:
         return sorted(samples[key])[len(samples[key]) // 4]
 
     alive, repeats = list(works), 3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,14 +13,11 @@ import torch
 from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler, TooLarge
 from tdsl.codegen.configs import Space
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Kernel, by_value
-from tdsl.ir.primitives import CONTRACTIONS
-from tdsl.ir.sizes import Size, Sym, evaluate
+from tdsl.ir import DType, Node, Size, Sizes, dtypes
+from tdsl.ir.kernel import Fused, FusedLoop, Kernel
+from tdsl.ir.sizes import byte_count, evaluate
 from tdsl.ir.tile import Buffer
-from tdsl.runtime import jobs
+from tdsl.runtime import jobs, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 
@@ -47,12 +44,12 @@ def _has_steps(kernel: Kernel) -> bool:
     """Whether a result can jump with the last bit of a sum, whose order a config chooses."""
     summed: set[Node] = set()
     for node in kernel.nodes:
-        sums = node.op in (*CONTRACTIONS, "cumulate") or (node.op == "reduce" and node["kind"] == "sum")
+        sums = node.primitive.contraction or node.op == "cumulate" or node.params.get("kind") == "sum"
         if not summed.isdisjoint(node.args) and (not node.dtype.is_float or node.op in _ROUNDINGS):
             return True
         if node.dtype.is_float and (sums or not summed.isdisjoint(node.args)):
             summed.add(node)
-    return kernel.loop is not None and any(map(_has_steps, kernel.loop.stages))
+    return isinstance(kernel, FusedLoop) and any(map(_has_steps, kernel.loop.stages))
 
 
 def _kept_positive(kernel: Kernel) -> set[Node]:
@@ -86,16 +83,10 @@ def _copy(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return into
 
 
-def _numpy(tensor: torch.Tensor, dtype: DType) -> np.ndarray:
-    return tensor.cpu().view(torch.uint8).numpy().view(dtype.numpy)
-
-
 class Trial:
-    def __init__(self, space: Space, sizes: Mapping[Sym, int], backend: Backend) -> None:
+    def __init__(self, space: Space, sizes: Sizes, backend: Backend) -> None:
         self.space, self.kernel, self.sizes, self.backend = space, space.kernel, sizes, backend
-        needed = sum(
-            evaluate(x.size, sizes) * x.dtype.itemsize for x in (*self.kernel.inputs, *self.kernel.outputs)
-        )
+        needed = byte_count((*self.kernel.inputs, *self.kernel.outputs), sizes)
         if (
             backend.device.type == "cpu" and needed > _host_bytes() / 8
         ):  # the system would kill us, not refuse
@@ -133,15 +124,18 @@ class Trial:
             if not signed or node in self.positive:
                 return tensor.uniform_(0.25, 1, generator=self.random)
             # Larger weights would make a recurrence chaotic, so that right results differ.
-            most = max(evaluate(size, self.sizes) for size in node.shape[-2:]) if self.kernel.loop else 4
+            most = (
+                max(evaluate(size, self.sizes) for size in node.shape[-2:])
+                if self.kernel.family == "loop"
+                else 4
+            )
             return tensor.uniform_(-1, 1, generator=self.random).div_(math.sqrt(most or 1))
         if node.dtype is dtypes.bool:
             return tensor.bernoulli_(0.9, generator=self.random)
         indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
         extents = [evaluate(n.args[0].shape[axis], self.sizes) for n in indexed for axis in n["axes"]]
-        limit = max(
-            min(extents, default=max((evaluate(n, self.sizes) for n in self.kernel.extents), default=1)), 1
-        )
+        domain = self.kernel.extents if isinstance(self.kernel, Fused) else ()
+        limit = min(extents, default=max((evaluate(n, self.sizes) for n in domain), default=1)) or 1
         positions = torch.arange(start, start + len(tensor), device=tensor.device)
         return tensor.copy_((positions * 1_000_003 + limit // 2) % limit)
 
@@ -155,7 +149,7 @@ class Trial:
     def runner(self, built: Built) -> Callable[[], None]:
         """Runs all of a candidate's launches once."""
         schedule = built.schedule
-        given: dict[Buffer, torch.Tensor] = dict(zip(schedule.buffers, self.inputs.values()))
+        given: dict[Node | Buffer, torch.Tensor] = dict(zip(schedule.buffers, self.inputs.values()))
         for buffer, (node, tensor) in zip(schedule.buffers[len(self.inputs) :], self.outputs.items()):
             given[buffer] = self.flag if node.op == "require" else tensor
         given |= {buffer: _poison(self._empty(buffer.size, buffer.dtype)) for buffer in schedule.scratch}
@@ -166,9 +160,11 @@ class Trial:
             (run, [given[b].item() if b.by_value else given[b].data_ptr() for b in launch.buffers])
             for launch, run in zip(schedule.launches, built.bind(self.sizes))
         ]
+        call = schedule.call and library.bind(schedule.call, self.sizes, self.backend.device)
+        viewed = [given[view.memory].data_ptr() for view in schedule.call.views] if schedule.call else []
 
         def run_all(keep_alive: object = memory) -> None:
-            for run, arguments in steps:
+            for run, arguments in steps if not call or call(*viewed) else ():
                 run(context, *arguments)
 
         if self._long is None:  # the same for all, so that they are timed alike
@@ -181,8 +177,8 @@ class Trial:
         """For each result, some offsets, the first and last among them, and the right values there."""
         sampler = Sampler(self.kernel.graph, self.sizes, {})
         for node, tensor in self.inputs.items():
-            sampler.whole[node] = _numpy(tensor, node.dtype).reshape(
-                () if by_value(node) else sampler.shape(node)
+            sampler.whole[node] = dtypes.to_numpy(tensor).reshape(
+                () if node.by_value else sampler.shape(node)
             )
         rows = max(self.space.geometry.count(self.sizes, "inner"), 1)
         count = min(

@@ -6,21 +6,23 @@ import itertools
 import logging
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from tdsl.autotune import misses, vendor
+from tdsl.autotune import misses
 from tdsl.autotune.model import predict
 from tdsl.autotune.results import Results, distance, same_buckets, size_list
-from tdsl.autotune.search import Outcome, Search
+from tdsl.autotune.search import Search, Winner
 from tdsl.autotune.store import Entry
-from tdsl.codegen.configs import Space, bucket
+from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
+from tdsl.ir import Hints, Sizes
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.sizes import Sym
+from tdsl.ir.hints import bucket
+from tdsl.ir.sizes import byte_count
 from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.binaries import Binaries
@@ -28,8 +30,6 @@ from tdsl.runtime.built import Built, Draft, aligned_symbols, build, draft
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.jobs import Overrun
 from tdsl.runtime.settings import Settings
-
-Sizes = Mapping[Sym, int]
 
 #: The seconds that one search may take.
 BUDGETS = {"quick": 2.0, "full": 15.0}
@@ -87,7 +87,7 @@ class Tuner:
         for one in build(drafts, self.binaries):
             if isinstance(one, Exception):
                 raise _own_error(one)
-            built.append(vendor.substituted(one, self.backend.device))
+            built.append(one)
         return built
 
     def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
@@ -116,7 +116,7 @@ class Tuner:
     def fits(self, one: Draft, sizes: Sizes) -> bool:
         """Whether its scratch is within the limit, for every size in these buckets."""
         limit = self.settings.workspace_limit
-        return limit is None or one.scratch_bytes({s: bucket(n) for s, n in sizes.items()}) <= limit
+        return limit is None or byte_count(one.schedule.scratch, Hints(sizes).buckets) <= limit
 
     def _allows(self, space: Space, config: Config, sizes: Sizes) -> bool:
         return self.settings.workspace_limit is None or self.fits(draft(space, config, sizes), sizes)
@@ -165,7 +165,7 @@ class Tuner:
                 raise (
                     _miss(space, sizes, self.settings) if isinstance(built, CacheMiss) else _own_error(built)
                 )
-            found.append(vendor.substituted(built, self.backend.device))
+            found.append(built)
         return found
 
     def untuned(self, space: Space, sizes: Sizes) -> Built:
@@ -193,12 +193,12 @@ class Tuner:
                 if trouble:
                     warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
 
-    def entry(self, space: Space, sizes: Sizes, outcome: Outcome, budget: float) -> Entry:
+    def entry(self, space: Space, sizes: Sizes, outcome: Winner, budget: float) -> Entry:
         tuned, untuned = (float(f"{x * 1e6:.4g}") for x in (outcome.seconds, outcome.untuned_seconds))
         config, units = dict(outcome.config), self.results.units
         return Entry(size_list(space, sizes), units, config, tuned, untuned, round(budget, 2))
 
-    def search(self, space: Space, sizes: Sizes, seconds: float) -> Outcome | None:
+    def search(self, space: Space, sizes: Sizes, seconds: float) -> Winner | None:
         """None if it fails, as when there is no room for a second copy of the kernel's data."""
         deadline = time.monotonic() + seconds if seconds > 0 else None
         untuned = self.untuned(space, sizes)

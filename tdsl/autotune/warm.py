@@ -10,13 +10,13 @@ from tdsl.autotune.results import same_buckets, size_list
 from tdsl.autotune.search import Dropped
 from tdsl.autotune.store import Entry
 from tdsl.autotune.tuner import BUDGETS, Request
-from tdsl.codegen.configs import bucket
 from tdsl.codegen.schedule import Config
+from tdsl.ir.hints import bucket
 from tdsl.runtime.built import Draft, build, draft
 
 
 @dataclass
-class Report:
+class Warmed:
     """What became of one kernel at one set of sizes."""
 
     request: Request
@@ -44,7 +44,7 @@ def _variants(request: Request, config: Config) -> list[Draft]:
     """The general one, and the aligned one if some size in the buckets would use it."""
     space, sizes = request.space, request.sizes
     largest = draft(space, config, {symbol: bucket(size) for symbol, size in sizes.items()})
-    return [replace(largest, aligned=frozenset()), *[largest] * bool(largest.aligned)]
+    return [replace(largest, aligned=frozenset()), largest] if largest.aligned else [largest]
 
 
 def _on_disk(request: Request, config: Config) -> bool:
@@ -52,7 +52,7 @@ def _on_disk(request: Request, config: Config) -> bool:
     return all([request.tuner.binaries.on_disk(variant) for variant in variants])  # noqa: C419
 
 
-def _compile(request: Request, report: Report) -> None:
+def _compile(request: Request, report: Warmed) -> None:
     """Whatever a frozen call might take: any entry in these buckets, or else the untuned config."""
     tuner, space, sizes = request.tuner, request.space, request.sizes
     entries = tuner.serving(space, sizes, "frozen")
@@ -64,14 +64,14 @@ def _compile(request: Request, report: Report) -> None:
     report.notes += failures
     if not any(_on_disk(request, config) for config in configs):
         report.status = "missing"
-        report.notes += [f"its binary could not be kept in {tuner.settings.cache_dir}"] * (not failures)
+        report.notes += [] if failures else [f"its binary could not be kept in {tuner.settings.cache_dir}"]
 
 
-def check(request: Request) -> Report:
+def check(request: Request) -> Warmed:
     """Looks for a gap, and changes nothing."""
     tuner, space, sizes = request.tuner, request.space, request.sizes
     entries = tuner.serving(space, sizes, "frozen")
-    report = Report(request, "kept", next(iter(entries), None))
+    report = Warmed(request, "kept", next(iter(entries), None))
     shared = tuner.usable(space, sizes, local=False)[:1]
     if tuner.results.kind and not any(same_buckets(e.sizes, size_list(space, sizes)) for e in shared):
         report.notes.append(f"no entry in {tuner.settings.tuning_cache}")
@@ -81,14 +81,14 @@ def check(request: Request) -> Report:
     return replace(report, status="missing") if report.notes else report
 
 
-def compile_only(request: Request) -> Report:
+def compile_only(request: Request) -> Warmed:
     entries = request.tuner.serving(request.space, request.sizes, "frozen")
-    report = Report(request, "compiled", next(iter(entries), None))
+    report = Warmed(request, "compiled", next(iter(entries), None))
     _compile(request, report)
     return report
 
 
-def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[Report]:
+def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[Warmed]:
     """Each result is on disk before it is yielded, so a run that is stopped loses one search at most."""
     deadline = time.monotonic() + (float("inf") if budget is None else budget)
     large = [bool(r.tuner.results.kind) and r.tuner.worthwhile(r.space, r.sizes, "full") for r in requests]
@@ -100,18 +100,18 @@ def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[R
             yield compile_only(request)
             continue
         entry = _settled(request, share * worth)  # kernels that differ only in their aliases share one
-        report = Report(request, "kept", entry)
+        report = Warmed(request, "kept", entry)
         if entry is None:
             left = 1 + sum(due[position + 1 :])
             seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
             # One that the budget did not reach is kept as not searched, so that the next run does it.
             allowed = BUDGETS["full"] if not worth else share if seconds > 0 else 0
             if (outcome := tuner.search(space, sizes, seconds)) is None:
-                report = Report(request, "compiled", notes=["it could not be timed"])
+                report = Warmed(request, "compiled", notes=["it could not be timed"])
             else:
                 entry = tuner.entry(space, sizes, outcome, allowed)
                 status = "tuned" if outcome.timed > 1 else "measured"
-                report = Report(request, status, entry, outcome.timed, outcome.dropped)
+                report = Warmed(request, status, entry, outcome.timed, outcome.dropped)
                 if trouble := tuner.results.save(space, entry, shared=True):
                     report.status, report.notes = "missing", [trouble]
         _compile(request, report)

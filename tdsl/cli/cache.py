@@ -13,7 +13,7 @@ from tdsl.autotune import store
 from tdsl.autotune.results import local_folder
 from tdsl.autotune.store import Record, Unreadable
 from tdsl.cli import output
-from tdsl.cli.output import Json, Result, command, duration
+from tdsl.cli.output import Result, command, duration
 from tdsl.ir.errors import ConfigError
 from tdsl.runtime import binaries, files, settings
 
@@ -36,7 +36,7 @@ def _damaged_binaries(cache_dir: Path) -> list[Path]:
 
 @app.command()
 @command
-def ls(as_json: Json = False) -> Result:
+def ls() -> Result:
     """List the tuning results: those to commit, and those that calls found."""
     now = settings.resolve()
     rows: list[dict[str, Any]] = []
@@ -74,7 +74,7 @@ def ls(as_json: Json = False) -> Result:
 
 @app.command()
 @command
-def verify(as_json: Json = False) -> Result:
+def verify() -> Result:
     """Read every tuning file and binary. Exit with 1 if one cannot be used."""
     now = settings.resolve()
     records = [record for _, record in _records(now.tuning_cache, local_folder(now.cache_dir))]
@@ -94,7 +94,6 @@ def prune(
     keep: Annotated[
         str, typer.Option(metavar="SIZE", help="Keep this much of the latest binaries.")
     ] = "2GiB",
-    as_json: Json = False,
 ) -> Result:
     """Delete damaged and long-unused binaries, and what killed processes left."""
     now = settings.resolve()
@@ -120,7 +119,6 @@ def prune(
 @command
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Tuning caches, or cache_dirs.")],
-    as_json: Json = False,
 ) -> Result:
     """Add other folders' results to the tuning cache. Of two for the same sizes, the faster stays."""
     into = settings.resolve().tuning_cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tdsl.cli import output
-from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, Json, Result
+from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Result
 from tdsl.cli.subject import Subject
 from tdsl.fp16.auditing import Finding, audit
 from tdsl.ir.errors import CheckError, ConfigError, NumericsError
@@ -49,7 +49,6 @@ def check(
     script: Script = None,
     dtype: DTypeOption = None,
     backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Compare a function with its reference on awkward arguments, and list where 16 bits hurt."""
     from tdsl.testing.check import Summary, check_examples, pick_seed
@@ -147,17 +146,12 @@ def _fuzz(count: int, seed: int, backend: str | None, path: Path | None) -> Resu
 
 
 def bisect(
-    function: Function,
-    assignments: Assignments = None,
+    subject: Subject,
     script: Script = None,
-    dtype: DTypeOption = None,
-    backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Name the first pass, or else the kernel, that makes a call fail or differ from the reference."""
     from tdsl.testing.bisect import Blame, verdict
 
-    subject = Subject(function, assignments, dtype, backend)
     bound = subject.with_data(subject.arguments(subject.only()))
     with output.progress() as bar:
         bar.add_task(f"bisecting {subject.function.__name__}", total=None)

@@ -10,7 +10,7 @@ import torch
 
 from tdsl.autotune.results import device_kind
 from tdsl.cli import output
-from tdsl.cli.output import Json, Result
+from tdsl.cli.output import Result
 from tdsl.ir.errors import CompileError
 from tdsl.runtime import choose, jobs, settings
 from tdsl.runtime.cpu import find_compiler
@@ -34,7 +34,7 @@ def _compiler() -> str | None:
     return f"{' '.join(command)}: {said.partition(chr(10))[0]}"
 
 
-def doctor(as_json: Json = False) -> Result:
+def doctor() -> Result:
     """Show versions, devices, the C compiler, and each setting with where it came from."""
     now = settings.resolve()
     versions = {"python": platform.python_version(), "triton": triton_version()}
@@ -53,7 +53,7 @@ def doctor(as_json: Json = False) -> Result:
         ", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items())
     ]
     shown.append(f"C compiler: {compiler or 'none, so CPU calls run on NumPy. Install gcc or clang.'}")
-    shown += ["No GPU: Triton kernels can be compiled and interpreted, but not run."] * (len(devices) == 1)
+    shown += [] if devices[1:] else ["No GPU: Triton kernels can be compiled and interpreted, but not run."]
     shown += [
         "",
         output.table(["device", "target", "threads or SMs ", "tuned as"], (d.values() for d in devices)),

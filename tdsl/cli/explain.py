@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tdsl.cli import output
-from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, Json, Result, TargetOption
+from tdsl.cli.output import Result, TargetOption
 from tdsl.cli.subject import Subject
 from tdsl.passes import pipeline
 from tdsl.plan import Plan
@@ -31,11 +31,11 @@ def _graphviz(plan: Plan) -> Iterator[str]:
     def label(*lines: object) -> str:
         return "label=" + json.dumps("\n".join(map(str, lines)), ensure_ascii=False)
 
-    flow = plan.layout.flow
+    flow = plan.storage.flow
     makers = {node: f"input{number}" for number, node in enumerate(flow.inputs)}
     yield "digraph {\n  node [shape=box]"
     yield from (f"  {name} [shape=ellipse {label(node['name'], node.type)}]" for node, name in makers.items())
-    for number, kernel in enumerate(plan.layout.kernels):
+    for number, kernel in enumerate(plan.storage.kernels):
         names = {node: f"kernel{number}_{position}" for position, node in enumerate(kernel.nodes)}
         yield f"  subgraph cluster{number} {{\n    {label(kernel.name)}"
         yield from (
@@ -50,17 +50,13 @@ def _graphviz(plan: Plan) -> Iterator[str]:
 
 
 def explain(
-    function: Function,
-    assignments: Assignments = None,
+    subject: Subject,
     target: TargetOption = None,
     source: Annotated[bool, typer.Option("--source", help="Also print the kernels' source.")] = False,
     dot: Annotated[Path | None, typer.Option(help="Write the graph here, for Graphviz.")] = None,
-    dtype: DTypeOption = None,
-    backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Show which lines became which kernel, why each fusion stopped, and what the kernels need."""
-    plan = _plan(Subject(function, assignments, dtype, backend), target)
+    plan = _plan(subject, target)
     kernels: list[dict[str, Any]] = [
         {
             "name": kernel.name,
@@ -75,9 +71,6 @@ def explain(
         for kernel in plan.kernels
     ]
     shown: list[Any] = [*plan.summary(), ""]
-    shown += [
-        f"{k['name']} runs on the vendor's GEMM, which was faster" for k in kernels if "vendor" in k["config"]
-    ]
     if plan.backend.target.is_gpu and triton_version():
         needs = ("registers", "spill_bytes", "shared_bytes")
         for kernel, resources in zip(kernels, plan.compile()):
@@ -90,7 +83,7 @@ def explain(
     if dot:
         dot.write_text("\n".join(_graphviz(plan)) + "\n", encoding="utf-8")
     data = {
-        "function": plan.program.name,
+        "function": plan.name,
         "target": plan.backend.target.name,
         "sizes": {str(symbol): size for symbol, size in plan.sizes.items()},
         "bytes_moved": plan.bytes_moved,
@@ -102,18 +95,13 @@ def explain(
 
 
 def export(
-    function: Function,
+    subject: Subject,
     out: Annotated[Path, typer.Option("--output", "-o", help="The module to write.")],
-    assignments: Assignments = None,
     target: TargetOption = None,
-    dtype: DTypeOption = None,
-    backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Write a module that needs only torch and triton. Its configs suit these sizes, and it takes any."""
-    subject = Subject(function, assignments, dtype, backend)
     plan = _plan(subject, target or (None if subject.device.type == "cuda" else "cuda:90"))
     plan.export(out)
     name, count = plan.backend.target.name, len(plan.kernels)
-    data = {"function": plan.program.name, "target": name, "path": out, "kernels": count}
-    return Result(data, [f"wrote {plan.program.name} for {name} to {out}"])
+    data = {"function": plan.name, "target": name, "path": out, "kernels": count}
+    return Result(data, [f"wrote {plan.name} for {name} to {out}"])

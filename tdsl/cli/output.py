@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import math
 import sys
@@ -18,10 +19,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from tdsl.cli.subject import Subject
 from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError, TraceError
 from tdsl.lang import pytree
 
-Function = Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Or module:FUNCTION.")]
 Assignments = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Sizes and static arguments.")
 ]
@@ -32,7 +33,6 @@ BackendOption = Annotated[
     str | None, typer.Option("--backend", help="auto, triton, cpu, interpret or numpy.")
 ]
 TargetOption = Annotated[str | None, typer.Option("--target", help="cpu, cuda:90, hip:gfx942...")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _BAD_USAGE = (ConfigError, DTypeError, ShapeError, TraceError)
 
@@ -46,21 +46,39 @@ class Result:
     failed: bool = False
 
 
+def _shared(
+    function: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Or module:FUNCTION.")],
+    assignments: Assignments = None,
+    dtype: DTypeOption = None,
+    backend: BackendOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Only its parameters are used."""
+
+
 def command(function: Callable[..., Result]) -> Callable[..., None]:
-    """Prints the function's result as its `as_json` argument asks, and exits with the right status."""
+    """Adds --json, prints the function's result as that asks, and exits with the right status.
+
+    In place of a parameter `subject` come the arguments and options that describe one.
+    """
+    own = dict(inspect.signature(function, eval_str=True).parameters)
+    *described, json_option = inspect.signature(_shared, eval_str=True).parameters.values()
+    described = described if own.pop("subject", None) else []
 
     @functools.wraps(function)
-    def wrapped(**options: Any) -> None:
+    def wrapped(as_json: bool, **options: Any) -> None:
         try:
             # Whatever the user's own code prints must not spoil the JSON.
-            with redirect_stdout(sys.stderr) if options["as_json"] else nullcontext():
+            with redirect_stdout(sys.stderr) if as_json else nullcontext():
+                if described:
+                    options["subject"] = Subject(*(options.pop(one.name) for one in described))
                 result = function(**options)
         except (Error, OSError) as error:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
-            if options["as_json"]:
+            if as_json:
                 print(json.dumps({"error": type(error).__name__, "message": str(error)}))
             raise typer.Exit(2 if isinstance(error, (*_BAD_USAGE, OSError)) else 1) from None
-        if options["as_json"]:
+        if as_json:
             print(json.dumps(pytree.tree_map(_plain, result.data), indent=2))
         else:
             console = Console(width=None if sys.stdout.isatty() else 200)
@@ -68,6 +86,9 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
                 console.print(item) if isinstance(item, Table) else print(item)
         raise typer.Exit(int(result.failed))
 
+    parameters = [*described[:2], *own.values(), *described[2:], json_option]
+    vars(wrapped)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
+    wrapped.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapped
 
 

@@ -19,12 +19,11 @@ from tdsl.autotune.model import moved_bytes
 from tdsl.autotune.trial import Trial
 from tdsl.autotune.tuner import Tuner
 from tdsl.cli import output
-from tdsl.cli.output import Assignments, BackendOption, DTypeOption, Function, Json, Result, duration
+from tdsl.cli.output import Result, duration
 from tdsl.cli.subject import Subject
-from tdsl.codegen.geometry import contraction
-from tdsl.function import arrays
-from tdsl.ir.dtypes import Spec
+from tdsl.ir import Spec, dtypes
 from tdsl.ir.errors import ConfigError, NumericsError
+from tdsl.ir.kernel import Fused
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
@@ -51,7 +50,7 @@ def _arguments(subject: Subject, given: dict[str, np.ndarray]) -> inspect.BoundA
         elif name in templates and spec is None:
             values[name] = array
     bound = subject.arguments(values)
-    paths = [p for name, tree in bound.arguments.items() for p in pytree.paths(pytree.flatten(tree)[1], name)]
+    paths = pytree.named_paths(bound.arguments)
     if unknown := sorted(given.keys() - {*paths}):
         raise ConfigError(
             f"the inputs hold {unknown[0]}, which is no argument", f"They are {', '.join(paths)}."
@@ -68,11 +67,8 @@ def _caller(subject: Subject, bound: inspect.BoundArguments) -> Callable[[], tup
         return time.perf_counter()
 
     def call() -> tuple[Any, float]:
-        fresh = subject.signature.python.bind(*bound.args, **bound.kwargs)
-        for name in subject.function.donated & fresh.arguments.keys():
-            copy = lambda x: x.clone() if isinstance(x, torch.Tensor) else x  # noqa: E731
-            fresh.arguments[name] = pytree.tree_map(copy, fresh.arguments[name])
-        args, kwargs, start = fresh.args, fresh.kwargs, finished()
+        args, kwargs = subject.function.spared(bound.args, bound.kwargs)
+        start = finished()
         with torch.no_grad():
             result = subject.function(*args, **kwargs)
         return result, finished() - start
@@ -91,23 +87,18 @@ def _summary(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, torch.Tensor):
         return {"name": name, "dtype": type(value).__name__, "shape": [], "mean": value}
     row = {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
-    numbers = arrays.to_numpy(value).astype(np.float64)
+    numbers = dtypes.to_numpy(value).astype(np.float64)
     with np.errstate(all="ignore"):
         return row | {key: float(getattr(numbers, key)()) for key in ("min", "mean", "max") if numbers.size}
 
 
 def run(
-    function: Function,
-    assignments: Assignments = None,
+    subject: Subject,
     inputs: Annotated[Path | None, typer.Option(help="An .npz file with an array for each argument.")] = None,
-    dtype: DTypeOption = None,
-    backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Call a function. Print its results' summary, its error against the reference, and its time."""
     from tdsl.testing import verify
 
-    subject = Subject(function, assignments, dtype, backend)
     bound = _arguments(subject, _read_arrays(inputs) if inputs else {})
     call = _caller(subject, bound)
     result, first = call()
@@ -145,7 +136,10 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     moved = sum(moved_bytes(launch, sizes) for launch in built.schedule.launches)
     source, copy = torch.zeros(2, max(moved // 8, 1), dtype=torch.float32, device=device)
     works = {"kernel": Trial(space, sizes, tuner.backend).runner(built), "copy": lambda: copy.copy_(source)}
-    side, node = 4096 if device.type == "cuda" else 768, contraction(space.kernel)
+    side, node = (
+        4096 if device.type == "cuda" else 768,
+        space.kernel.contraction if isinstance(space.kernel, Fused) else None,
+    )
     if node is not None and node.dtype.is_float and space.kernel.family == "contract":
         square = torch.ones(
             side, side, dtype=(node.args[0] if side == 4096 else node).dtype.torch, device=device
@@ -165,15 +159,8 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     return row
 
 
-def bench(
-    function: Function,
-    assignments: Assignments = None,
-    dtype: DTypeOption = None,
-    backend: BackendOption = None,
-    as_json: Json = False,
-) -> Result:
+def bench(subject: Subject) -> Result:
     """Time each kernel against the machine's limits: a copy of as many bytes, and a large matmul."""
-    subject = Subject(function, assignments, dtype, backend)
     jitted = subject.function
     if jitted.settings.backend in ("interpret", "numpy"):
         raise ConfigError(

@@ -20,8 +20,7 @@ import torch
 
 from tdsl.function import arrays
 from tdsl.function.jit import Function, jit
-from tdsl.ir import dtypes, sizes
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Spec, dtypes, sizes
 from tdsl.ir.errors import ConfigError, Error
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
@@ -56,7 +55,7 @@ def load(name: str) -> Function:
     if not callable(found):
         jitted = [key for key, value in vars(module).items() if isinstance(value, Function)]
         raise ConfigError(
-            f"{place} has no function {attribute}", *[suggestion(attribute, jitted)] * bool(jitted)
+            f"{place} has no function {attribute}", suggestion(attribute, jitted) if jitted else ""
         )
     return found if isinstance(found, Function) else jit(found)
 
@@ -140,7 +139,7 @@ class Subject:
         for given, values in self.assignments.items():
             is_size = given in self.size_names or (... in written and bool(_BATCH.fullmatch(given)))
             if not (is_size or anything or given in known):
-                advice = suggestion(given, dict.fromkeys([*known, *["batch0"] * (... in written)]))
+                advice = suggestion(given, dict.fromkeys([*known, "batch0"] if ... in written else known))
                 raise ConfigError(f"{self.function.__name__} has no size or argument {given}", advice)
             for value in values if is_size else ():
                 if type(value) is not int or not 0 <= value < 2**62:

@@ -21,11 +21,11 @@ import typer
 from tdsl.autotune import warm as warming
 from tdsl.autotune.tuner import Request, Tuner, recording
 from tdsl.cli import output
-from tdsl.cli.output import BackendOption, DTypeOption, Json, Result, TargetOption, duration
+from tdsl.cli.output import BackendOption, DTypeOption, Result, TargetOption, duration
 from tdsl.cli.subject import Subject, Values
-from tdsl.codegen.configs import bucket
-from tdsl.ir.dtypes import Spec
+from tdsl.ir import Spec
 from tdsl.ir.errors import CheckError, ConfigError, ShapeError
+from tdsl.ir.hints import bucket
 from tdsl.lang import pytree
 from tdsl.runtime import choose, settings
 
@@ -59,9 +59,10 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
         floats = [
             n for n, node in enumerate(traced.graph.inputs[: len(traced.positions)]) if node.dtype.is_float
         ]
-        wanted = marked or [n for n in floats if not traced.graph.inputs[n]["by_value"]]
+        wanted = marked or [n for n in floats if not traced.graph.inputs[n].by_value]
         if grad and wanted:
-            programs += function.differentiable(traced, tuple(wanted)).programs
+            halves = function.differentiable(traced, tuple(wanted)).programs
+            programs += dict.fromkeys((*halves(sizes), *halves({})))  # the second pair is torch.compile's
         for space in (space for program in programs for space in program.spaces(sizes, tuner.backend.target)):
             yield Request(tuner, space, {symbol: sizes[symbol] for symbol in space.kernel.symbols})
 
@@ -137,7 +138,7 @@ def _for_script(script: Path, arguments: Sequence[str], backend: str | None) -> 
     return requests
 
 
-def _row(report: warming.Report) -> dict[str, Any]:
+def _row(report: warming.Warmed) -> dict[str, Any]:
     request, entry = report.request, report.entry
     row: dict[str, Any] = {
         "kernel": request.space.kernel.name,
@@ -171,7 +172,7 @@ def _result(rows: list[dict[str, Any]], notes: list[str], stopped: bool) -> Resu
     gains = [math.log(row["gain"]) for row in rows if row["status"] == "tuned"]
     gained = f"; the searches gained {math.exp(sum(gains) / len(gains)):.2f}× on average" if gains else ""
     lines.append(f"{len(rows)} kernels and sizes, {gaps} missing{gained}")
-    lines += ["Stopped. What was measured is kept: run the same command to go on."] * stopped
+    lines += ["Stopped. What was measured is kept: run the same command to go on."] if stopped else []
     columns = ["kernel", "sizes", "status", "tried ", "untuned ", "tuned ", "gain ", "config"]
     data = {"kernels": rows, "gaps": gaps, "notes": notes, "stopped": stopped}
     return Result(data, [output.table(columns, cells), *lines], bool(gaps) or stopped)
@@ -192,7 +193,6 @@ def warm(
     target: TargetOption = None,
     dtype: DTypeOption = None,
     backend: BackendOption = None,
-    as_json: Json = False,
 ) -> Result:
     """Tune and compile ahead of time, so that tune="frozen" serves these sizes' power-of-two buckets."""
     index, count = _shard(shard)

@@ -7,11 +7,9 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from tdsl.ir import dtypes, sizes, tile
-from tdsl.ir.dtypes import DType
+from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Interval, Size, Sym
+from tdsl.ir.sizes import Interval
 from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value
 
 #: 32-bit index arithmetic leaves this much room for the tails of tiles.

@@ -12,21 +12,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tdsl.codegen.builder import Builder
-from tdsl.codegen.folds import Fold, State
-from tdsl.ir import sizes
-from tdsl.ir.sizes import Size
+from tdsl.codegen.folds import Fold, Partial
+from tdsl.ir import Size, sizes
 from tdsl.ir.tile import Axis
 
 Span = tuple[Size, Size]
 Spans = Mapping[Axis, Span]
-States = Mapping[Fold, State]
+Partials = Mapping[Fold, Partial]
 
 _MERGED = 32  # stretches whose states are merged one by one in their own dtype
 _LONGEST = 2**26  # stands for an extent that has no bound; the outermost loop takes whatever is more
 
 
 @dataclass(frozen=True)
-class _Loop:
+class _Stride:
     """Goes along `axis`, `tiles` of its tiles at a time."""
 
     axis: Axis
@@ -38,7 +37,7 @@ class _Level:
     """Loops, outermost first, that carry one state. It has room for so many more times their steps."""
 
     room: float
-    loops: list[_Loop] = field(default_factory=list)
+    loops: list[_Stride] = field(default_factory=list)
 
 
 def _levels(steps: Mapping[Axis, int], first: float, later: float) -> list[_Level]:
@@ -48,10 +47,10 @@ def _levels(steps: Mapping[Axis, int], first: float, later: float) -> list[_Leve
         tiles = 1
         while count > levels[-1].room:
             if (room := int(levels[-1].room)) > 1:
-                levels[-1].loops.insert(0, _Loop(axis, tiles))
+                levels[-1].loops.insert(0, _Stride(axis, tiles))
                 tiles, count = tiles * room, -(-count // room)
             levels.append(_Level(later))
-        levels[-1].loops.insert(0, _Loop(axis, tiles))
+        levels[-1].loops.insert(0, _Stride(axis, tiles))
         levels[-1].room /= max(count, 1)
     return levels
 
@@ -77,9 +76,9 @@ class Cascade:
     build: Builder
     folds: Sequence[Fold]
     kept: Sequence[Axis]
-    take: Callable[[States | None], States]
+    take: Callable[[Partials | None], Partials]
 
-    def run(self, steps: Mapping[Axis, int], spans: Spans, stretch: float) -> States:
+    def run(self, steps: Mapping[Axis, int], spans: Spans, stretch: float) -> Partials:
         """Loops over the axes of `steps`, outermost first. A stretch has at most `stretch` tiles."""
         drifting = [fold for fold in self.folds if fold.drifts]
         later = math.inf if all(fold.widens for fold in drifting) else _MERGED
@@ -87,12 +86,12 @@ class Cascade:
         states = self._level(levels, spans)
         return {fold: fold.narrowed(state) for fold, state in states.items()}
 
-    def _level(self, levels: Sequence[_Level], spans: Spans) -> States:
+    def _level(self, levels: Sequence[_Level], spans: Spans) -> Partials:
         *inner, level = levels
         if not level.loops:
             return self.take(None)
 
-        def step(states: States, spans: Spans) -> States:
+        def step(states: Partials, spans: Spans) -> Partials:
             if not inner:
                 return self.take(states)
             new = self._level(inner, spans)
@@ -102,8 +101,12 @@ class Cascade:
         return self._loops(level.loops, step, empty, spans)
 
     def _loops(
-        self, loops: Sequence[_Loop], step: Callable[[States, Spans], States], states: States, spans: Spans
-    ) -> States:
+        self,
+        loops: Sequence[_Stride],
+        step: Callable[[Partials, Spans], Partials],
+        states: Partials,
+        spans: Spans,
+    ) -> Partials:
         if not loops:
             return step(states, spans)
         axis, inside = loops[0].axis, dict(spans)
@@ -114,14 +117,14 @@ class Cascade:
             span, start = (0, sizes.ceildiv(hi - lo, length)), lo + along.index * length
             inside[axis] = start, sizes.minimum(start + length, hi)
 
-        def flat(states: States) -> State:
+        def flat(states: Partials) -> Partial:
             return [value for fold in self.folds for value in states[fold]]
 
-        def shared_out(flat: State) -> States:
+        def shared_out(flat: Partial) -> Partials:
             values = iter(flat)
             return {fold: [next(values) for _ in states[fold]] for fold in self.folds}
 
-        def body(now: State) -> State:
+        def body(now: Partial) -> Partial:
             return flat(self._loops(loops[1:], step, shared_out(now), inside))
 
         carried = [axes for fold in self.folds for axes in fold.carried(self.kept)]

@@ -5,30 +5,25 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 from tdsl.codegen import guess_cpu, guess_gpu
-from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.gemm import as_gemm
+from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry, schedule_loop
-from tdsl.codegen.schedule import Bounds, Config, Schedule, schedule, schedule_batch
+from tdsl.codegen.schedule import Config, Schedule, schedule, schedule_bundle
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import power_of_two
-from tdsl.ir.dtypes import DType
-from tdsl.ir.kernel import Aliases, Kernel
-from tdsl.ir.sizes import Sym
+from tdsl.ir import DType, Hints, Sizes
+from tdsl.ir.hints import bucket
+from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
+
+#: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
+#: it, or stored configs would no longer be admitted.
+DEFAULTS = {"vendor": 0}
 
 
 def _powers(first: int, last: int) -> tuple[int, ...]:
     return tuple(1 << n for n in range(first.bit_length() - 1, last.bit_length()))
-
-
-def bucket(size: int) -> int:
-    """The power of two that stands for `size`, and for every size down to half of it."""
-    return power_of_two(size)
-
-
-def bucket_bounds(sizes: Mapping[Sym, int]) -> Bounds:
-    """Bounds for which a schedule serves the buckets of `sizes`, and every smaller size."""
-    return {symbol: (symbol.range[0], bucket(size)) for symbol, size in sizes.items()}
 
 
 class Space:
@@ -39,17 +34,23 @@ class Space:
         self.target = target
         self.aliases = aliases
         self.tf32 = tf32 and kernel.family in ("contract", "attend", "loop")
+        self._geometries: dict[tuple[int, ...], Geometry | LoopGeometry] = {}
 
     @cached_property
     def geometry(self) -> Geometry | LoopGeometry:
-        kernel = self.kernel
-        return (
-            LoopGeometry(kernel) if kernel.loop else Geometry(kernel.batch.whole if kernel.batch else kernel)
-        )
+        """For nominal sizes."""
+        kernel = self.kernel.whole if isinstance(self.kernel, Bundle) else self.kernel
+        return LoopGeometry(kernel) if isinstance(kernel, FusedLoop) else Geometry(cast(Fused, kernel))
+
+    def _hinted(self, sizes: Sizes) -> Geometry | LoopGeometry:
+        key = tuple(bucket(sizes[symbol]) for symbol in self.kernel.symbols)
+        if key not in self._geometries:
+            self._geometries[key] = self.geometry.hinted(Hints(sizes)) if key else self.geometry
+        return self._geometries[key]
 
     @cached_property
     def choices(self) -> Mapping[str, tuple[int, ...]]:
-        """The values of each parameter. Any combination is right, though it may be too large to compile.
+        """The values of each knob. Any combination is right, though it may be too large to compile.
 
         outer, inner   elements in a tile of the axes that are kept, and of those that are reduced
         lane           the most of `outer` that the innermost axis takes
@@ -59,20 +60,23 @@ class Space:
         turn           1 puts attention's rows in a CPU's lanes
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
+        vendor         1 calls the vendor's GEMM, if the launch would do nothing but multiply
         """
         gpu = self.target.is_gpu
         largest = 16384 if gpu else 65536
         choices: dict[str, tuple[int, ...]] = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
         if isinstance(self.geometry, LoopGeometry):
-            dtypes = {node.dtype for stage in self.geometry.products if (node := contraction(stage.kernel))}
+            dtypes = {node.dtype for stage in self.geometry.products if (node := stage.kernel.contraction)}
             choices |= {"dot": (0, 1) if dtypes and all(map(self._has_dots, dtypes)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(256, largest)}
             stages = (1,) if self.geometry.products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
-        if (node := contraction(self.kernel)) is not None:
+        if (node := self.geometry.kernel.contraction) is not None:
             choices |= {"dot": (0, 1) if self._has_dots(node.dtype) else (0,), "split": _powers(1, 64)}
             if self.kernel.family == "attend":
                 choices |= {"d": _powers(16, 256)} | ({} if gpu else {"turn": (0, 1)})
+            elif gpu or not node.args[0].dtype.is_narrow:  # on a CPU torch may accumulate in 16 bits
+                choices["vendor"] = (0, 1)
             choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
             return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else {})
         choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}
@@ -85,29 +89,31 @@ class Space:
     def _has_dots(self, dtype: DType) -> bool:
         return dtype.is_float and not (self.target.is_gpu and dtype.itemsize == 8)
 
-    def admits(self, config: object) -> bool:
-        return (
-            isinstance(config, Mapping)
-            and config.keys() == self.choices.keys()
-            and all(type(value) is int and value in self.choices[name] for name, value in config.items())
-        )
+    def admits(self, config: Config) -> bool:
+        complete = self.choices.keys() - DEFAULTS.keys() <= config.keys()
+        return complete and all(value in self.choices.get(name, ()) for name, value in config.items())
 
-    def guess(self, sizes: Mapping[Sym, int]) -> Config:
+    def guess(self, sizes: Sizes) -> Config:
         """Depends only on the buckets of `sizes`."""
-        buckets = {symbol: bucket(size) for symbol, size in sizes.items()}
-        wanted = (guess_gpu if self.target.is_gpu else guess_cpu).guess(self, buckets)
+        facts = self._hinted(sizes), Hints(sizes).buckets, self.target, 1 in self.choices.get("dot", ())
+        wanted = guess_gpu.guess(*facts, self.tf32) if self.target.is_gpu else guess_cpu.guess(*facts)
         return {
             name: min(values, key=lambda value: abs(value - wanted.get(name, values[0])))
             for name, values in self.choices.items()
+            if name in wanted or name not in DEFAULTS
         }
 
-    def schedule(self, config: Config, bounds: Bounds) -> Schedule:
-        if isinstance(self.geometry, LoopGeometry):
-            made = schedule_loop(self.geometry, config, self.target, bounds, self.tf32)
-        elif self.kernel.batch:
-            made = schedule_batch(self.kernel, config, self.target)
+    def schedule(self, config: Config, sizes: Sizes, bounded: bool = True) -> Schedule:
+        """It serves all sizes up to the tops of these buckets, or unless it is `bounded` all sizes."""
+        config = {name: DEFAULTS[name] for name in self.choices if name in DEFAULTS} | dict(config)
+        bounds = {s: (s.range[0], bucket(sizes[s])) for s in self.kernel.symbols if bounded}
+        if isinstance(self.kernel, Bundle):
+            made = schedule_bundle(self.kernel, config, self.target, bounds)
+        elif isinstance(geometry := self._hinted(sizes), LoopGeometry):
+            made = schedule_loop(geometry, config, self.target, bounds, self.tf32)
         else:
-            made = schedule(self.geometry, config, self.target, bounds, self.tf32)
+            made = schedule(geometry, config, self.target, bounds, self.tf32)
+            made = replace(made, call=as_gemm(geometry.kernel, made)) if config.get("vendor") else made
         outputs = made.buffers[len(self.kernel.inputs) :]
         pairs = {(outputs[output], made.buffers[read]) for output, read in self.aliases}
         return replace(made, launches=tuple(launch.aliasing(pairs) for launch in made.launches))

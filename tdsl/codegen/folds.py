@@ -1,6 +1,6 @@
 """Reductions as states that can be merged: across a tile, across a loop, and across programs.
 
-Two common pairs of dependent reductions have a state of their own, so that they need only one pass
+Two common pairs of dependent reductions have a state of their own, so that they need only one sweep
 over a row that does not fit on chip: sum(exp(x - c)) and sum((x - c)²), where c is the same along the row.
 """
 
@@ -11,14 +11,13 @@ from collections.abc import Callable, Sequence
 
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
-from tdsl.ir import dtypes
+from tdsl.ir import Node, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.graph import Node
 from tdsl.ir.tile import Axis, Value
 
-State = Sequence[Value]
+Partial = Sequence[Value]
 #: Reduces, in the given way, some term of each of the states that are being merged.
-Total = Callable[[str, Callable[[State], Value]], Value]
+Total = Callable[[str, Callable[[Partial], Value]], Value]
 
 
 class Fold:
@@ -32,7 +31,7 @@ class Fold:
 
     @staticmethod
     def reads(node: Node) -> Sequence[Node]:
-        """What must be known before the pass."""
+        """What must be known before the sweep."""
         return node.args
 
     def number(self, value: float) -> Value:
@@ -41,27 +40,27 @@ class Fold:
     def at_point(self, node: Node) -> Value:
         return self.lowering.value(node, self.lowering.operand_index(self.node))
 
-    def empty(self) -> State:
+    def empty(self) -> Partial:
         return [self.number(prims.identity_of(self.node.params.get("kind", "sum"), self.node.dtype))]
 
-    def element(self) -> State:
+    def element(self) -> Partial:
         return [self.at_point(self.node.args[0])]
 
     def carried(self, outer: Sequence[Axis]) -> list[Sequence[Axis]]:
         """The axes along which each part of the state varies."""
         return [outer] * len(self.empty())
 
-    def vanishing(self) -> tuple[Value, float] | None:
+    def skip_when(self) -> tuple[Value, float] | None:
         """A value, and a number such that a tile full of it changes nothing."""
         return None
 
-    def advance(self, state: State | None) -> State:
+    def advance(self, state: Partial | None) -> Partial:
         """`state`, with the current tile taken in."""
         element = self.element()
         new = self.merge(lambda kind, term: self.build.reduce(kind, term(element), self.inner))
         return new if state is None else self.joined(state, new)
 
-    def joined(self, first: State, second: State) -> State:
+    def joined(self, first: Partial, second: Partial) -> Partial:
         self.build.location = self.node.location
         return self.merge(lambda kind, term: self.lowering.combine(kind, term(first), term(second)))
 
@@ -75,19 +74,19 @@ class Fold:
         """Whether it is a plain sum, which can be kept in a wider dtype."""
         return self.drifts and len(self.empty()) == 1 and self.node.dtype is dtypes.float32
 
-    def widened(self, state: State) -> State:
+    def widened(self, state: Partial) -> Partial:
         return [self.build.convert(x, dtypes.float64) for x in state] if self.widens else state
 
-    def narrowed(self, state: State) -> State:
+    def narrowed(self, state: Partial) -> Partial:
         return [self.build.convert(x, self.node.dtype) for x in state]
 
-    def merge(self, total: Total) -> State:
+    def merge(self, total: Total) -> Partial:
         return [total(self.node.params.get("kind", "sum"), lambda state: state[0])]
 
-    def finish(self, state: State) -> Value:
+    def finish(self, state: Partial) -> Value:
         return state[0]
 
-    def learn(self, state: State) -> None:
+    def learn(self, state: Partial) -> None:
         """Makes the result of the final `state` known."""
         self.build.location = self.node.location
         self.lowering.known[self.node] = self.finish(state)
@@ -109,10 +108,10 @@ class Fold:
 class Product(Fold):
     """A contraction."""
 
-    def vanishing(self) -> tuple[Value, float] | None:
+    def skip_when(self) -> tuple[Value, float] | None:
         return (self.lowering.factors(self.node)[0], 0) if self.lowering.kernel.family == "attend" else None
 
-    def advance(self, state: State | None) -> State:
+    def advance(self, state: Partial | None) -> Partial:
         a, b = self.lowering.factors(self.node)
         return [self.build.product(a, b, (state or self.empty())[0], self.inner, self.lowering.dots)]
 
@@ -120,7 +119,7 @@ class Product(Fold):
 class Attention(Fold):
     """The state is the greatest score, and two sums of exp(score - that): by itself, and times the values."""
 
-    def empty(self) -> State:
+    def empty(self) -> Partial:
         return [self.number(-math.inf), self.number(0), self.number(0)]
 
     def exp(self, x: Value) -> Value:
@@ -130,10 +129,10 @@ class Attention(Fold):
         rows = [axis for axis in outer if axis in self.lowering.factors(self.node)[0].scope]
         return [rows, rows, outer]
 
-    def vanishing(self) -> tuple[Value, float] | None:
+    def skip_when(self) -> tuple[Value, float] | None:
         return self.lowering.factors(self.node)[0], -math.inf
 
-    def advance(self, state: State | None) -> State:
+    def advance(self, state: Partial | None) -> Partial:
         build = self.build
         scores, values, *scales = self.lowering.factors(self.node)
         peak = build.reduce("max", scores, self.inner)
@@ -148,7 +147,7 @@ class Attention(Fold):
         weights = build.convert(weights, values.dtype)
         return [peak, total, build.product(weights, values, acc, self.inner, self.lowering.dots)]
 
-    def merge(self, total: Total) -> State:
+    def merge(self, total: Total) -> Partial:
         peak = total("max", lambda state: state[0])
 
         def summed(part: int) -> Value:
@@ -156,7 +155,7 @@ class Attention(Fold):
 
         return [peak, summed(1), summed(2)]
 
-    def finish(self, state: State) -> Value:
+    def finish(self, state: Partial) -> Value:
         build, (peak, total, acc) = self.build, state
         parts = {"peak": self.shift(peak), "log_total": build.op("log", total)}
         for node in self.lowering.kernel.layouts:
@@ -182,17 +181,17 @@ class _Centred(Fold):
 class SumOfExp(_Centred):
     """The state is the greatest x, and the sum of exp(x - that)."""
 
-    def empty(self) -> State:
+    def empty(self) -> Partial:
         return [self.number(-math.inf), self.number(0)]
 
-    def element(self) -> State:
+    def element(self) -> Partial:
         return [self.x(), self.number(1)]
 
-    def merge(self, total: Total) -> State:
+    def merge(self, total: Total) -> Partial:
         peak = total("max", lambda state: state[0])
         return [peak, total("sum", lambda state: self.rescaled(state[1], state[0], self.shift(peak)))]
 
-    def finish(self, state: State) -> Value:
+    def finish(self, state: Partial) -> Value:
         return self.rescaled(state[1], self.shift(state[0]), self.centre())
 
 
@@ -202,7 +201,7 @@ class SumOfSquares(_Centred):
     The first of those sums makes up for the rounding of the mean, however large that is beside the spread.
     """
 
-    def _moved(self, state: State, step: Value) -> tuple[Value, Value]:
+    def _moved(self, state: Partial, step: Value) -> tuple[Value, Value]:
         """The two sums, once each distance has grown by `step`."""
         op, (count, _, distances, squares) = self.build.op, state
         if count is self.number(1):
@@ -212,17 +211,17 @@ class SumOfSquares(_Centred):
         gained = op("add", op("mul_zero", count, op("mul", step, step)), mixed)
         return op("add", distances, op("mul_zero", count, step)), op("add", squares, gained)
 
-    def empty(self) -> State:
+    def empty(self) -> Partial:
         return [self.number(0)] * 4
 
-    def element(self) -> State:
+    def element(self) -> Partial:
         return [self.number(1), self.x(), self.number(0), self.number(0)]
 
-    def merge(self, total: Total) -> State:
-        def added(state: State) -> Value:
+    def merge(self, total: Total) -> Partial:
+        def added(state: Partial) -> Value:
             return state[1] if state[0] is self.number(1) else self.build.op("mul", state[0], state[1])
 
-        def about(state: State) -> tuple[Value, Value]:
+        def about(state: Partial) -> tuple[Value, Value]:
             return self._moved(state, self.build.op("sub", state[1], centre))
 
         count = total("sum", lambda state: state[0])
@@ -231,7 +230,7 @@ class SumOfSquares(_Centred):
         distances = total("sum", lambda state: about(state)[0])
         return [count, centre, distances, total("sum", lambda state: about(state)[1])]
 
-    def finish(self, state: State) -> Value:
+    def finish(self, state: Partial) -> Value:
         op, centre = self.build.op, self.centre()
         # An infinite centre gives NaN if some x is the same infinity, as the sum of the distances then is.
         old = op("where", op("eq", self.shift(centre), centre), state[1], state[2])
@@ -242,7 +241,7 @@ def _difference(node: Node) -> Node:
     return node.args[0].args[0]
 
 
-def _one_pass_form(node: Node, geometry: Geometry) -> type[Fold] | None:
+def _one_sweep_form(node: Node, geometry: Geometry) -> type[Fold] | None:
     term, inputs = node.args[0], geometry.kernel.inputs
     if node.params.get("kind") != "sum" or not node.dtype.is_float or term in inputs:
         return None
@@ -264,24 +263,24 @@ def _one_pass_form(node: Node, geometry: Geometry) -> type[Fold] | None:
     return SumOfSquares if rounded else None
 
 
-def plan_passes(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:
-    """Sorts reductions, given in order, into the fewest passes over their rows."""
+def plan_sweeps(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:
+    """Sorts reductions, given in order, into the fewest sweeps over their rows."""
     kernel = geometry.kernel
     numbers: dict[Node, int] = {}
-    passes: list[dict[Node, type[Fold]]] = []
+    sweeps: list[dict[Node, type[Fold]]] = []
 
-    def first_pass_after(needed: Sequence[Node]) -> int:
+    def first_sweep_after(needed: Sequence[Node]) -> int:
         return max(
             (numbers[r] + 1 for x in needed for r in kernel.members_behind(x) if r in numbers), default=0
         )
 
     for node in nodes:
         form = {"contract": Product, "attend": Attention}.get(node.op, Fold)
-        number = first_pass_after(node.args)
-        shorter = _one_pass_form(node, geometry) if streaming else None
-        if shorter and first_pass_after(shorter.reads(node)) < number:
+        number = first_sweep_after(node.args)
+        shorter = _one_sweep_form(node, geometry) if streaming else None
+        if shorter and first_sweep_after(shorter.reads(node)) < number:
             form, number = shorter, number - 1
-        if number == len(passes):
-            passes.append({})
-        numbers[node], passes[number][node] = number, form
-    return passes
+        if number == len(sweeps):
+            sweeps.append({})
+        numbers[node], sweeps[number][node] = number, form
+    return sweeps

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
-from tdsl.ir import sizes, tile
+from tdsl.ir import Hints, Size, Sizes, Sym, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Kernel
-from tdsl.ir.primitives import CONTRACTIONS
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.kernel import Fused
 from tdsl.ir.tile import Axis, Store, Value
 
-_TYPICAL = 67  # stands for every symbolic size where only the order of strides matters
+#: A symbolic size counts as at least this, so that its stride never looks contiguous.
+_LEAST = 16
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,13 @@ def slope(expression: Size, symbol: Sym) -> Size | None:
     return None if symbol in sizes.symbols(factor, rest) else factor
 
 
-def contraction(kernel: Kernel) -> Node | None:
-    return next((node for node in kernel.layouts if node.op in CONTRACTIONS), None)
-
-
 class Geometry:
     """Found by lowering the kernel once with every axis by itself. A contraction's k axes extend the domain.
 
     The axes in `apart` stay runs of their own.
     """
 
-    def __init__(self, kernel: Kernel, apart: Container[int] = ()) -> None:
+    def __init__(self, kernel: Fused, apart: Container[int] = ()) -> None:
         self.kernel = kernel
         self.extents, roles = _roles(kernel)
         build = Builder({})
@@ -61,7 +56,7 @@ class Geometry:
         lowering = Lowering(kernel, build, kernel_buffers(kernel), positions)
         self.inner = [axis for axis, role in zip(axes, roles) if role == "inner"]
         for node in sorted(kernel.layouts, key=lambda node: node.serial):
-            if node.op in CONTRACTIONS:
+            if node.primitive.contraction:
                 factors = (build.convert(x, node.dtype) for x in lowering.factors(node))
                 lowering.known[node] = build.reduce(
                     "sum", reduce(partial(build.op, "mul"), factors), self.inner
@@ -84,16 +79,14 @@ class Geometry:
         self.work = each * sizes.product(self.extents)
         accesses = [(v.args[0], v.dtype.itemsize, False) for v in values if v.op == "load"]
         accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
-        singles = [_run(n, axis, roles[n], accesses) for n, axis in enumerate(axes) if axis.extent != 1]
+        self._accesses = accesses
+        singles = self._singles(Hints({}))
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
         if (
             kernel.family == "contract"
         ):  # full tiles are worth dividing positions for, as a padding's mask must
             expressions = [offset.param[0] for offset, _, _ in accesses]
-        #: Outermost first.
-        self.runs = sorted(
-            _merge(singles, axes, expressions, kernel, apart), key=lambda run: (-run.stride, run.contiguous)
-        )
+        self._order(_merge([*singles.values()], axes, expressions, kernel, apart))
         #: Whether some access spans the domain; if none does, the arithmetic outweighs the traffic.
         self.dense = any(len(offset.axes) == len(singles) for offset, _, _ in accesses)
         offsets = [offset.param[0] for offset, _, _ in accesses]
@@ -103,10 +96,25 @@ class Geometry:
         #: The symbols on whose divisibility the alignment of rows depends.
         self.aligning = sizes.symbols(*(size for size in (*strides, *edges) if _may_misalign(size)))
 
+    def _singles(self, hints: Hints) -> dict[int, Run]:
+        long = ((n, axis) for n, axis in enumerate(self.axes) if axis.extent != 1)
+        return {n: _run(n, axis, self.roles[n], self._accesses, hints) for n, axis in long}
+
+    def _order(self, runs: list[Run]) -> None:
+        self._merged = runs
+        #: Outermost first.
+        self.runs = sorted(runs, key=lambda run: (-run.stride, run.contiguous))
+
+    def hinted(self, hints: Hints) -> Geometry:
+        """With the same runs, in the order that suits these sizes."""
+        other, singles = copy.copy(self), self._singles(hints)
+        other._order([reduce(Run.then, (singles[n] for n in run.axes)) for run in self._merged])
+        return other
+
     def of(self, *roles: str) -> list[Run]:
         return [run for run in self.runs if run.role in roles]
 
-    def count(self, values: Mapping[Sym, int], *roles: str) -> int:
+    def count(self, values: Sizes, *roles: str) -> int:
         """The points along all the axes with these roles."""
         return math.prod(sizes.evaluate(run.extent, values) for run in self.of(*roles))
 
@@ -115,10 +123,10 @@ def _may_misalign(size: Size) -> bool:
     return sizes.exact_quotient(size, 16) is None
 
 
-def _roles(kernel: Kernel) -> tuple[list[Size], list[str]]:
+def _roles(kernel: Fused) -> tuple[list[Size], list[str]]:
     extents = list(kernel.extents)
     roles = ["inner" if axis in kernel.inner else "outer" for axis in range(len(extents))]
-    if (node := contraction(kernel)) is not None:
+    if (node := kernel.contraction) is not None:
         a = node.args[0]
         rows = a.ndim - node["inner"]
         pending = list(kernel.layouts[node])
@@ -134,18 +142,18 @@ def _roles(kernel: Kernel) -> tuple[list[Size], list[str]]:
     return extents, roles
 
 
-def _typical(size: Size, moved: Sym | None = None) -> int:
-    values = {s: _TYPICAL if s.role == "size" else int(s == moved) for s in sizes.symbols(size)}
-    return sizes.evaluate(size, values)
+def _run(
+    number: int, axis: Axis, role: str, accesses: Sequence[tuple[Value, int, bool]], hints: Hints
+) -> Run:
+    def at(size: Size, position: int = 0) -> int:
+        values = {
+            s: max(hints(s), _LEAST) if s.role == "size" else position * (s == axis.index)
+            for s in sizes.symbols(size)
+        }
+        return sizes.evaluate(size, values)
 
-
-def _run(number: int, axis: Axis, role: str, accesses: Sequence[tuple[Value, int, bool]]) -> Run:
-    weights = [
-        itemsize * math.prod(_typical(a.extent) for a in offset.axes) for offset, itemsize, _ in accesses
-    ]
-    strides = [
-        abs(_typical(offset.param[0], axis.index) - _typical(offset.param[0])) for offset, _, _ in accesses
-    ]
+    weights = [size * math.prod(at(a.extent) for a in x.axes) for x, size, _ in accesses]
+    strides = [abs(at(offset.param[0], 1) - at(offset.param[0])) for offset, _, _ in accesses]
     moving = [(weight, stride) for weight, stride in zip(weights, strides) if stride]
     heaviest = max((weight for weight, _ in moving), default=0)
     least = min((stride for weight, stride in moving if 8 * weight >= heaviest), default=math.inf)
@@ -155,7 +163,7 @@ def _run(number: int, axis: Axis, role: str, accesses: Sequence[tuple[Value, int
 
 
 def _merge(
-    runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], kernel: Kernel, apart: Container[int]
+    runs: list[Run], axes: Sequence[Axis], expressions: Sequence[Size], kernel: Fused, apart: Container[int]
 ) -> list[Run]:
     """Joins runs across which every index moves evenly."""
     slopes = [[slope(expression, axis.index) for expression in expressions] for axis in axes]

@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry
-from tdsl.codegen.tiling import power_of_two
-from tdsl.ir.sizes import Sym, evaluate
-
-if TYPE_CHECKING:
-    from tdsl.codegen.configs import Space
+from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import Config
+from tdsl.ir import Sizes
+from tdsl.ir.hints import bucket
+from tdsl.ir.sizes import evaluate
 
 _WORTH_SPLITTING = 1 << 18
 
 
-def guess(space: Space, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
-    geometry = space.geometry
+def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots: bool) -> Config:
     if isinstance(geometry, LoopGeometry):
         rows = evaluate(geometry.extents[-1], sizes) if geometry.extents else 1
-        each = math.prod(evaluate(extent, sizes) for extent in geometry.extents) // space.target.units
+        each = math.prod(evaluate(extent, sizes) for extent in geometry.extents) // target.units
         return {
             "dot": 1,
             "rows": min(max(each, 2), rows, 32 if geometry.products else 512),
             "inner": 16384,
             "prefetch": 1,
         }
-    if space.kernel.family == "attend":
+    if geometry.kernel.family == "attend":
         if geometry.count(sizes, "m") < 8:
             return {"dot": 0, "m": 1, "n": 128, "k": 256, "d": 256}
         return {"dot": 1, "m": 64, "n": 256, "k": 64, "d": 256, "turn": 1, "prefetch": 1}
-    if space.kernel.family == "contract":
-        return _contraction(space, geometry, sizes)
-    if space.kernel.family == "map":
+    if geometry.kernel.family == "contract":
+        return _contraction(geometry, sizes, target, dots)
+    if geometry.kernel.family == "map":
         crossed = sum(run.stride == 1 for run in geometry.runs) > 1
         return {"outer": 16384, "lane": 16, "prefetch": 1} if crossed else {"outer": 16384, "lane": 4096}
-    return _reduction(geometry, sizes, space.target.units)
+    return _reduction(geometry, sizes, target.units)
 
 
-def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Mapping[str, int]:
+def _reduction(geometry: Geometry, sizes: Sizes, threads: int) -> Config:
     kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
     columns = bool(geometry.runs) and geometry.runs[-1].role == "outer"
     if not geometry.dense:
@@ -49,22 +46,22 @@ def _reduction(geometry: Geometry, sizes: Mapping[Sym, int], threads: int) -> Ma
         config = {"outer": 1024, "inner": 16}
     elif reduced <= 1024:
         static = all(isinstance(run.extent, int) for run in geometry.of("inner"))
-        config = {"outer": 2048 // power_of_two(reduced) if static else 2, "inner": 1024}
+        config = {"outer": 2048 // bucket(reduced) if static else 2, "inner": 1024}
     else:
         config = {"outer": 1, "inner": 65536}
     few = kept < config["outer"] * threads * 2 and kept * reduced >= _WORTH_SPLITTING and reduced >= 1024
     if few and (columns or reduced > 65536):
-        config |= {"split": power_of_two(4 * threads), "inner": min(config["inner"], 4096)}
+        config |= {"split": bucket(4 * threads), "inner": min(config["inner"], 4096)}
     if geometry.kernel.across:
-        config |= {"outer": 4, "split": power_of_two(4 * threads)}
+        config |= {"outer": 4, "split": bucket(4 * threads)}
     return config | {"lane": config["outer"], "prefetch": int(geometry.dense)}
 
 
-def _contraction(space: Space, geometry: Geometry, sizes: Mapping[Sym, int]) -> Mapping[str, int]:
+def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> Config:
     batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
-    if min(m, n) > 2 and 1 in space.choices["dot"]:
+    if min(m, n) > 2 and dots:
         rows, columns = 512, 128 if m > 64 else 256
-        while batch * -(-m // rows) * -(-n // columns) < 4 * space.target.units and rows > 64:
+        while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
         return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1}
     long, short = ("n", "m") if n >= m else ("m", "n")

@@ -5,36 +5,28 @@ A schedule trims a tile to a fixed size, but not to a symbolic one: that is done
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, power_of_two
-from tdsl.ir.kernel import Kernel
+from tdsl.codegen.tiling import Config
+from tdsl.ir import DType, Sizes
+from tdsl.ir.hints import bucket
+from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
-from tdsl.ir.sizes import Sym, evaluate, product
-
-if TYPE_CHECKING:
-    from tdsl.codegen.configs import Space
-
-Sizes = Mapping[Sym, int]
+from tdsl.ir.sizes import evaluate, product
 
 #: The elements that one program works through in about the time of a second launch.
 _WORTH_SPLITTING = 1 << 16
 
 
-def guess(space: Space, sizes: Sizes) -> Config:
-    geometry, target = space.geometry, space.target
+def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
     if isinstance(geometry, LoopGeometry):
         return _loop(geometry, target)
-    dots = 1 in space.choices.get("dot", ())
-    if space.kernel.family == "attend":
+    if geometry.kernel.family == "attend":
         return _attention(geometry, sizes, target, dots)
-    if space.kernel.family == "contract":
-        return _contraction(geometry, sizes, target, dots, space.tf32)
-    return _map(geometry, sizes) if space.kernel.family == "map" else _reduction(geometry, sizes, target)
+    if geometry.kernel.family == "contract":
+        return _contraction(geometry, sizes, target, dots, tf32)
+    return _map(geometry, sizes) if geometry.kernel.family == "map" else _reduction(geometry, sizes, target)
 
 
 def _tiles(count: int, tile: int) -> int:
@@ -46,10 +38,9 @@ def _warps(elements: int, each: int, target: Target) -> int:
     return min(max(elements // (each * target.warp_size), 1), 16)
 
 
-def _operand_bytes(kernel: Kernel) -> int:
-    node = contraction(kernel)
-    assert node is not None
-    return node.args[1].dtype.itemsize
+def _operand_type(kernel: Fused) -> DType:
+    assert kernel.contraction is not None
+    return kernel.contraction.args[1].dtype
 
 
 def _map(geometry: Geometry, sizes: Sizes) -> Config:
@@ -57,7 +48,7 @@ def _map(geometry: Geometry, sizes: Sizes) -> Config:
         return {"outer": 4096, "lane": 64, "warps": 8}
     last = geometry.runs[-1].extent if geometry.runs else 1
     whole = last & -last if isinstance(last, int) else 0  # the longest tile that leaves no tail
-    lane = whole if whole >= 128 else power_of_two(evaluate(last, sizes))
+    lane = whole if whole >= 128 else bucket(evaluate(last, sizes))
     return {"outer": 1024, "lane": min(lane, 1024), "warps": 4}
 
 
@@ -65,7 +56,7 @@ def _split(programs: int, work: int, target: Target) -> int:
     """For programs that would each work through `work` elements."""
     if programs >= target.units or work <= _WORTH_SPLITTING:
         return 1
-    return power_of_two(min(2 * target.units // programs, 4 * work // _WORTH_SPLITTING))
+    return bucket(min(2 * target.units // programs, 4 * work // _WORTH_SPLITTING))
 
 
 def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
@@ -74,20 +65,20 @@ def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
     if geometry.runs and geometry.runs[-1].role == "outer":
         # Narrower tiles make more programs, which is cheaper than a split while it is enough.
         # Where arithmetic outweighs traffic, still more of them share it out evenly.
-        wanted = power_of_two((2 if geometry.dense else 4) * target.units)
-        outer = max(min(power_of_two(kept + 1) // wanted, 64), 16)
+        wanted = bucket((2 if geometry.dense else 4) * target.units)
+        outer = max(min(bucket(kept + 1) // wanted, 64), 16)
         if _split(_tiles(kept, outer), outer * reduced, target) > 1:
             outer = 64
-        outer = max(outer, 1024 // power_of_two(reduced))
-        inner = min(power_of_two(reduced), max(4096 // min(outer, power_of_two(kept)), 1))
+        outer = max(outer, 1024 // bucket(reduced))
+        inner = min(bucket(reduced), max(4096 // min(outer, bucket(kept)), 1))
     else:
         held = sum(evaluate(node.size, sizes) >= kept * reduced for node in kernel.inputs) + len(
             kernel.across
         )
         streamed = 8192 if 16 <= kept < target.units else 4096
-        inner = power_of_two(reduced) if reduced <= (16384 if held <= 2 else 8192) else streamed
+        inner = bucket(reduced) if reduced <= (16384 if held <= 2 else 8192) else streamed
         outer = max((4096 if kernel.across else 1024) // inner, 1)
-    outer = min(outer, power_of_two(kept))
+    outer = min(outer, bucket(kept))
     programs = _tiles(kept, outer)
     split = _split(programs, min(outer, kept) * reduced, target)
     if kernel.across:  # each program leaves a row of partial sums, which must stay small beside its share
@@ -105,9 +96,9 @@ def _stages(tile_bytes: int, most: int, target: Target) -> int:
 
 
 def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
-    kernel, itemsize = geometry.kernel, _operand_bytes(geometry.kernel)
+    kernel, dtype = geometry.kernel, _operand_type(geometry.kernel)
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
-    if not dots or min(m, n) < (2 if itemsize == 2 else 4):
+    if not dots or min(m, n) < (2 if dtype.on_tensor_cores else 4):
         return _products(geometry, batch, m, n, k, target)
     # Windows and odd rows are loaded element by element, through registers, so their tiles must be smaller.
     ragged = any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in kernel.nodes)
@@ -115,8 +106,8 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     # Where the result is stored along m, the schedule computes its transpose.
     turned = [any(run.stored for run in geometry.of(role)) for role in ("m", "n")] == [True, False]
     m, n = (n, m) if turned else (m, n)
-    widest = 128 if itemsize == 2 or tf32 else 64
-    rows, columns = (min(max(power_of_two(size), 16), widest) for size in (m, n))
+    widest = 128 if dtype.on_tensor_cores or tf32 else 64
+    rows, columns = (min(max(bucket(size), 16), widest) for size in (m, n))
 
     def programs() -> int:
         return batch * _tiles(m, rows) * _tiles(n, columns)
@@ -126,15 +117,17 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         rows, columns = (
             (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
         )
-    depth = 32 if ragged or itemsize > 2 else 64 if rows * columns > 2048 else 128
-    depth = min(depth, max(power_of_two(k), 16))
+    depth = 32 if ragged or dtype.itemsize > 2 else 64 if rows * columns > 2048 else 128
+    depth = min(depth, max(bucket(k), 16))
     return {
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
         "k": depth,
         "split": _split(programs(), k * 32, target),
         "warps": 8 if rows * columns > (4096 if ragged else 8192) else 4,
-        "stages": _stages((rows + columns) * depth * itemsize, 4 if rows * columns <= 8192 else 3, target),
+        "stages": _stages(
+            (rows + columns) * depth * dtype.itemsize, 4 if rows * columns <= 8192 else 3, target
+        ),
         "group": 8,
     }
 
@@ -146,12 +139,12 @@ def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Ta
     long, short, length = ("n", "m", n) if n >= m else ("m", "n", m)
     along_k = sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)[-1:]
     if any(run.role == "inner" for run in along_k):
-        depth = min(power_of_two(k), 1024)
+        depth = min(bucket(k), 1024)
         width = 4096 // depth
     else:
         width = 64 if batch * length >= 64 * target.units else 16
-        depth = min(power_of_two(k), 8192 // width)
-    width = min(width, power_of_two(length))
+        depth = min(bucket(k), 8192 // width)
+    width = min(width, bucket(length))
     programs = batch * min(m, n) * _tiles(length, width)
     split = _split(programs, k * min(width, length), target)
     warps = _warps(width * depth, 32, target)
@@ -161,9 +154,9 @@ def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Ta
 def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> Config:
     kernel = geometry.kernel
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
-    width, half = min(power_of_two(n), 128), _operand_bytes(kernel) == 2
+    width, half = min(bucket(n), 128), _operand_type(kernel).on_tensor_cores
     depths = (product(x.args[0].shape[-x["inner"] :]) for x in kernel.nodes if is_transient(x))
-    head = {"n": width, "d": min(power_of_two(max((evaluate(d, sizes) for d in depths), default=1)), 128)}
+    head = {"n": width, "d": min(bucket(max((evaluate(d, sizes) for d in depths), default=1)), 128)}
     if m < 8 or not dots:
         split = _split(batch * m, k * width, target)
         return {"dot": 0, "m": 1, "k": 4096 // max(width, 32), "split": split, "warps": 4, **head}
@@ -171,7 +164,7 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
     if not half:  # without tensor cores a thread holds whole rows of both operands
         rows, keys, warps = (32, 32 if forward else 16, 4 if width <= 64 else 8)
     elif forward:
-        rows = 128 if batch * _tiles(m, 128) >= 2 * target.units else min(max(power_of_two(m), 16), 64)
+        rows = 128 if batch * _tiles(m, 128) >= 2 * target.units else min(max(bucket(m), 16), 64)
         keys, warps = 64, 8 if rows == 128 else 4
     else:
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
@@ -188,7 +181,7 @@ def _loop(geometry: LoopGeometry, target: Target) -> Config:
         return {"rows": 1, "inner": 1024, "warps": 4}
     batch = [(stage, rows[n]) for rows in geometry.rows[-1:] for n, stage in enumerate(geometry.stages)]
     shared_weights = any(stage.roles[axis] in ("m", "n") for stage, axis in batch)
-    half = all(_operand_bytes(stage.kernel) == 2 for stage in geometry.products)
+    half = all(_operand_type(stage.kernel).on_tensor_cores for stage in geometry.products)
     return {
         "dot": 1,
         "rows": 16 if shared_weights else 1,

@@ -6,20 +6,20 @@ runs every step for its own rows, and the step's kernels become stages with a ba
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 
 from tdsl.codegen.builder import Builder
-from tdsl.codegen.folds import State
-from tdsl.codegen.geometry import Geometry, contraction
+from tdsl.codegen.folds import Partial
+from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.schedule import Bounds, Schedule, launch_options
 from tdsl.codegen.stage import Stage
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, fitted, power_of_two, tile_runs
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Kernel
-from tdsl.ir.sizes import Size, Sym
+from tdsl.codegen.tiling import Config, fitted, tile_runs
+from tdsl.ir import Hints, Node, Sizes, sizes
+from tdsl.ir.hints import bucket
+from tdsl.ir.kernel import FusedLoop
 from tdsl.ir.tile import Axis, Buffer
 
 _CACHED_BYTES = 1 << 20  # weights that each program can read again at every step
@@ -27,16 +27,15 @@ _SMALL_STEP = 1 << 17  # work that one program does in about the time of a launc
 
 
 class LoopGeometry:
-    def __init__(self, kernel: Kernel) -> None:
-        assert kernel.loop is not None
+    def __init__(self, kernel: FusedLoop) -> None:
         self.kernel, self.loop = kernel, kernel.loop
         body = self.loop.body
         #: For each value that a stage reads or writes, the input, output or scratch that holds it.
         self.places = dict(zip(body.inputs[1:], (*self.loop.outputs, *self.loop.reads)))
         self.places |= {start.outputs[0]: carry for start, carry in zip(self.loop.starts, self.loop.outputs)}
-        kernels = (*self.loop.starts, *self.loop.stages, *self.loop.ends)
+        kernels = (*self.loop.starts, *self.loop.stages, *kernel.ends)
         for node in (node for stage in kernels for node in (*stage.inputs, *stage.outputs)):
-            self.places.setdefault(node, self.places.get(body.home(node), body.home(node)))
+            self.places.setdefault(node, self.places.get(body.storage_of(node), body.storage_of(node)))
         self.written = {self.places[node] for stage in kernels for node in stage.outputs}
 
         probes = [Geometry(stage) for stage in kernels]
@@ -46,10 +45,18 @@ class LoopGeometry:
         self.rows = [rows for rows in found if rows is not None]
         self.extents = [probes[0].extents[rows[0]] for rows in self.rows]
         self.stages = [Geometry(stage, [rows[n] for rows in self.rows]) for n, stage in enumerate(kernels)]
-        self.products = [stage for stage in self.stages if contraction(stage.kernel)]
         self.step_work = sizes.total(stage.work for stage in self.stages if stage.kernel in self.loop.stages)
         self.work = self.step_work * self.loop.length
         self.aligning = frozenset().union(*(stage.aligning for stage in self.stages))
+
+    @property
+    def products(self) -> list[Geometry]:
+        return [stage for stage in self.stages if stage.kernel.contraction]
+
+    def hinted(self, hints: Hints) -> LoopGeometry:
+        other = copy.copy(self)
+        other.stages = [stage.hinted(hints) for stage in self.stages]
+        return other
 
     def _follow(self, probes: Sequence[Geometry], leading: Node, axis: int) -> list[int] | None:
         """Each stage's own axis for `axis` of `leading`, if all its writes and reads keep to one row."""
@@ -78,32 +85,28 @@ class LoopGeometry:
                         return None
         return [rows[number] for number in range(len(probes))] if len(rows) == len(probes) else None
 
-    def count(self, values: Mapping[Sym, int], *roles: str) -> int:
+    def count(self, values: Sizes, *roles: str) -> int:
         """The most points that one stage has along the axes with these roles."""
         return max(stage.count(values, *roles) for stage in self.stages)
 
-    def suits(self, values: Mapping[Sym, int], target: Target) -> bool:
-        """Whether one kernel beats a launch for each stage of each step. Only the sizes' buckets count."""
-
-        def most(size: Size) -> int:
-            return sizes.evaluate(
-                size, {symbol: power_of_two(values[symbol]) for symbol in sizes.symbols(size)}
-            )
-
+    def suits(self, hints: Hints) -> bool:
+        """Whether one kernel beats a launch for each stage of each step."""
         if any(stage.kernel.across for stage in self.stages):
             return False
         fixed = set(self.loop.reads[self.loop.outputs[0].args[0]["xs"] :])
         weights = {self.places[node] for stage in self.products for node in stage.kernel.inputs} & fixed
-        rows = most(sizes.product(self.extents))
-        shared = rows >= 2 and sum(most(node.size) * node.dtype.itemsize for node in weights) <= _CACHED_BYTES
-        return most(self.step_work) <= _SMALL_STEP or (
-            shared and most(self.step_work) <= 8 * _SMALL_STEP * rows
+        rows = hints(sizes.product(self.extents))
+        shared = (
+            rows >= 2 and sum(hints(node.size) * node.dtype.itemsize for node in weights) <= _CACHED_BYTES
+        )
+        return hints(self.step_work) <= _SMALL_STEP or (
+            shared and hints(self.step_work) <= 8 * _SMALL_STEP * rows
         )
 
 
 def _stage_config(stage: Geometry, config: Config, rows: int, build: Builder, target: Target) -> Config:
     budget = max(config["inner"] // rows, 16)
-    if contraction(stage.kernel) is None:
+    if stage.kernel.contraction is None:
         reducing = stage.kernel.family != "map"
         return {"outer": 1 if reducing and target.is_gpu else budget, "inner": budget}
     if target.is_gpu:
@@ -113,7 +116,7 @@ def _stage_config(stage: Geometry, config: Config, rows: int, build: Builder, ta
     most = (
         max((build.most(run.extent) for run in stage.of(role)), default=1) for role in ("m", "inner", "n")
     )
-    m, k, n = (min(power_of_two(min(count, 1024)), 1024) for count in most)
+    m, k, n = (min(bucket(min(count, 1024)), 1024) for count in most)
     return {"dot": config["dot"], "m": m, "k": k, "n": n, "d": 64}
 
 
@@ -142,14 +145,14 @@ def schedule_loop(
         )
         return made
 
-    def run(stages: Sequence[Stage]) -> State:
+    def run(stages: Sequence[Stage]) -> Partial:
         for one in stages:
             one.visit(one.uncovered([axis for axis in one.outer if axis not in grid]), one.run)
             build.barrier()
         return ()
 
     stages = [stage(number, part) for number, part in enumerate(geometry.stages)]
-    first, last = len(loop.starts), len(stages) - len(loop.ends)
+    first, last = len(loop.starts), len(stages) - len(kernel.ends)
     if _stays_in_registers(geometry):
         _carry_in_registers(stages[:last], geometry, grid, time)
         build.barrier()
@@ -179,7 +182,7 @@ def _carry_in_registers(
     body, count = geometry.loop.body, len(starts)
     olds, news = body.inputs[1 : 1 + count], body.outputs[:count]
 
-    def step(carries: State) -> State:
+    def step(carries: Partial) -> Partial:
         stage.lowering.known.update(zip(olds, carries))
         stage.store([node for node in stage.kernel.outputs if node not in news])
         return [old if new in olds else stage.lowering.member(new) for old, new in zip(carries, news)]

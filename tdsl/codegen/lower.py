@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Node, Shape, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.graph import Node, ancestors
-from tdsl.ir.kernel import Kernel, by_value
-from tdsl.ir.sizes import Shape, Size
+from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.graph import ancestors
+from tdsl.ir.kernel import Fused, Kernel
+from tdsl.ir.rules import Rules
+from tdsl.ir.sizes import replaced, squeezed, unsqueezed
 from tdsl.ir.tile import Axis, Buffer, Value
+
+#: A rule takes a `Lowering`, a node, an index into it and where that is valid, and gives the element.
+lowering_rule: Rules[Callable[..., Value] | None] = Rules(
+    "lowering", lambda x: not (x.transitory or x.library)
+)
+# The schedules and the planner see to these.
+lowering_rule("input", "scatter", "require", "cumulate", "attend", "attend_statistic", "scan", "pick")(None)
 
 
 def kernel_buffers(kernel: Kernel) -> dict[Node, Buffer]:
@@ -20,15 +28,11 @@ def kernel_buffers(kernel: Kernel) -> dict[Node, Buffer]:
     buffers = {}
     for node in kernel.inputs:
         name = node["name"] if node.op == "input" else node.location.via or "value"
-        buffers[node] = Buffer(name, node.dtype, node.size, by_value(node))
+        buffers[node] = Buffer(name, node.dtype, node.size, node.by_value)
     for node in kernel.outputs:
         failed = node.op == "require"
         buffers[node] = Buffer("failed", dtypes.int32, 1) if failed else Buffer("out", node.dtype, node.size)
     return buffers
-
-
-def _with(index: Shape, axis: int, position: Size) -> Shape:
-    return (*index[:axis], position, *index[axis + 1 :])
 
 
 def _varies(position: Size) -> bool:
@@ -48,7 +52,7 @@ class Lowering:
     """
 
     def __init__(
-        self, kernel: Kernel, builder: Builder, buffers: Mapping[Node, Buffer], positions: Sequence[Size]
+        self, kernel: Fused, builder: Builder, buffers: Mapping[Node, Buffer], positions: Sequence[Size]
     ) -> None:
         self.kernel = kernel
         self.builder = builder
@@ -113,7 +117,8 @@ class Lowering:
         left, right = (*index[:rows], *k), (*index[: node["batch"]], *k, *index[rows:])
         return [self.value(arg, right if n == 1 else left) for n, arg in enumerate(node.args)]
 
-    def _transient(self, node: Node, index: Shape) -> Value:
+    @lowering_rule("contract")
+    def _transient(self, node: Node, index: Shape, valid: Value | None) -> Value:
         build, shape = self.builder, node.args[0].shape[node.args[0].ndim - node["inner"] :]
         extent = sizes.product(shape)
         axis = build.axis("d", extent, self.depth(extent))
@@ -155,32 +160,34 @@ class Lowering:
 
     def _compute(self, node: Node, index: Shape, valid: Value | None) -> Value:
         outer, self.builder.location = self.builder.location, node.location
-        value = self._apply(node, index, valid)
+        rule = lowering_rule[node.primitive]
+        assert rule is not None
+        value = rule(self, node, index, valid)
         self.builder.location = outer
         return value
 
-    def _apply(self, node: Node, index: Shape, valid: Value | None) -> Value:
-        build = self.builder
+    @lowering_rule("const", "iota", "size")
+    def _source(self, node: Node, index: Shape, valid: Value | None) -> Value:
         if node.op == "const":
-            return build.const(node["value"], node.dtype)
-        if node.op in ("iota", "size"):
-            return build.index(index[0] if index else node["size"])
-        x = node.args[0]
-        if node.op in ("pad", "gather"):
-            source, inside = (
-                self._padded(node, index) if node.op == "pad" else self._indexed(node, index, valid)
-            )
-            value = self.value(x, source, build.all_of(valid, inside))
-            fill = build.const(node.params.get("value", 0), node.dtype)
-            is_filled = value.op == "load" and repr(fill.param) in ("0", "0.0", "False")
-            return value if inside is None or is_filled else build.op("where", inside, value, fill)
-        if node.op in prims.VIEWS or node.op == "barrier":
-            return self.value(x, self._viewed(node, index), valid)
-        if node.op == "contract":
-            return self._transient(node, index)
-        if node.op == "reduce":
-            return self._unrolled(node, index, valid)
-        if node.op == "where" and (test := self.value(x, index, valid)).op == "test" and not test.scope:
+            return self.builder.const(node["value"], node.dtype)
+        return self.builder.index(index[0] if index else node["size"])
+
+    @lowering_rule("pad", "gather")
+    def _filled(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        source, inside = self._padded(node, index) if node.op == "pad" else self._indexed(node, index, valid)
+        value = self.value(node.args[0], source, self.builder.all_of(valid, inside))
+        fill = self.builder.const(node.params.get("value", 0), node.dtype)
+        is_filled = value.op == "load" and repr(fill.param) in ("0", "0.0", "False")
+        return value if inside is None or is_filled else self.builder.op("where", inside, value, fill)
+
+    @lowering_rule("convert", "bitcast", *ELEMENTWISE)
+    def _pointwise(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        build = self.builder
+        if (
+            node.op == "where"
+            and (test := self.value(node.args[0], index, valid)).op == "test"
+            and not test.scope
+        ):
             # The sizes alone decide, and where they say no, what it would read may never have been stored.
             chosen = self.value(node.args[1], index, build.all_of(valid, test))
             return build.op("where", test, chosen, self.value(node.args[2], index, valid))
@@ -196,16 +203,19 @@ class Lowering:
         stored = {*self._inputs, *self.kernel.layouts}
         return any(map(prims.is_transient, ancestors([node], stop=stored.__contains__)))
 
-    def _viewed(self, node: Node, index: Shape) -> Shape:
+    @lowering_rule("permute", "broadcast", "slice", "reshape", "barrier")
+    def _viewed(self, node: Node, index: Shape, valid: Value | None) -> Value:
         (x,) = node.args
         if node.op == "permute":
-            return tuple(index[node["order"].index(axis)] for axis in range(x.ndim))
-        if node.op == "broadcast":
-            return tuple(0 if size == 1 else i for i, size in zip(index, x.shape))
-        if node.op == "slice":
+            index = tuple(index[node["order"].index(axis)] for axis in range(x.ndim))
+        elif node.op == "broadcast":
+            index = unsqueezed(x.shape, squeezed(x.shape, index), 0)
+        elif node.op == "slice":
             position = node["start"] + index[node["axis"]] * node["step"] + index[-1] * node["skew"]
-            return _with(index, node["axis"], position)
-        return _reshaped(index, node.shape, x.shape, self._unflattened)
+            index = replaced(index, node["axis"], position)
+        else:
+            index = _reshaped(index, node.shape, x.shape, self._unflattened)
+        return self.value(x, index, valid)
 
     def _padded(self, node: Node, index: Shape) -> tuple[Shape, Value | None]:
         axis, step = node["axis"], node["step"]
@@ -213,7 +223,7 @@ class Lowering:
         if isinstance(step, int) and step < 0:
             distance, step = -distance, -step
         lands = self.builder.inside(distance, node.args[0].shape[axis] * step)
-        return _with(index, axis, distance // step), self.builder.all_of(
+        return replaced(index, axis, distance // step), self.builder.all_of(
             lands, self.builder.test(-(distance % step))
         )
 
@@ -227,24 +237,41 @@ class Lowering:
         inside = self.builder.all_of(*(self.builder.inside(chosen[axis], x.shape[axis]) for axis in chosen))
         return tuple(chosen[axis] if axis in chosen else next(rest) for axis in range(x.ndim)), inside
 
-    def _unrolled(self, node: Node, index: Shape, valid: Value | None) -> Value:
-        (x,) = node.args
-        kept = iter(index)
-        choices = [
-            range(sizes.evaluate(n, {})) if a in node["axes"] else [next(kept)] for a, n in enumerate(x.shape)
-        ]
-        terms = [self.value(x, place, valid) for place in itertools.product(*choices)]
+    @lowering_rule("reduce")
+    def _short_reduction(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        """It is written out term by term, or is a loop if their number is symbolic."""
+        (x,), build, kind = node.args, self.builder, node["kind"]
+        shape = tuple(x.shape[axis] for axis in node["axes"])
+
+        def term_at(place: Shape) -> Value:
+            kept, reduced = iter(index), iter(place)
+            return self.value(
+                x, tuple(next(reduced if a in node["axes"] else kept) for a in range(x.ndim)), valid
+            )
+
+        if not isinstance(count := sizes.product(shape), int):
+            axis = build.axis("term", count, 1)
+            term = term_at(self._unflattened(axis.index, shape))
+            # An exported module keeps this plan however many terms there are.
+            wide = dtypes.float64 if node.dtype.is_float and build.most(count) > 128 else node.dtype
+            empty = build.const(prims.identity_of(kind, node.dtype), wide)
+            (total,) = build.loop(
+                axis,
+                lambda old: [self.combine(kind, old[0], build.convert(term, wide))],
+                [empty],
+                [term.scope - {axis}],
+            )
+            return build.convert(total, node.dtype)
+        terms = [term_at(sizes.unflatten(number, shape)) for number in range(count)]
         chains = 1 + len(terms) // 8  # so that few additions wait for one another
         totals = terms[:chains]
         for number, term in enumerate(terms[chains:]):
             total = totals[number % chains]
-            fuses = node["kind"] == "sum" and term.op == "mul" and term.dtype.is_float
+            fuses = kind == "sum" and term.op == "mul" and term.dtype.is_float
             totals[number % chains] = (
-                self.builder.op("fma", *term.args, total)
-                if fuses
-                else self.combine(node["kind"], total, term)
+                self.builder.op("fma", *term.args, total) if fuses else self.combine(kind, total, term)
             )
-        return reduce(partial(self.combine, node["kind"]), totals)
+        return reduce(partial(self.combine, kind), totals)
 
     def combine(self, kind: str, total: Value, term: Value) -> Value:
         return self.builder.op(prims.COMBINERS[kind], total, term)
@@ -277,8 +304,7 @@ class Lowering:
 
 def _reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Size, Shape], Shape]) -> Shape:
     """The index into `target` of the same element. Axes that both shapes share at either end pass through."""
-    pairs = [(i, size) for i, size in zip(index, shape) if size != 1]
-    wanted = [size for size in target if size != 1]
+    pairs, wanted = squeezed(shape, zip(index, shape)), squeezed(target)
     head: list[Size] = []
     tail: list[Size] = []
     while pairs and wanted and pairs[0][1] == wanted[0]:
@@ -288,5 +314,4 @@ def _reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Si
         tail.insert(0, pairs.pop()[0])
         del wanted[-1]
     offset = sizes.flatten(tuple(i for i, _ in pairs), tuple(size for _, size in pairs))
-    positions = iter([*head, *unflatten(offset, tuple(wanted)), *tail])
-    return tuple(0 if size == 1 else next(positions) for size in target)
+    return unsqueezed(target, [*head, *unflatten(offset, tuple(wanted)), *tail], 0)

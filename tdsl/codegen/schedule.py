@@ -12,17 +12,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tdsl.codegen.builder import Builder
-from tdsl.codegen.cascade import Cascade, States
-from tdsl.codegen.folds import Fold, State
+from tdsl.codegen.cascade import Cascade, Partials
+from tdsl.codegen.folds import Fold, Partial
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, spread, tile_runs
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Kernel
-from tdsl.ir.sizes import Interval, Size, Sym
+from tdsl.ir import Node, Size, Sym, sizes
+from tdsl.ir.kernel import Bundle, LibraryCall
+from tdsl.ir.sizes import Interval
 from tdsl.ir.tile import Axis, Buffer, Job, Launch
 
 Bounds = Mapping[Sym, Interval]
@@ -35,6 +34,8 @@ class Schedule:
     launches: tuple[Launch, ...]
     buffers: tuple[Buffer, ...]
     scratch: tuple[Buffer, ...] = ()
+    #: Runs in place of the launches, unless its routine declines.
+    call: LibraryCall | None = None
 
 
 def launch_options(config: Config) -> dict[str, int]:
@@ -79,7 +80,7 @@ class _Scheduler:
             self.kernel.name + suffix, grid, buffers, self.kernel.symbols, options, self.tf32
         )
 
-    def allocate(self, fold: Fold, state: State, axes: Sequence[Axis]) -> list[Buffer]:
+    def allocate(self, fold: Fold, state: Partial, axes: Sequence[Axis]) -> list[Buffer]:
         size = self.split * sizes.product(axis.extent for axis in axes)
         self.partials[fold.node] = [Buffer("partial", value.dtype, size) for value in state]
         return self.partials[fold.node]
@@ -105,19 +106,19 @@ class _Scheduler:
         return [self.finish(stage, stage.outer)]
 
     def with_shared_rows(self) -> list[Launch]:
-        """Each pass is a launch, whose programs leave their partial states for those of the next to merge."""
+        """Each sweep is a launch, whose programs leave their partial states for the next one to merge."""
         stage, part = self.stage(sharing=True)
         launches = []
-        for number, forms in enumerate(stage.passes, 1):
-            for fold, state in stage.run_pass(forms).items():
+        for number, forms in enumerate(stage.sweeps, 1):
+            for fold, state in stage.run_sweep(forms).items():
                 for buffer, value in zip(self.allocate(fold, state, stage.outer), state):
                     stage.build.store(buffer, _offset(part, *stage.outer), value, stage.outer)
             launches.append(self.finish(stage, [part, *stage.outer], f"_pass{number}"))
             # With only the merging left, smaller tiles make room for all the parts.
-            last = number == len(stage.passes) and not stage.full_outputs
+            last = number == len(stage.sweeps) and not stage.full_outputs
             stage, part = self.stage(self.merging_tiles(inner=False) if last else None, sharing=True)
             parts = stage.build.axis("parts", self.split, self.split)
-            for fold in (fold for done in stage.passes[:number] for fold in stage.folds(done)):
+            for fold in (fold for done in stage.sweeps[:number] for fold in stage.folds(done)):
                 self.gather_partials(fold, parts, stage.outer)
         stage.store_outputs()
         return [*launches, self.finish(stage, [part, *stage.outer] if stage.full_outputs else stage.outer)]
@@ -142,11 +143,11 @@ class _Scheduler:
         buffers = {fold: self.allocate(fold, empty[fold], columns)[0] for fold in folds}
         place = _offset(part, *columns)
 
-        def keep(sums: States) -> None:
+        def keep(sums: Partials) -> None:
             for fold, (value,) in sums.items():
                 build.store(buffers[fold], place, value, columns)
 
-        def on_chip(sums: States | None) -> States:
+        def on_chip(sums: Partials | None) -> Partials:
             stage.run()
             return advanced(folds, sums)
 
@@ -175,20 +176,22 @@ class _Scheduler:
         for node in stage.across:
             self.gather_partials(Fold(node, stage.lowering, ()), parts, stage.inner)
         stage.store(stage.late)
-        return [first, self.finish(stage, [*stage.inner, *[parts] * (self.split == 1)], "_columns")]
+        return [
+            first,
+            self.finish(stage, [*stage.inner, parts] if self.split == 1 else stage.inner, "_columns"),
+        ]
 
 
-def schedule_batch(kernel: Kernel, config: Config, target: Target) -> Schedule:
-    """One body serves all the members of a batch."""
-    assert kernel.batch is not None
-    each, own = schedule(Geometry(kernel.batch.each), config, target, {}, False), kernel_buffers(kernel)
-    (launch,), first, jobs = each.launches, 0, []
-    for member, length in zip(kernel.batch.members, kernel.batch.lengths):
+def schedule_bundle(kernel: Bundle, config: Config, target: Target, bounds: Bounds) -> Schedule:
+    """One body serves all the members."""
+    lengths, own = [member.outputs[0].size for member in kernel.members], kernel_buffers(kernel)
+    longest = max(sizes.interval(length, bounds)[1] for length in lengths)
+    each = schedule(Geometry(kernel.each), config, target, {kernel.each.symbols[0]: (0, longest)}, False)
+    (launch,), jobs, buffers = each.launches, [], tuple(own.values())
+    for member, length in zip(kernel.members, lengths):
         given = dict(zip(each.buffers, (own[node] for node in (*member.inputs, *member.outputs))))
-        jobs.append(Job(first, length, {buffer: given[buffer] for buffer in launch.buffers}))
-        first += -(-length // launch.grid[0].tile)
-    buffers = tuple(own.values())
-    return Schedule((replace(launch, buffers=buffers, symbols=(), jobs=tuple(jobs)),), buffers)
+        jobs.append(Job(length, {buffer: given[buffer] for buffer in launch.buffers}))
+    return Schedule((replace(launch, buffers=buffers, symbols=kernel.symbols, jobs=tuple(jobs)),), buffers)
 
 
 def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool) -> Schedule:

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from tdsl.codegen.geometry import slope
-from tdsl.ir import sizes, tile
+from tdsl.ir import Size, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Value
 
 
@@ -80,10 +79,10 @@ def _limits(axis: Axis, x: Value, empty: float) -> list[tuple[bool, Size]]:
 
 
 def span(
-    axis: Axis, vanishing: Sequence[tuple[Value, float] | None], lo: Size, hi: Size
+    axis: Axis, skip_when: Sequence[tuple[Value, float] | None], lo: Size, hi: Size
 ) -> tuple[Size, Size]:
     """`lo` and `hi`, drawn in past the tiles of `axis` in which each value is its number throughout."""
-    found = [_limits(axis, *pair) if pair else [] for pair in vanishing]
+    found = [_limits(axis, *pair) if pair else [] for pair in skip_when]
     for is_lower, limit in found[0]:
         if all((is_lower, limit) in limits for limits in found):
             lo = sizes.maximum(lo, limit // axis.tile * axis.tile) if is_lower else lo

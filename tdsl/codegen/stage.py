@@ -1,4 +1,4 @@
-"""One kernel's work inside one launch: its axes, its loops, and the passes over them."""
+"""One kernel's work inside one launch: its axes, its loops, and the sweeps over them."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tdsl.codegen import skipping
 from tdsl.codegen.builder import Builder
-from tdsl.codegen.cascade import Cascade, Span, Spans, States, most_steps
-from tdsl.codegen.folds import Fold, State, plan_passes
-from tdsl.codegen.geometry import Geometry, Run, contraction
+from tdsl.codegen.cascade import Cascade, Partials, Span, Spans, most_steps
+from tdsl.codegen.folds import Fold, Partial, plan_sweeps
+from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
-from tdsl.ir import primitives as prims
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
-from tdsl.ir.sizes import Size
+from tdsl.ir import Node, Size, sizes
 from tdsl.ir.tile import Axis, Buffer, Value
 
-Pass = Mapping[Node, type[Fold]]
+Sweep = Mapping[Node, type[Fold]]
 
 
 def share(axis: Axis, part: Axis) -> Span:
@@ -28,7 +25,7 @@ def share(axis: Axis, part: Axis) -> Span:
     return part.index * chunk, sizes.minimum((part.index + 1) * chunk, axis.extent)
 
 
-def advanced(folds: Sequence[Fold], states: States | None) -> States:
+def advanced(folds: Sequence[Fold], states: Partials | None) -> Partials:
     """`states`, with the current tile taken in."""
     following = {}
     for fold in folds:
@@ -38,7 +35,7 @@ def advanced(folds: Sequence[Fold], states: States | None) -> States:
 
 
 class Stage:
-    """The inner axes are whole where a tile covers them, and otherwise looped over, once for each pass.
+    """The inner axes are whole where a tile covers them, and otherwise looped over, once for each sweep.
 
     With a `part` axis, each of its programs takes a share of the first of them.
     """
@@ -61,7 +58,7 @@ class Stage:
         positions: list[Size] = [0] * len(geometry.extents)
         for number, (run, tile) in enumerate(tiles.items(), 1):
             name = "col" if number == len(tiles) else "row"
-            name = run.role.replace("inner", "k") if contraction(self.kernel) else name
+            name = run.role.replace("inner", "k") if self.kernel.contraction else name
             axis = self.axes[run] = (given or {}).get(run) or build.axis(name, run.extent, tile)
             extents = tuple(geometry.extents[n] for n in run.axes)
             for n, position in zip(run.axes, sizes.unflatten(axis.index, extents)):
@@ -74,11 +71,11 @@ class Stage:
         self.looped = self.inner if part else self.uncovered(self.inner)
 
         members = sorted(self.kernel.layouts, key=lambda node: node.serial)
-        reductions = [node for node in members if node.op == "reduce" or node.op in prims.CONTRACTIONS]
+        reductions = [node for node in members if node.op == "reduce" or node.primitive.contraction]
         #: Reductions over the outer axes, and the outputs that wait for them.
         self.across = [node for node in reductions if node in self.kernel.across]
         self.late = [x for x in self.kernel.outputs if self.kernel.across & {*self.kernel.members_behind(x)}]
-        self.passes = plan_passes(
+        self.sweeps = plan_sweeps(
             geometry, [x for x in reductions if x not in self.across], bool(self.looped)
         )
 
@@ -88,7 +85,7 @@ class Stage:
     def visit(self, axes: Sequence[Axis], work: Callable[[], object], spans: Spans | None = None) -> None:
         """Does `work` inside loops over `axes`."""
 
-        def inside(_: State) -> State:
+        def inside(_: Partial) -> Partial:
             self.visit(axes[1:], work, spans)
             return ()
 
@@ -101,19 +98,19 @@ class Stage:
         shared = self.looped[:1] if self.part else []
         return {a: share(a, self.part) if self.part and a in shared else (0, a.extent) for a in self.looped}
 
-    def folds(self, forms: Pass) -> list[Fold]:
+    def folds(self, forms: Sweep) -> list[Fold]:
         return [form(node, self.lowering, self.inner) for node, form in forms.items()]
 
-    def run_pass(self, forms: Pass) -> States:
+    def run_sweep(self, forms: Sweep) -> Partials:
         folds = self.folds(forms)
 
-        def take(states: States | None) -> States:
+        def take(states: Partials | None) -> Partials:
             return advanced(folds, states)
 
         if not self.looped:
             return take(None)
         spans, last = self._spans(), self.looped[-1]
-        spans[last] = skipping.span(last, [fold.vanishing() for fold in folds], *spans[last])
+        spans[last] = skipping.span(last, [fold.skip_when() for fold in folds], *spans[last])
         steps = self.steps(self.looped, self.part)
         return Cascade(self.build, folds, self.outer, take).run(steps, spans, self.stretch(folds))
 
@@ -125,10 +122,10 @@ class Stage:
     def stretch(self, folds: Sequence[Fold]) -> float:
         """How many tiles may be added one by one. Fewer are more accurate, and more are quicker."""
         terms = math.prod(axis.tile for axis in folds[0].inner)
-        if (product := contraction(self.kernel)) is not None:
+        if (product := self.kernel.contraction) is not None:
             if not self.target.is_gpu:
                 return min(max(4096 // terms, 1), 64)
-            if self.lowering.dots and (self.tf32 or product.args[1].dtype.is_half):
+            if self.lowering.dots and (self.tf32 or product.args[1].dtype.on_tensor_cores):
                 return math.inf  # as in cuBLAS and flash attention: no registers are left for a second sum
             return max(4096 // terms, 16)
         if self.target.is_gpu and all(type(fold) is Fold for fold in folds):
@@ -170,8 +167,8 @@ class Stage:
         for node in self.kernel.reduced:
             if node.op == "cumulate":
                 return self._cumulate(node)
-        for forms in self.passes:
-            for fold, state in self.run_pass(forms).items():
+        for forms in self.sweeps:
+            for fold, state in self.run_sweep(forms).items():
                 fold.learn(state)
         return self.store_outputs(also)
 
@@ -181,7 +178,7 @@ class Stage:
         (x,) = fold.element()
         build.location = node.location
 
-        def step(before: State) -> State:
+        def step(before: Partial) -> Partial:
             running = build.prefix(kind, x, self.inner[-1]) if self.inner else x
             for total in before:
                 running = lowering.combine(kind, build.convert(total, node.dtype), running)

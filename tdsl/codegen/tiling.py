@@ -5,21 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from tdsl.codegen.geometry import Geometry, Run, contraction
+from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.target import Target
-from tdsl.ir import sizes
-from tdsl.ir.sizes import Size
+from tdsl.ir import Size, sizes
+from tdsl.ir.hints import bucket
 
 Config = Mapping[str, int]
 #: In the order of a program's axes.
 Tiles = dict[Run, int]
 
 _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
-
-
-def power_of_two(count: float) -> int:
-    """The least that is at least `count`."""
-    return 1 << (max(int(count), 1) - 1).bit_length()
 
 
 def least_dot(config: Config, target: Target) -> int:
@@ -32,7 +27,7 @@ def fitted(tile: int, extent: Size, target: Target, least: int = 1) -> int:
     most = sizes.interval(extent)[1]
     if most >= tile:
         return max(tile, least)
-    return max(power_of_two(most) if target.is_gpu else int(most), least, 2)
+    return max(bucket(most) if target.is_gpu else int(most), least, 2)
 
 
 def spread(runs: Sequence[Run], budget: int, target: Target, first: int | None = None) -> Tiles:
@@ -40,7 +35,7 @@ def spread(runs: Sequence[Run], budget: int, target: Target, first: int | None =
     tiles: Tiles = {}
     for run in reversed(runs):
         tiles = {run: fitted(min(budget, first or budget), run.extent, target), **tiles}
-        budget, first = max(budget // power_of_two(tiles[run]), 1), None
+        budget, first = max(budget // bucket(tiles[run]), 1), None
     return tiles
 
 
@@ -60,7 +55,7 @@ def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping
     def free(role: str) -> list[Run]:
         return [run for run in geometry.of(role) if run not in given]
 
-    if contraction(kernel) is None:
+    if kernel.contraction is None:
         inner, order = free("inner"), geometry.runs
         if kernel.family == "cumulate" and len(inner) > 1:  # a reshape has cut its axis, whose order matters
             inner = [reduce(Run.then, sorted(inner, key=lambda run: kernel.inner.index(run.axes[0])))]

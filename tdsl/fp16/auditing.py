@@ -9,11 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.graph import Node
-from tdsl.ir.location import Location
-from tdsl.ir.primitives import VIEWS
+from tdsl.ir import DType, Location, Node, dtypes
 from tdsl.lang import pytree, trace
 
 #: A value underflows when it loses this many bits; a tensor, when this share of its values do.
@@ -39,7 +35,7 @@ class Finding:
     advice: str
 
     def __str__(self) -> str:
-        quoted = [f"    {self.location.text}"] * bool(self.location.text)
+        quoted = [f"    {self.location.text}"] if self.location.text else []
         return "\n".join([f"{self.location}: {self.kind}: {self.detail}", *quoted, f"  {self.advice}"])
 
 
@@ -56,10 +52,10 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]
 
 def _has_16_bits(node: Node) -> bool:
     """Whether the value was stored in 16 bits, or summed from products of such."""
-    while node.op in (*VIEWS, "gather") or (node.op == "convert" and node.args[0].dtype.is_half):
+    while node.primitive.moves or (node.op == "convert" and node.args[0].dtype.is_narrow):
         node = node.args[0]
     stored = node.op in ("astype", "contract") or (node.op == "input" and node["name"] != "carry")
-    return stored and node.dtype.is_half
+    return stored and node.dtype.is_narrow
 
 
 @dataclass
@@ -77,7 +73,7 @@ class _Auditor:
         elif node.op == "contract":
             for x in args:
                 self.rounding(x, node.dtype, node, _OPERAND)
-        if node.op not in VIEWS and args and all(_largest(x) <= _FLOAT32_MAX for x in args):
+        if not node.primitive.view and args and all(_largest(x) <= _FLOAT32_MAX for x in args):
             overflows = node.op == "exp" and np.any(np.isinf(value) & np.isfinite(args[0]))
             if overflows or _largest(value) > _FLOAT32_MAX:
                 advice = (
@@ -91,7 +87,7 @@ class _Auditor:
         return value
 
     def rounding(self, x: np.ndarray, dtype: DType, node: Node, what: str) -> None:
-        if not dtype.is_half:
+        if not dtype.is_narrow:
             return
         limits, x = ml_dtypes.finfo(dtype.numpy), x[np.isfinite(x) & (x != 0)]
         rounded = x.astype(dtype.numpy).astype(np.float64)

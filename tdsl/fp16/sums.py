@@ -10,10 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.graph import Node
-from tdsl.ir.primitives import DEEPEST_PRODUCT, MEANINGS
+from tdsl.ir import DType, Node, dtypes
+from tdsl.ir.primitives import DEEPEST_PRODUCT
+from tdsl.ir.rules import PRIMITIVES
 
 #: The most terms of a float32 sum that a kernel adds one by one, and a stride at which it may take them.
 _IN_A_ROW, _STRIDE = 128, 32
@@ -25,7 +24,7 @@ def roundoff(dtype: DType) -> float:
 
 
 def scattered(node: Node, *args: np.ndarray) -> np.ndarray:
-    return MEANINGS["scatter"](replace(node, params={**node.params, "mode": "add"}), *args)
+    return PRIMITIVES["scatter"].meaning(replace(node, params={**node.params, "mode": "add"}), *args)
 
 
 def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: float) -> np.ndarray:
@@ -37,7 +36,7 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
     unit = roundoff(dtype)
 
     def total(*terms: np.ndarray) -> Any:
-        return MEANINGS[node.op](replace(node, params={**node.params, "kind": "sum"}), *terms)
+        return node.primitive.meaning(replace(node, params={**node.params, "kind": "sum"}), *terms)
 
     count: Any
     if node.op == "contract":
@@ -58,7 +57,7 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
     in_a_row = np.minimum(count, _IN_A_ROW) if cascaded else count
     if node.op == "contract" and dtype is dtypes.float32:
         # Tensor cores go through all of a 16-bit product, 16 terms at a time, and round towards zero.
-        in_a_row = max(min(count, DEEPEST_PRODUCT), count // 4 if node.args[0].dtype.is_half else 0)
+        in_a_row = max(min(count, DEEPEST_PRODUCT), count // 4 if node.args[0].dtype.on_tensor_cores else 0)
     root = np.sqrt(in_a_row)
     swing = mass / 8  # how far partial sums may stray, were the terms sorted by sign
     if node.op == "contract" and node["inner"]:

@@ -18,13 +18,10 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.sums import accumulated, roundoff, scattered
-from tdsl.ir import control, dtypes, formulas, sizes
+from tdsl.ir import DType, Graph, Node, Sizes, control, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
-from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import Graph, Node, ancestors
-from tdsl.ir.primitives import MEANINGS, VIEWS
-from tdsl.ir.sizes import Sym
+from tdsl.ir.graph import ancestors
+from tdsl.ir.rules import PRIMITIVES
 
 RUNS = 8
 #: The tolerance, in spreads; and the distance, in spreads, within which a decision could go either way.
@@ -32,6 +29,7 @@ _MARGIN, _DOUBT = 16, 8
 
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
+_EXACT |= {"astype", "bitcast"}
 _CURVED = {"exp", "expm1", "sigmoid", "tanh", "erf"}
 #: One operation's noise, in roundoffs. Attention's exp on a GPU rounds x·log2(e), so loses more as |x| grows.
 _ROUNDING, _LIBRARY, _PER_EXPONENT = 0.5, 1.25, 0.25
@@ -50,7 +48,7 @@ _EDGES: dict[str, Callable[..., Any]] = {
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Tolerances:
     """Each output's exact value, and its tolerance, which is inf where anything may happen."""
 
     exact: list[np.ndarray]
@@ -59,20 +57,22 @@ class Bounds:
     overflows: Mapping[DType, Node]
 
 
-def bounds(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int], tf32: bool = False) -> Bounds:
+def bounds(graph: Graph, inputs: Sequence[Any], known: Sizes, tf32: bool = False) -> Tolerances:
     """`graph` has no gradients or branches, and has not been widened. Requirements are not checked."""
-    graph = _without_attention(graph)
-    sampler = _Sampler(known, tf32, set(graph.inputs))
+    graph = control.everywhere(graph, _without_attention)
+    evaluator = _Runs(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
-        stacks = sampler.run(graph, [_held(x, node.dtype)[None] for node, x in zip(graph.inputs, inputs)])
+        stacks = graph.evaluate(
+            (_held(x, n.dtype)[None] for n, x in zip(graph.inputs, inputs)), evaluator.step
+        )
         tolerance = [np.asarray(_tolerance(runs, node.dtype)) for runs, node in zip(stacks, graph.outputs)]
-    return Bounds([np.array(runs[0]) for runs in stacks], tolerance, sampler.overflows)
+    return Tolerances([np.array(runs[0]) for runs in stacks], tolerance, evaluator.overflows)
 
 
 def _without_attention(graph: Graph) -> Graph:
     def spelled_out(old: Node, node: Node) -> Node:
         if node.op not in ("attend", "attend_statistic"):
-            return control.map_subgraphs(node, _without_attention)
+            return node
         scores, last = node.args[0], [node.args[0].ndim - 1]
         scores = _summed_again(scores) if node.params.get("part") == "peak" else scores
         peak = prims.reduce("max", scores, last)
@@ -94,9 +94,7 @@ def _without_attention(graph: Graph) -> Graph:
 
 def _summed_again(scores: Node) -> Node:
     """A copy with roundings of its own: the gradient's kernels need not add in the order of the forward's."""
-    chain = ancestors(
-        [scores], stop=lambda node: node.op in prims.CONTRACTIONS and not prims.is_transient(node)
-    )
+    chain = ancestors([scores], stop=lambda node: node.primitive.contraction and not prims.is_transient(node))
     fresh = control.between([node for node in chain if prims.is_transient(node)], [scores])
     copies: dict[Node, Node] = {}
     for node in filter(fresh.__contains__, chain):
@@ -212,7 +210,7 @@ def _switched(node: Node, args: Sequence[np.ndarray]) -> np.ndarray | None:
     if node.op in ("maximum", "minimum"):
         return _in_doubt(np.where(args[0] == args[1], 0, args[0] - args[1]))
     for arg, x in zip(node.args, args) if node.op in ("where", "mul", "mul_zero") else ():
-        while arg.op in (*VIEWS, "convert", "astype"):
+        while arg.primitive.view or arg.op in ("convert", "astype"):
             arg = arg.args[0]
         if arg.dtype.kind == "bool" and len(x) > 1:
             return (x[1:] != x[0]).any(0)
@@ -221,38 +219,29 @@ def _switched(node: Node, args: Sequence[np.ndarray]) -> np.ndarray | None:
 
 def _meaning(node: Node, args: Sequence[np.ndarray]) -> np.ndarray:
     count = max(map(len, args), default=1)
-    if node.op in ELEMENTWISE or node.op in ("convert", "astype", "barrier"):
-        return _held(MEANINGS[node.op](node, *args), node.dtype)
-    runs = [MEANINGS[node.op](node, *(x[run % len(x), ...] for x in args)) for run in range(count)]
+    if node.primitive.pointwise:
+        return _held(node.primitive.meaning(node, *args), node.dtype)
+    runs = [node.primitive.meaning(node, *(x[run % len(x), ...] for x in args)) for run in range(count)]
     return _held(np.stack(runs) if count > 1 else np.asarray(runs[0])[None], node.dtype)
 
 
 @dataclass
-class _Sampler:
-    known: Mapping[Sym, int]
+class _Runs:
+    known: Sizes
     tf32: bool
     stored: set[Node]  # the outermost graph's inputs; those of a loop's body need not be rounded
     overflows: dict[DType, Node] = field(default_factory=dict)
     random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
     _sized: dict[Node, Node] = field(default_factory=dict)
 
-    def run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
-        outputs = set(graph.outputs)
-        for node in graph.nodes[len(inputs) :]:
-            args = [values[arg] for arg in node.args]
-            if node.op == "scan":
-                values[node] = self._scan(node, args)
-            elif node.op in ("pick", "require"):
-                values[node] = args[0][node["index"]] if node.op == "pick" else args[0]
-            else:
-                if node not in self._sized:
-                    self._sized[node] = node.map_sizes(lambda size: sizes.evaluate(size, self.known))
-                values[node] = self._value(self._sized[node], args)
-            for arg in set(node.args) - outputs:
-                if graph.users[arg][-1] is node:
-                    del values[arg]
-        return [values[node] for node in graph.outputs]
+    def step(self, node: Node, args: list[Any]) -> Any:
+        if node.op == "scan":
+            return self._scan(node, args)
+        if node.op in ("pick", "require"):
+            return args[0][node["index"]] if node.op == "pick" else args[0]
+        if node not in self._sized:
+            self._sized[node] = node.map_sizes(lambda size: sizes.evaluate(size, self.known))
+        return self._value(self._sized[node], args)
 
     def _scan(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
         carries, xs, consts = control.scan_parts(node, args)
@@ -262,7 +251,7 @@ class _Sampler:
             for y in node["body"].outputs[count:]
         ]
         for step in range(length)[:: -1 if node["reverse"] else 1]:
-            results = self.run(node["body"], [*carries, *(x[:, step] for x in xs), *consts])
+            results = node["body"].evaluate([*carries, *(x[:, step] for x in xs), *consts], self.step)
             carries = results[:count]
             for stack, y in zip(stacks, results[count:]):
                 stack[:, step] = y
@@ -307,7 +296,7 @@ class _Sampler:
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
         )
-        if fills or op in _CORRECTLY_ROUNDED or (op in ELEMENTWISE and op not in _EXACT):
+        if fills or op in _CORRECTLY_ROUNDED or not (node.primitive.moves or op in _EXACT):
             runs = self._inexact(node, runs, args)
         if op == "copysign" and (unsigned := np.isnan(args[1][0])).any():  # a NaN's sign is anyone's
             runs = _all_runs(runs)
@@ -361,9 +350,9 @@ class _Sampler:
             runs = _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
             runs[1] = cut
             return runs
-        while arg.op in VIEWS - {"pad"}:
+        while arg.primitive.view and arg.op != "pad":
             arg = arg.args[0]
-        if not dtype.is_half or arg.op == "astype" or arg in self.stored:
+        if not dtype.is_narrow or arg.op == "astype" or arg in self.stored:
             return runs
         rounded = self._stored(runs[1 % len(runs)], dtype, node)
         if len(runs) == 1 and np.array_equal(rounded, runs[0]):
@@ -408,7 +397,7 @@ class _Sampler:
     def _raced(self, node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
         """Of several updates of one place, any may be kept."""
         base, updates, *indices = (x[0, ...] for x in args)
-        kept = MEANINGS["gather"](replace(node, shape=updates.shape), runs[0, ...], *indices)
+        kept = PRIMITIVES["gather"].meaning(replace(node, shape=updates.shape), runs[0, ...], *indices)
         same = (updates == kept) | ((updates != updates) & (kept != kept))
         if same.all():
             return runs
@@ -421,7 +410,7 @@ class _Sampler:
 
 def _either_way(node: Node, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Two truths in doubt may meet in any way, and not only in those that these few runs happened on."""
-    ways = [MEANINGS[node.op](node, x, y) for x in (a.all(0), a.any(0)) for y in (b.all(0), b.any(0))]
+    ways = [node.primitive.meaning(node, x, y) for x in (a.all(0), a.any(0)) for y in (b.all(0), b.any(0))]
     missed = np.any(np.not_equal(ways, runs[0]), 0) & np.all(runs == runs[0], 0)
     runs[5] = np.where(missed, ~runs[0], runs[5])
     return runs

@@ -10,10 +10,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
+from tdsl.ir import DType, dtypes
+from tdsl.ir.dtypes import to_numpy, to_torch
 from tdsl.ir.errors import DTypeError, TraceError
-from tdsl.ir.location import here
 from tdsl.lang import operands
 
 CPU = torch.device("cpu")
@@ -41,13 +40,13 @@ def check_kind(value: torch.Tensor | np.ndarray, what: str) -> None:
     if isinstance(value, torch.Tensor):
         if (_is_wrapper(value) and not is_stand_in(value)) or torch.nn.parameter.is_lazy(value):
             advice = "Pass the plain tensor that it stands for, as a DTensor's to_local() gives."
-            raise DTypeError(f"{what} is a {kind.__name__}, not a dense tensor", advice, at=here())
+            raise DTypeError.here(f"{what} is a {kind.__name__}, not a dense tensor", advice)
     elif np.ma.is_masked(value):
         advice = "Pass x.filled(value), and x.mask beside it."
-        raise DTypeError(f"{what} is a masked array, whose mask a kernel cannot see", advice, at=here())
+        raise DTypeError.here(f"{what} is a masked array, whose mask a kernel cannot see", advice)
     elif kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
         advice = "Pass np.asarray(x) if its numbers are all that matters."
-        raise DTypeError(f"{what} is a {kind.__name__}, which has arithmetic of its own", advice, at=here())
+        raise DTypeError.here(f"{what} is a {kind.__name__}, which has arithmetic of its own", advice)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -56,7 +55,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
     try:
         memory = tensor.untyped_storage()
-        return _bounds(tensor)[1] <= memory.data_ptr() + memory.nbytes()
+        return sum(span(tensor)) <= memory.data_ptr() + memory.nbytes()
     except RuntimeError:
         return False
 
@@ -95,35 +94,15 @@ def readable(value: Any, what: str) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             value = value.as_subclass(torch.Tensor)
         if claimed != (value.shape, value.dtype):
-            raise DTypeError(f"{what} has another shape or dtype than its memory", at=here())
+            raise DTypeError.here(f"{what} has another shape or dtype than its memory")
     if value._is_zerotensor():
         return value.clone()
     if not has_memory(value):
-        raise DTypeError(
+        raise DTypeError.here(
             f"{what} has no memory for a kernel to read",
             "It is a fake, meta or functional tensor, or one of vmap's, or its storage was freed or shrunk.",
-            at=here(),
         )
     return value
-
-
-def to_torch(array: np.ndarray) -> torch.Tensor:
-    """Shares the array's memory where torch can, else copies it."""
-    array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W", "E"])
-    if any(stride < 0 or stride % array.itemsize for stride in array.strides):  # on an axis of size 1
-        array = array.copy()
-    if array.dtype == dtypes.bfloat16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def to_numpy(value: Any) -> np.ndarray:
-    """A tensor, an array or a number as an array."""
-    if not isinstance(value, torch.Tensor):
-        return np.asarray(value)
-    if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy(force=True).view(dtypes.bfloat16.numpy)
-    return value.numpy(force=True)
 
 
 def dense(value: torch.Tensor | np.ndarray, device: torch.device, what: str = "a tensor") -> torch.Tensor:
@@ -134,6 +113,10 @@ def dense(value: torch.Tensor | np.ndarray, device: torch.device, what: str = "a
     tensor = to_torch(value) if isinstance(value, np.ndarray) else value
     tensor = tensor.to(device).resolve_neg().contiguous()
     return tensor.clone() if tensor.data_ptr() % _alignment(tensor) else tensor
+
+
+def copied(x: Any) -> Any:
+    return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
 
 
 def on_gpu(device: torch.device) -> bool:
@@ -151,7 +134,7 @@ def written_back(result: torch.Tensor, donated: torch.Tensor | np.ndarray) -> to
         with torch.inference_mode(donated.is_inference()):
             donated.copy_(result)
         return donated if donated.is_contiguous() and donated.device == result.device else result
-    if donated.flags.writeable and _bounds(donated) != _bounds(result):
+    if donated.flags.writeable and span(donated) != span(result):
         donated[...] = to_numpy(result)
     return result
 
@@ -169,7 +152,7 @@ def _may_overlap_itself(value: torch.Tensor | np.ndarray) -> bool:
 def integer(value: Any, name: str, dtype: DType) -> int:
     """A run-time int argument, checked to fit the dtype of its spec."""
     if not operands.holds(dtype, value):
-        raise DTypeError(f"argument {name} is {value}, which does not fit in {dtype}", at=here())
+        raise DTypeError.here(f"argument {name} is {value}, which does not fit in {dtype}")
     return int(value)
 
 
@@ -191,44 +174,29 @@ def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
     devices = {device_of(value): name for name, value in reversed(named) if not goes_anywhere(value)}
     if len(devices) > 1:
         places = [f"{name} is on {device}" for device, name in reversed(devices.items())]
-        raise TraceError(
-            "the tensors are on different devices", *places, "Move them with .to(device).", at=here()
-        )
+        raise TraceError.here("the tensors are on different devices", *places, "Move them with .to(device).")
     loose = sorted((device_of(value) for _, value in named), key=CPU.__eq__)
     return next(iter([*devices, *loose, torch.get_default_device()]))
 
 
-def _bounds(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
-    """The first address that a tensor or array uses, and the one after its last."""
+def span(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
+    """The first address that a tensor or array uses, and the bytes from there to its end."""
     if isinstance(value, np.ndarray):
-        return np.lib.array_utils.byte_bounds(value)
-    start = value.data_ptr()
+        start, end = np.lib.array_utils.byte_bounds(value)
+        return start, end - start
     if value.is_contiguous() or not value.numel():
-        return start, start + value.nbytes
+        return value.data_ptr(), value.nbytes
     last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride()))
-    return start, start + (last + 1) * value.itemsize
+    return value.data_ptr(), (last + 1) * value.itemsize
 
 
-def apart(tensors: Sequence[torch.Tensor]) -> bool:
-    """A quick test that no two of these contiguous tensors overlap."""
-    reach = 0
-    for start, length in sorted([(x.data_ptr(), x.nbytes) for x in tensors]):
-        if start < reach:
-            return False
-        reach = start + length
-    return True
-
-
-def overlapping(values: Sequence[Any]) -> set[int]:
-    """The positions of the tensors and arrays that may share memory with another."""
-    spans = sorted(
-        (*_bounds(x), i) for i, x in enumerate(values) if isinstance(x, (torch.Tensor, np.ndarray))
-    )
+def overlapping(spans: Sequence[tuple[int, int, int]]) -> set[int]:
+    """Each is a `span` and a number. Gives the numbers of those that share memory with another."""
     shared: set[int] = set()
     reach, owner = 0, -1
-    for start, end, i in spans:
-        if start < min(end, reach):
-            shared |= {i, owner}
-        if end > reach:
-            reach, owner = end, i
+    for start, length, number in sorted(spans):
+        if start < reach and length:
+            shared |= {number, owner}
+        if start + length > reach:
+            reach, owner = start + length, number
     return shared

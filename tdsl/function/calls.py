@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +13,17 @@ from torch.autograd.graph import increment_version
 from torch.nn.utils.parametrize import is_parametrized
 
 from tdsl.function import arrays, modes, warming
+from tdsl.function.definition import Definition
 from tdsl.function.straight import Checks
+from tdsl.function.traces import MOST_STATES
 from tdsl.function.tracing import Invocation, Traced, static_key
 from tdsl.ir import dtypes
 from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
 
-if TYPE_CHECKING:
-    from tdsl.function.jit import Function
-
 #: How many sets of sizes, and how many routes, a site remembers. Forgetting one costs no compilation.
 _MOST_CALLS = 4096
 _MOST_ROUTES = 1024
-#: How many states of the program, such as training and evaluation, are kept for one kind of arguments.
-MOST_STATES = 32
 #: What a site gives for arguments that are not its own.
 ELSEWHERE = object()
 
@@ -34,12 +31,6 @@ ELSEWHERE = object()
 Details = tuple[Any, ...]
 #: `Route.read`, what takes the graph's inputs to its outputs, what takes those to the result, and the trace.
 Call = tuple[Callable[[], Any], Callable[..., Any], Callable[[Sequence[Any]], Any], Traced]
-
-
-def autocast_dtypes() -> tuple[Any, ...]:
-    return tuple(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
-    )
 
 
 def _leaves(checks: Checks, x: str, tree: Any) -> Iterator[tuple[str, Any]]:
@@ -77,14 +68,16 @@ def _check_tensor(checks: Checks, x: str, tensor: torch.Tensor) -> None:
 class Site:
     """The calls that have been made with arguments of one structure, dtype, device and layout."""
 
-    def __init__(self, function: Function, args: Any, kwargs: dict[str, Any], traced: Traced) -> None:
+    def __init__(self, function: Definition, args: Any, kwargs: dict[str, Any], traced: Traced) -> None:
         self._function = function
         self._calls: dict[Details, tuple[Call, ...]] = {}
         self._routes: tuple[Route, ...] = ()
         checks = Checks()
         checks.need(f"{'not ' * (not torch.is_grad_enabled())}{checks.constant(torch.is_grad_enabled)}()")
         if torch._C._is_any_autocast_enabled():
-            checks.need(f"{checks.constant(autocast_dtypes)}() == {checks.constant(autocast_dtypes())}")
+            checks.need(
+                f"{checks.constant(modes.autocast_dtypes)}() == {checks.constant(modes.autocast_dtypes())}"
+            )
         else:
             checks.need(f"not {checks.constant(torch._C._is_any_autocast_enabled)}()")
         checks.need(f"len(args) == {len(args)}" + " and not kwargs" * (not kwargs))
@@ -150,7 +143,7 @@ def _picker(positions: Sequence[int]) -> Callable[[Details], Hashable]:
 class Route:
     """What to do with arguments of one site and one trace, whatever the sizes in their specs."""
 
-    def __init__(self, function: Function, invocation: Invocation, details: Details) -> None:
+    def __init__(self, function: Definition, invocation: Invocation, details: Details) -> None:
         traced, inputs, device = invocation.traced, invocation.given(), invocation.device()
         self.traced, self._device, self._numpy = traced, device, invocation.gives_numpy()
         wanted = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
@@ -230,7 +223,11 @@ class Route:
 
         def prepared(*values: Any) -> Any:
             inputs = list(values)
-            if donated and plain and arrays.apart([inputs[n] for n in plain]):
+            if (
+                donated
+                and plain
+                and not arrays.overlapping([(inputs[n].data_ptr(), inputs[n].nbytes, n) for n in plain])
+            ):
                 increment_version([inputs[n] for n in donated])
             elif donated:
                 for n in odd:
@@ -255,9 +252,9 @@ class Route:
 def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Callable[[Any], Any] | None:
     """What makes values like this one fit to be input `n`, if they need anything."""
     node = traced.graph.inputs[n]
-    if node["by_value"] and node.dtype.is_float:
+    if node.by_value and node.dtype.is_float:
         return None if type(value) is float else float
-    if node["by_value"]:
+    if node.by_value:
         return lambda x: arrays.integer(
             x, node["name"], traced.kinds[traced.positions[n]].dtype or node.dtype
         )
@@ -269,7 +266,8 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
     """Copies the donations whose memory is not free to take, and tells torch that the others change."""
-    shared = arrays.overlapping(inputs)
+    tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor | np.ndarray)}
+    shared = arrays.overlapping([(*arrays.span(x), n) for n, x in tensors.items()])
     for n in donated:
         if isinstance(inputs[n], np.ndarray):
             inputs[n] = inputs[n].copy() if n in shared else inputs[n]
@@ -279,4 +277,4 @@ def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
 
 
 def _giving_numpy(pack: Callable[[Sequence[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
-    return lambda results: pack([arrays.to_numpy(x) for x in results])
+    return lambda results: pack([dtypes.to_numpy(x) for x in results])

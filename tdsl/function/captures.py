@@ -14,7 +14,6 @@ from tdsl import lang
 from tdsl.function import arrays
 from tdsl.ir import dtypes
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
 from tdsl.lang.tensor import Tensor
@@ -100,17 +99,15 @@ class LiveCaptures(TorchFunctionMode):
         ):
             return translation(lang.asarray(args[0]), *args[1:])
         if traced:
-            raise TraceError(
+            raise TraceError.here(
                 f"torch's {name} cannot take a traced tensor or size",
                 "Use the functions of tdsl and tdsl.nn.",
-                at=here(),
             )
         draws = name.startswith("rand") or name in ("normal", "uniform", "bernoulli", "multinomial")
         if draws and kwargs.get("generator") is None:  # with a generator of its own, it makes a constant
-            raise TraceError(
+            raise TraceError.here(
                 f"torch's {name} would draw only once, when the function is traced",
                 "Pass a key from tdsl.random.key, and use tdsl.random.",
-                at=here(),
             )
         result = function(*args, **kwargs)
         for made in (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)):
@@ -127,10 +124,9 @@ class LiveCaptures(TorchFunctionMode):
 
 
 def _frozen(name: str) -> TraceError:
-    return TraceError(
+    return TraceError.here(
         f"torch's {name} of a captured tensor would run only once, when the function is traced",
         "Use tdsl's functions on it, or compute this outside and capture the result.",
-        at=here(),
     )
 
 

@@ -11,7 +11,7 @@ import itertools
 import operator
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from tdsl.function import arrays
-from tdsl.function.autograd import Differentiable, Run
-from tdsl.function.jit import EAGER, Function, by_serial
+from tdsl.function.autograd import Differentiable
+from tdsl.function.definition import EAGER, Definition, by_serial
 from tdsl.function.tracing import Traced
-from tdsl.ir import control, sizes
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Graph, Sizes, Spec, control, dtypes, sizes
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.graph import Graph
-from tdsl.ir.location import here
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim, dim
 from tdsl.lang.operands import to_dtype
@@ -36,24 +33,24 @@ from tdsl.lang.tensor import Tensor
 _MOST_BOUND = 4096
 
 
-class _Entry:
+class _Presented:
     """One trace of a function, as the operator needs it; with `of`, the derivative of that."""
 
     def __init__(
-        self, function: Function, traced: Traced, placed: list[bool], of: Differentiable | None = None
+        self, function: Definition, traced: Traced, placed: list[bool], of: Differentiable | None = None
     ) -> None:
         self.function, self.traced, self._of = function, traced, of
         #: For each input, whether it has a device: captured arrays and lists go anywhere.
         self.placed = placed
-        self._derivatives: dict[Differentiable, _Entry] = {}
+        self._derivatives: dict[Differentiable, _Presented] = {}
         # torch keeps compiled graphs on disk, so the name must say what the operator does.
         text = f"{traced.graph}{of and of.wanted}"
         self.name = f"function{function.serial}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         while _entries.setdefault(self.name, self) is not self:
             self.name += "_"
-        self.bound: dict[Any, Run] = {}
+        self.bound: dict[Any, Callable[..., Any]] = {}
         #: Whether a call reads a check or a number on the host, which a replayed CUDA graph would not do.
-        self.reads = any(node["by_value"] for node in traced.graph.inputs) or (
+        self.reads = any(node.by_value for node in traced.graph.inputs) or (
             function.options.checks and control.contains(traced.graph, "require")
         )
         tensors, lengths = itertools.count(), itertools.count(-len(self.size_results(False)))
@@ -70,13 +67,14 @@ class _Entry:
     def differentiable(self, wanted: list[int]) -> Differentiable:
         return self._of.derivative if self._of else self.function.differentiable(self.traced, tuple(wanted))
 
-    def derivative(self, wanted: list[int]) -> _Entry:
+    def derivative(self, wanted: list[int]) -> _Presented:
         if (of := self.differentiable(wanted)) not in self._derivatives:
-            self._derivatives[of] = _Entry(self.function, self.traced, self.placed, of)
+            self._derivatives[of] = _Presented(self.function, self.traced, self.placed, of)
         return self._derivatives[of]
 
     def graph(self, wanted: list[int], backward: bool) -> Graph:
-        return self.differentiable(wanted).graphs[backward] if wanted else self.traced.graph
+        """torch fixes an operator's outputs once for all sizes, so what is saved suits the nominal ones."""
+        return self.differentiable(wanted).programs({})[backward].graph if wanted else self.traced.graph
 
     def shapes(self, tensors: list[torch.Tensor], ints: list[int]) -> list[Any]:
         """What the specs are matched with."""
@@ -91,16 +89,16 @@ class _Entry:
 
 
 #: By name. Each lives as long as its trace, and for ever once a graph of torch's may name it.
-_entries: weakref.WeakValueDictionary[str, _Entry] = weakref.WeakValueDictionary()
-_recorded: set[_Entry] = set()
+_entries: weakref.WeakValueDictionary[str, _Presented] = weakref.WeakValueDictionary()
+_recorded: set[_Presented] = set()
 #: The modules among the arguments, and the language's operations, for the constant functions.
 _objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_operations: dict[Any, Function] = {}
+_operations: dict[Any, Definition] = {}
 
 
-def _entry(name: str) -> _Entry:
+def _entry(name: str) -> _Presented:
     if (entry := _entries.get(name)) is None:
-        raise TraceError(f"this graph calls {name}, which no jitted function of this process made", at=here())
+        raise TraceError.here(f"this graph calls {name}, which no jitted function of this process made")
     return entry
 
 
@@ -118,7 +116,7 @@ def _look_up(attribute: str) -> Any:
         None
         if values is None
         else [
-            arrays.to_torch(arrays.readable(x, "a captured array")) if isinstance(x, np.ndarray) else x
+            dtypes.to_torch(arrays.readable(x, "a captured array")) if isinstance(x, np.ndarray) else x
             for x in values
         ]
     )
@@ -129,7 +127,7 @@ _live: Any = types.ModuleType("live")
 _live.__getattr__ = _look_up
 
 
-def call(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = (*_positional(function.serial, len(args)).split(), *kwargs)
     kwargs = {**kwargs, **{name: x for name, x in function.signature.defaults.items() if name not in given}}
     values: list[Any] = []
@@ -219,7 +217,7 @@ def call_operation(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 @torch.compiler.assume_constant_result
 def _jitted(operation: Any) -> str:
     if operation not in _operations:
-        _operations[operation] = Function(operation, EAGER)
+        _operations[operation] = Definition(operation, EAGER)
     return _operations[operation].serial
 
 
@@ -252,7 +250,7 @@ def _register(serial: str, plain: Any, described: tuple[Any, ...], on_gpu: bool)
     traced = invocation.traced
     if traced.entry is None:
         placed = [isinstance(capture.value, torch.Tensor) for capture in invocation.captures]
-        traced.entry = _Entry(function, traced, [True] * len(traced.positions) + placed)
+        traced.entry = _Presented(function, traced, [True] * len(traced.positions) + placed)
         if function.donations(traced):
             function.warn_of_copies("under torch.compile and torch's other tracers it changes no argument")
     if torch.compiler.is_compiling() or get_proxy_mode() is not None:
@@ -260,27 +258,27 @@ def _register(serial: str, plain: Any, described: tuple[Any, ...], on_gpu: bool)
     return str(traced.entry.name)
 
 
-def _device(entry: _Entry, tensors: list[torch.Tensor]) -> torch.device:
+def _device(entry: _Presented, tensors: list[torch.Tensor]) -> torch.device:
     pairs = zip(entry.traced.graph.inputs, tensors, entry.placed)
     return arrays.common_device([(node["name"], x) for node, x, counts in pairs if counts])
 
 
-def _operator_for(entry: _Entry, tensors: list[torch.Tensor]) -> Any:
+def _operator_for(entry: _Presented, tensors: list[torch.Tensor]) -> Any:
     """A tag belongs to an operator, so the calls that no CUDA graph may hold have one of their own."""
     on_gpu = [arrays.on_gpu(x.device) for x in tensors]
     uncapturable = any(on_gpu) and (entry.reads or not all(on_gpu))
     return torch.ops.tdsl.call_and_wait if uncapturable else torch.ops.tdsl.call
 
 
-def _check_inputs(graph: Graph, tensors: list[torch.Tensor], known: Mapping[sizes.Sym, int]) -> None:
+def _check_inputs(graph: Graph, tensors: list[torch.Tensor], known: Sizes) -> None:
     """A recorded graph may be run on any tensors, and a hook may change a saved one."""
     for node, x in zip(graph.inputs, tensors, strict=True):
-        if node["by_value"]:
+        if node.by_value:
             continue
         if x.dtype != node.dtype.torch:
-            raise DTypeError(f"this graph was recorded for {node.dtype}, and is given {x.dtype}", at=here())
+            raise DTypeError.here(f"this graph was recorded for {node.dtype}, and is given {x.dtype}")
         if x.shape != (shape := tuple(sizes.evaluate(size, known) for size in node.shape)):
-            raise ShapeError(f"this graph needs the shape {shape}, and is given {tuple(x.shape)}", at=here())
+            raise ShapeError.here(f"this graph needs the shape {shape}, and is given {tuple(x.shape)}")
 
 
 def _run(
@@ -293,7 +291,7 @@ def _run(
         known = entry.traced.sizes(entry.shapes(tensors, ints))
         _check_inputs(graph, tensors, known)
         program = (
-            entry.differentiable(wanted).programs[backward]
+            entry.differentiable(wanted).programs({})[backward]
             if wanted
             else entry.function.program(entry.traced, donating=False)
         )
@@ -303,7 +301,7 @@ def _run(
             entry.bound.clear()
         bound = entry.bound[key] = lambda *inputs: [*run(*inputs), *map(torch.empty, empty)]
     inputs = (
-        x.item() if node["by_value"] else arrays.dense(x, device) for node, x in zip(graph.inputs, tensors)
+        x.item() if node.by_value else arrays.dense(x, device) for node, x in zip(graph.inputs, tensors)
     )
     return list(bound(*inputs))
 
@@ -333,7 +331,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     name, tensors, ctx.ints, ctx.wanted, _ = inputs
     ctx.entry = _entry(name)
     function = ctx.entry.differentiable(ctx.wanted)
-    ctx.save_for_backward(*tensors, *output[len(function.graph.outputs) : len(function.graphs[0].outputs)])
+    ctx.save_for_backward(
+        *tensors, *output[len(function.graph.outputs) : len(ctx.entry.graph(ctx.wanted, False).outputs)]
+    )
     ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in function.flowing))
 
 

@@ -21,7 +21,7 @@ import torch
 
 from tdsl.function import objects
 from tdsl.function.objects import MISSING, is_a
-from tdsl.function.reads import Path, Step, is_library
+from tdsl.function.reads import Access, Path, is_library
 from tdsl.function.straight import Checks
 
 #: Where methods, partials, properties and other wrappers keep what they call.
@@ -78,7 +78,7 @@ class _Walk:
         self._escaped: dict[int, _Place] = {}
         self._objects: list[_Place] = []
         self._functions: list[_Place] = []
-        self._anywhere: dict[Path, None] = {Path("any", steps=(Step(False, "__call__"),)): None}
+        self._anywhere: dict[Path, None] = {Path("any", steps=(Access(False, "__call__"),)): None}
         #: The paths that start at one object, by its id.
         self._starting: dict[int, dict[Path, None]] = collections.defaultdict(dict)
         self._cells: dict[tuple[str, Path], None] = {}
@@ -88,7 +88,7 @@ class _Walk:
                 self._later(self._escape, _Place(part, self.checks.let(self._held(part), label), label))
         self._finish()
 
-    def first_known(self, value: Any, steps: tuple[Step, ...]) -> tuple[Path, Any]:
+    def first_known(self, value: Any, steps: tuple[Access, ...]) -> tuple[Path, Any]:
         """What is left of a path from a local variable once it meets an escaped object, and that object."""
         for n, (is_item, key) in enumerate(steps):
             if objects.package(value) == "tdsl" or is_a(value, objects.VALUES) or value is MISSING:

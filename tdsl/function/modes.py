@@ -10,7 +10,6 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 from tdsl.lang import pytree
 
 
@@ -35,11 +34,16 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
 
 def refuse_transforms(arguments: Any = ()) -> None:
     if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        raise TraceError(
+        raise TraceError.here(
             "torch.jit.trace and torch.func do not work on a jitted function",
             "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
-            at=here(),
         )
     values = pytree.tree_leaves(arguments) if forward_ad._current_level >= 0 else ()
     if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise TraceError("forward-mode differentiation is not supported", "Use backward().", at=here())
+        raise TraceError.here("forward-mode differentiation is not supported", "Use backward().")
+
+
+def autocast_dtypes() -> tuple[Any, ...]:
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )

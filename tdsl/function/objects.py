@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.function.reads import Step, is_library
+from tdsl.function.reads import Access, is_library
 
 #: Of a longer container, only the identity, the length and the tensors that were used are guarded.
 MOST_ITEMS = 1024
@@ -21,7 +21,7 @@ MISSING = object()
 VALUES = (type(None), int, float, complex, str, bytes, range, enum.Enum, np.generic, np.dtype)
 VALUES += (torch.dtype, torch.device)  # type: ignore[assignment]
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-_FIELDS = (types.MemberDescriptorType, type(vars(Step)["key"]))
+_FIELDS = (types.MemberDescriptorType, type(vars(Access)["key"]))
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 

@@ -29,7 +29,7 @@ _ROOTS = {"GLOBAL": "global", "DEREF": "cell", "ATTR": "any"}
 _INDIRECT_STORES = ("setattr", "__setattr__", "delattr", "update", "setdefault")
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     """`.key`, or `[key]`."""
 
     is_item: bool
@@ -43,7 +43,7 @@ class Path(NamedTuple):
     #: so may start at any object that the code has had in hand.
     root: str
     name: str = ""
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Access, ...] = ()
     #: "read"; "try", where the attribute may be missing; or "store". A store without a name may be to any.
     use: str = "read"
 
@@ -53,20 +53,20 @@ def is_library(module: Any) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
-def _steps(code: Sequence[dis.Instruction], start: int) -> tuple[tuple[Step, ...], int]:
+def _steps(code: Sequence[dis.Instruction], start: int) -> tuple[tuple[Access, ...], int]:
     """The attributes and literal items that are taken in a row from `start` on, and where they end."""
-    steps: list[Step] = []
+    steps: list[Access] = []
     while True:
         ahead = code[start : start + 4]
         names = [x.opname for x in ahead] + [""] * 4
         if names[0] in _ATTRIBUTE_LOADS:
             called = names[2] in _CALLS or (names[2] in _CONSTANT_LOADS and names[3] in _CALLS)
             if ahead[0].argval == "get" and names[1] in _CONSTANT_LOADS and called:
-                return (*steps, Step(True, ahead[1].argval)), start + 2
-            steps.append(Step(False, ahead[0].argval))
+                return (*steps, Access(True, ahead[1].argval)), start + 2
+            steps.append(Access(False, ahead[0].argval))
             start += 1
         elif names[0] in _CONSTANT_LOADS and names[1] and _is_subscript(ahead[1]):
-            steps.append(Step(True, ahead[0].argval))
+            steps.append(Access(True, ahead[0].argval))
             start += 2
         else:
             return tuple(steps), start
@@ -108,25 +108,25 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
             if (callee.opname, callee.argval) == ("LOAD_GLOBAL", "vars") and instructions[
                 end
             ].opname in _CALLS:
-                steps += (Step(False, "__dict__"),)
+                steps += (Access(False, "__dict__"),)
             paths += [Path(_ROOTS[where], name, steps)] if where in _ROOTS else []
             if steps and operation in _LOCAL_LOADS:  # its value is known only at the start of the line
                 paths.append(
                     Path("any", steps=steps) if (line, name) in assigned else Path("local", name, steps)
                 )
             if name == "getattr":  # with a computed name, most often that of a layer
-                paths.append(Path("any", steps=(Step(False, "_modules"),)))
+                paths.append(Path("any", steps=(Access(False, "_modules"),)))
         elif operation in _ATTRIBUTE_LOADS:
             steps, end = _steps(instructions, n)
             paths.append(Path("any", steps=steps))
         elif operation == "MATCH_CLASS":  # whose keywords are the constant before it
-            paths += (Path("any", steps=(Step(False, x),), use="try") for x in instructions[n - 1].argval)
+            paths += (Path("any", steps=(Access(False, x),), use="try") for x in instructions[n - 1].argval)
         elif operation == "IMPORT_NAME":
             paths += (Path("import", module) for module in {name, name.partition(".")[0]})
         elif operation == "LOAD_CONST" and by_text and isinstance(name, str):
-            paths.append(Path("any", steps=tuple(Step(False, x) for x in name.split(".")), use="try"))
+            paths.append(Path("any", steps=tuple(Access(False, x) for x in name.split(".")), use="try"))
         elif verb in ("STORE", "DELETE") and where in _ROOTS:
-            paths.append(Path(_ROOTS[where], name, (Step(False, name),) * (where == "ATTR"), "store"))
+            paths.append(Path(_ROOTS[where], name, (Access(False, name),) * (where == "ATTR"), "store"))
         if operation in ("STORE_SUBSCR", "DELETE_SUBSCR") or any(
             x.opname.startswith("LOAD") and isinstance(x.argval, str) and x.argval in _INDIRECT_STORES
             for x in instructions[n : max(end, n + 1)]
@@ -171,7 +171,7 @@ def watching(note: Callable[[Path, Mapping[str, Any], str], None]) -> Iterator[N
         module = frame.f_globals.get("__name__")
         if module == "dataclasses" and event == "call" and frame.f_code in _FIELD_READERS:
             for name in getattr(type(frame.f_locals["obj"]), "__dataclass_fields__", ()):
-                note(Path("local", "obj", (Step(False, name),)), frame.f_locals, "")
+                note(Path("local", "obj", (Access(False, name),)), frame.f_locals, "")
         if module not in watched:
             watched[module] = not is_library(module) or str(module).startswith(_LAYERS)
         if not watched[module] or event != "call" or frame.f_code in _PLUMBING:

@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from tdsl.function.calls import MOST_STATES
 from tdsl.function.tracing import Traced
 
 _MOST_TRACES = 1024
+#: How many states of the program, such as training and evaluation, are kept for one kind of arguments.
+MOST_STATES = 32
 
 
 class Traces:

@@ -19,14 +19,11 @@ from tdsl.function import arrays, modes
 from tdsl.function.captures import LiveCaptures
 from tdsl.function.guards import Guard, Recorder
 from tdsl.function.reads import watching
-from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import DType, Graph, Hints, Location, Node, Shape, Size, Sizes, Spec, Sym, control, dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.location import Location, at, here
+from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator, Observer
-from tdsl.ir.sizes import Shape, Size, Sym
 from tdsl.lang import operands, pytree, specs, trace
 from tdsl.lang.dims import Dim, resolve, wrap
 from tdsl.lang.specs import Leaf, Pattern
@@ -81,19 +78,16 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
         value = value.item()
     if leaf.spec is not None:
         if not isinstance(value, operands.Number):
-            raise DTypeError(
-                f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}", at=here()
-            )
+            raise DTypeError.here(f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}")
         return Kind("number", specs.scalar_dtype(leaf, operands.kind_of(value))), ()
     if isinstance(value, float) and not leaf.constant:
         return Kind("number"), None
     try:
         hash(value)
     except TypeError:
-        raise TraceError(
+        raise TraceError.here(
             f"argument {leaf.name} is a {type(value).__name__}, which is not a tensor and not hashable",
             "Pass tensors, numbers and hashable values, in tuples, lists, dicts, NamedTuples or dataclasses.",
-            at=here(),
         ) from None
     key = static_key(value)
     kind = None if key is weakref.ref else type(value)  # a parametrized module's class refers to the module
@@ -103,8 +97,8 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
 def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
     if isinstance(value, Spec):
         if value.dtype is None or any(size is ... for size in value.sizes):
-            raise DTypeError(
-                f"{value} cannot stand for argument {leaf.name}: give its dtype and every axis", at=here()
+            raise DTypeError.here(
+                f"{value} cannot stand for argument {leaf.name}: give its dtype and every axis"
             )
         return value.dtype, tuple(
             _in_graph(size.size) if isinstance(size, Dim) else operands.to_length(size)
@@ -148,7 +142,7 @@ class Traced:
     def captures(self) -> tuple[trace.Capture, ...]:
         """As they are now."""
         if (found := self.current()) is None:
-            raise TraceError(f"{self.guard.change()} has changed while the function was in use", at=here())
+            raise TraceError.here(f"{self.guard.change()} has changed while the function was in use")
         return found
 
     def current(self) -> tuple[trace.Capture, ...] | None:
@@ -169,7 +163,7 @@ class Traced:
         values = self.pattern.match(shapes)
         return {self.symbols[name]: value for name, value in values.items() if isinstance(value, int)}
 
-    def packer(self, known: Mapping[Sym, int]) -> Callable[[Sequence[Any]], Any]:
+    def packer(self, known: Sizes) -> Callable[[Sequence[Any]], Any]:
         """A function from the graph's outputs to what the user's function returns."""
         results = [sizes.evaluate(x.size, known) if isinstance(x, Dim) else x for x in self.results]
 
@@ -187,16 +181,14 @@ class Invocation:
     traced: Traced
     #: The leaves of the arguments.
     values: Sequence[Any]
-    sizes: Mapping[Sym, int]
+    sizes: Sizes
     captures: Sequence[trace.Capture]
 
     def given(self) -> list[Any]:
         """A tensor, an array or a number for each input of the graph."""
         inputs = [self.values[i] for i in self.traced.positions]
         if any(isinstance(x, Spec | Dim) for x in self.values):
-            raise TraceError(
-                "a call needs real tensors and numbers; only trace and lower take specs", at=here()
-            )
+            raise TraceError.here("a call needs real tensors and numbers; only trace and lower take specs")
         return inputs + [capture.value for capture in self.captures]
 
     def inputs(self) -> list[Any]:
@@ -224,11 +216,11 @@ class Invocation:
         """What the function returns, by NumPy in float64."""
         graph = self.traced.graph
         for condition in graph.conditions:
-            left, right = (sizes.evaluate(side, self.sizes) for side in (condition.left, condition.right))
-            if left > right or (left < right and condition.relation == "=="):
-                raise condition.failure(self.sizes)
+            condition.check(sizes.evaluate(condition.right - condition.left, self.sizes), self.sizes)
         evaluate = Evaluator(self.sizes, observe=observe)
-        outputs = evaluate(expand_gradients(graph), [arrays.to_numpy(x) for x in self.inputs()])
+        outputs = evaluate(
+            expand_gradients(graph, Hints(self.sizes)), [dtypes.to_numpy(x) for x in self.inputs()]
+        )
         return self.traced.packer(self.sizes)([np.array(x) for x in outputs])
 
 
@@ -265,10 +257,9 @@ def _result(leaf: Any, arguments: Sequence[Any]) -> Any:
         return wrap(resolve(leaf.size))
     if isinstance(leaf, _CONSTANTS) or any(leaf is argument for argument in arguments):
         return leaf
-    raise TraceError(
+    raise TraceError.here(
         f"a jitted function cannot return a {type(leaf).__name__}",
         "Return tensors, sizes and numbers, in tuples, lists, dicts, NamedTuples or dataclasses.",
-        at=here(),
     )
 
 
@@ -318,8 +309,8 @@ def trace_call(
                 at=node.location,
             )
     if any(isinstance(x, Dim) and control.is_runtime(x.size) for x in results):
-        raise ShapeError(
-            "a size that is only known at run time is returned", "Return tdsl.asarray(size).", at=here()
+        raise ShapeError.here(
+            "a size that is only known at run time is returned", "Return tdsl.asarray(size)."
         )
     captures = tuple(running.captures.values())
     for value, node, _ in (capture for capture in captures if not capture.constant):

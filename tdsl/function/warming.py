@@ -7,28 +7,26 @@ import inspect
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from tdsl.autotune import misses
-from tdsl.ir.dtypes import Spec
+from tdsl.function.definition import Definition
+from tdsl.function.tracing import Invocation
+from tdsl.ir import Spec
 from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.specs import innermost
-
-if TYPE_CHECKING:
-    from tdsl.function.jit import Function
-    from tdsl.function.tracing import Invocation
 
 
 class _Unsayable(Exception):
     """Only running the program again would make the same call."""
 
 
-def advise(miss: CacheMiss, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> CacheMiss:
+def advise(miss: CacheMiss, function: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> CacheMiss:
     """`miss`, with the command that warms just this call if there is one."""
     try:
         invocation = function.prepare(args, kwargs)
@@ -41,7 +39,7 @@ def advise(miss: CacheMiss, function: Function, args: Sequence[Any], kwargs: dic
     return misses.reworded(miss, call, first=innermost(function).__module__ != "__main__")
 
 
-def _recipe(function: Function) -> tuple[Any, ...]:
+def _recipe(function: Definition) -> tuple[Any, ...]:
     """All that decides its kernels."""
     plain: Any = function
     while isinstance(plain, type(function)):
@@ -51,7 +49,7 @@ def _recipe(function: Function) -> tuple[Any, ...]:
     return plain, specs, function.donated, options.checks, options.tf32, function.settings.disable
 
 
-def _name(function: Function) -> str:
+def _name(function: Definition) -> str:
     """Under which a new process finds it, or one with the same kernels, and makes tensors from its specs."""
     jitted, written = type(function), innermost(function)
     module = sys.modules.get(getattr(written, "__module__", ""))
@@ -95,7 +93,7 @@ def _literal(value: Any) -> str:
     return text
 
 
-def _arguments(function: Function, given: Mapping[str, Any]) -> dict[str, str]:
+def _arguments(function: Definition, given: Mapping[str, Any]) -> dict[str, str]:
     words = {}
     for name, value in given.items():
         parameter, template = function.signature.python.parameters[name], function.signature.templates[name]
@@ -126,7 +124,7 @@ def _options(invocation: Invocation) -> list[str]:
     wanted = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
     if wanted and torch.is_grad_enabled():
         nodes = traced.graph.inputs[: len(traced.positions)]
-        floats = [n for n, node in enumerate(nodes) if node.dtype.is_float and not node["by_value"]]
+        floats = [n for n, node in enumerate(nodes) if node.dtype.is_float and not node.by_value]
         if wanted != ([n for n in wanted if n >= len(nodes)] or floats):  # which is what --grad takes
             raise _Unsayable
         options.append("--grad")

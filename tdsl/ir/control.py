@@ -2,13 +2,15 @@
 
 A node with several results has the type `bool[]` and is read through `pick`. A subgraph is closed:
 what it captures arrives as arguments. A node whose subgraph has effects is itself an effect. Only
-`scan`, `pick` and `barrier` reach the back ends.
+`scan`, `pick` and `barrier` reach the back ends. The meaning of a primitive with several results gets,
+after the node, a function that evaluates a graph, and the values of the sizes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,33 +19,37 @@ from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
 from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.rules import Primitive, primitive
 from tdsl.ir.sizes import Shape, Size, Sym
 
 T = TypeVar("T")
 
 #: What tracing a subgraph gives: its outputs and its effects.
-Traced = tuple[Sequence[Node], Sequence[Node]]
+Fragment = tuple[Sequence[Node], Sequence[Node]]
 
 #: The role of a symbol that `bind_size` gives its value.
 RUNTIME = "runtime"
-#: Primitives that are read through `pick`.
-SEVERAL_RESULTS = frozenset({"scan", "cond", "checkpoint", "custom_vjp", "gradient"})
 
 
-def _several(op: str, args: Iterable[Node], **params: Any) -> Node:
+def _several(op: Primitive, args: Iterable[Node], **params: Any) -> Node:
     return Node(op, tuple(args), (), dtypes.bool, params)
+
+
+def _type(node: Node) -> tuple[Shape, DType]:
+    return node.shape, node.dtype
+
+
+def _alike(ours: Sequence[Node], theirs: Sequence[Node]) -> tuple[Any, Any]:
+    return [*map(_type, ours)], [*map(_type, theirs)]
 
 
 def pick(node: Node, index: int) -> Node:
     """One result of a node that has several."""
-    if node.op == "gradient":
-        like = node.args[2 * node["outputs"] + index]
-    elif node.op == "custom_vjp":
-        like = node.args[index]
-    else:
-        like = node["if_true" if node.op == "cond" else "body"].outputs[index]
-    stacked = (node["length"],) if node.op == "scan" and index >= node["carries"] else ()
-    return Node("pick", (node,), (*stacked, *like.shape), like.dtype, {"index": index})
+    shape, dtype = node.primitive.result(node, index)
+    return Node(_pick, (node,), shape, dtype, {"index": index})
+
+
+_pick = primitive("pick", lambda node, x: [(_type(node), x.primitive.result(x, node["index"]))])(None)
 
 
 def subgraphs(node: Node) -> list[Graph]:
@@ -56,6 +62,13 @@ def map_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
     return replace(node, params={k: change(v) if isinstance(v, Graph) else v for k, v in node.params.items()})
 
 
+def everywhere(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Applies `change` to each subgraph, the innermost first, and then to `graph`."""
+    if any(node.primitive.result and subgraphs(node) for node in graph.nodes):
+        graph = graph.rewrite(lambda old, node: map_subgraphs(node, lambda inner: everywhere(inner, change)))
+    return change(graph)
+
+
 def effects_of(node: Node) -> list[Node]:
     """`[node]` if running it has effects, else nothing."""
     return [node] if node.op != "custom_vjp" and any(graph.effects for graph in subgraphs(node)) else []
@@ -66,7 +79,7 @@ def contains(graph: Graph, *ops: str) -> bool:
     return any(n.op in ops or any(contains(g, *ops) for g in subgraphs(n)) for n in graph.nodes)
 
 
-def inline(graph: Graph, args: Sequence[Node]) -> Traced:
+def inline(graph: Graph, args: Sequence[Node]) -> Fragment:
     """The outputs and effects of `graph`, built again on `args`."""
     done = graph.apply(args)
     return [done[node] for node in graph.outputs], [done[node] for node in graph.effects]
@@ -113,7 +126,7 @@ def _stand_in(name: str, shape: Shape, dtype: DType, source: Node | None) -> Nod
     return replace(node, params={**node.params, "source": source})
 
 
-def close(inputs: Sequence[Node], traced: Traced) -> Graph:
+def close(inputs: Sequence[Node], traced: Fragment) -> Graph:
     """The graph from `inputs`, which may be any nodes, to what was traced from them."""
     fresh = tuple(placeholder(node) for node in inputs)
     outputs, effects = inline(Graph(tuple(inputs), tuple(traced[0]), tuple(traced[1])), fresh)
@@ -121,7 +134,7 @@ def close(inputs: Sequence[Node], traced: Traced) -> Graph:
 
 
 def scan(
-    step: Callable[[list[Node], list[Node]], Traced],
+    step: Callable[[list[Node], list[Node]], Fragment],
     init: Sequence[Node],
     xs: Sequence[Node],
     length: Size,
@@ -140,7 +153,7 @@ def scan(
     consts = captures([*carries, *slices], [*outputs, *effects], since)
     body = close([*carries, *slices, *consts], (outputs, effects))
     params = {"carries": len(init), "xs": len(xs), "length": length, "reverse": reverse}
-    return _several("scan", (*init, *xs, *consts), body=body, **params)
+    return _several(_scan, (*init, *xs, *consts), body=body, **params)
 
 
 def scan_parts(node: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
@@ -149,21 +162,40 @@ def scan_parts(node: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T
     return list(items[:first]), list(items[first:second]), list(items[second:])
 
 
+def _scan_type(node: Node, *args: Node) -> list[tuple[Any, Any]]:
+    (init, xs, consts), (carries, slices, own) = (scan_parts(node, x) for x in (args, node["body"].inputs))
+    stacks = [*map(_type, xs)], [((node["length"], *x.shape), x.dtype) for x in slices]
+    return [_alike(init + consts, carries + own), _alike(node["body"].outputs[: len(init)], carries), stacks]
+
+
+def _scan_result(node: Node, index: int) -> tuple[Shape, DType]:
+    y = node["body"].outputs[index]
+    return (y.shape if index < node["carries"] else (node["length"], *y.shape)), y.dtype
+
+
+@primitive("scan", _scan_type, result=_scan_result)
+def _scan(node: Node, run: Any, known: Any, *args: np.ndarray) -> list[np.ndarray]:
+    carries, xs, consts = scan_parts(node, args)
+    count, steps = len(carries), range(sizes.evaluate(node["length"], known))
+    stacks = [
+        np.empty([sizes.evaluate(size, known) for size in shape], float if dtype.is_float else dtype.numpy)
+        for shape, dtype in (_scan_result(node, n) for n in range(count, len(node["body"].outputs)))
+    ]
+    for step in reversed(steps) if node["reverse"] else steps:
+        results = run(node["body"], [*carries, *(x[step] for x in xs), *consts])
+        carries = results[:count]
+        for stack, y in zip(stacks, results[count:]):
+            stack[step] = y
+    return [*carries, *stacks]
+
+
 def scan_needs(node: Node, roots: Iterable[Node]) -> set[Node]:
     """The nodes of a scan's body that `roots` need, in this step or through a carry in an earlier one."""
-    body = node["body"]
-    feeds = dict(zip(body.inputs[: node["carries"]], body.outputs))
-    needed: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        value = pending.pop()
-        if value not in needed:
-            needed.add(value)
-            pending += [feeds[value]] if value in feeds else value.args
-    return needed
+    feeds = dict(zip(node["body"].inputs[: node["carries"]], node["body"].outputs))
+    return set(ancestors(roots, follow=lambda value: [feeds[value]] if value in feeds else value.args))
 
 
-def cond(predicate: Node, branches: Callable[[], tuple[Traced, Traced]]) -> Node:
+def cond(predicate: Node, branches: Callable[[], tuple[Fragment, Fragment]]) -> Node:
     """The first branch's outputs if the 0-d `predicate` holds, else the second's.
 
     The arguments are the predicate, then the inputs of either subgraph.
@@ -171,22 +203,36 @@ def cond(predicate: Node, branches: Callable[[], tuple[Traced, Traced]]) -> Node
     since = now()
     yes, no = branches()
     args = captures([], [*yes[0], *yes[1], *no[0], *no[1]], since)
-    return _several("cond", (predicate, *args), if_true=close(args, yes), if_false=close(args, no))
+    return _several(_cond, (predicate, *args), if_true=close(args, yes), if_false=close(args, no))
 
 
-def checkpoint(function: Callable[[], Traced]) -> Node:
+def _cond_type(node: Node, predicate: Node, *args: Node) -> list[tuple[Any, Any]]:
+    yes, no = subgraphs(node)
+    return [_alike(yes.inputs + no.inputs, args + args), _alike(yes.outputs, no.outputs)]
+
+
+def _output(node: Node, index: int) -> tuple[Shape, DType]:
+    return _type(subgraphs(node)[0].outputs[index])
+
+
+@primitive("cond", _cond_type, result=_output, transitory=True)
+def _cond(node: Node, run: Any, known: Any, predicate: np.ndarray, *args: np.ndarray) -> Any:
+    return run(node["if_true" if predicate else "if_false"], args)
+
+
+def checkpoint(function: Callable[[], Fragment]) -> Node:
     """The outputs of `function`, whose inner values a gradient computes again."""
     since = now()
     outputs, effects = function()
     args = captures([], [*outputs, *effects], since)
-    return _several("checkpoint", args, body=close(args, (outputs, effects)))
+    return _several(_checkpoint, args, body=close(args, (outputs, effects)))
 
 
 def custom_vjp(
     outputs: Sequence[Node],
     primals: Sequence[Node],
     closed: Sequence[Node],
-    backward: Callable[[list[Node]], Traced],
+    backward: Callable[[list[Node]], Fragment],
 ) -> Node:
     """`outputs`, for which `backward` turns one cotangent each into one for each of `primals`.
 
@@ -199,42 +245,53 @@ def custom_vjp(
     residuals = captures(cotangents, [*results, *effects], since)
     graph = close([*cotangents, *residuals], (results, effects))
     counts = {"outputs": len(outputs), "primals": len(primals), "closed": len(closed)}
-    return _several("custom_vjp", (*outputs, *primals, *closed, *residuals), backward=graph, **counts)
+    return _several(_custom_vjp, (*outputs, *primals, *closed, *residuals), backward=graph, **counts)
 
 
 def mark(x: Node) -> Node:
     """`x`, as a variable of its own to differentiate by."""
-    return Node("mark", (x,), x.shape, x.dtype)
+    return Node(_mark, (x,), x.shape, x.dtype)
 
 
 def gradient(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
     """The cotangent of each of `variables` (marks, or a graph's inputs), given those of `outputs`."""
-    node = _several("gradient", (*outputs, *cotangents, *variables), outputs=len(outputs))
+    node = _several(_gradient, (*outputs, *cotangents, *variables), outputs=len(outputs))
     return [pick(node, index) for index in range(len(variables))]
 
 
 def stop_gradient(x: Node) -> Node:
-    return Node("stop_gradient", (x,), x.shape, x.dtype)
+    return Node(_stop_gradient, (x,), x.shape, x.dtype)
 
 
 def barrier(x: Node) -> Node:
     """`x`, as a value that no rewrite takes for `x`, so that what is computed from it is computed again."""
-    return Node("barrier", (x,), x.shape, x.dtype)
+    return Node(_barrier, (x,), x.shape, x.dtype)
 
 
 def saved(x: Node, copy: Node) -> Node:
     """`x`, whose value is read from an equal `copy`. Its gradient is that of `x`."""
-    return Node("saved", (x, copy), x.shape, x.dtype)
+    return Node(_saved, (x, copy), x.shape, x.dtype)
 
 
-@prims.meaning("mark", "stop_gradient", "barrier", "saved")
-def _identity(node: Node, x: np.ndarray, *copy: np.ndarray) -> np.ndarray:
-    return x
+def _gradient_result(node: Node, index: int) -> tuple[Shape, DType]:
+    return _type(node.args[2 * node["outputs"] + index])
+
+
+# These only steer differentiation, and are gone before a graph is evaluated.
+_marker = partial(primitive, transitory=True)
+_mark, _stop_gradient, _saved = (
+    _marker(name, prims.same_type, moves=True)(None) for name in ("mark", "stop_gradient", "saved")
+)
+_checkpoint = _marker("checkpoint", lambda node, *x: [_alike(node["body"].inputs, x)], result=_output)(None)
+_custom_vjp = _marker("custom_vjp", lambda *_: [], result=lambda node, index: _type(node.args[index]))(None)
+_gradient = _marker("gradient", lambda *_: [], result=_gradient_result)(None)
+_barrier = primitive("barrier", prims.same_type, moves=True, inline=True)(lambda node, x: x)
+_bind_size = _marker("bind_size", lambda node, x: [(_type(x), ((), dtypes.int64))], effect=True)(None)
 
 
 def bind_size(value: Node, symbol: Sym) -> Node:
     """An effect: for later nodes, the `RUNTIME` symbol is the 0-d int64 `value`, clamped to its range."""
-    return Node("bind_size", (value,), (), dtypes.bool, {"symbol": symbol})
+    return Node(_bind_size, (value,), (), dtypes.bool, {"symbol": symbol})
 
 
 def is_runtime(*shape: Size) -> bool:

@@ -49,8 +49,13 @@ class DType(_Annotation):
         return self.kind == "float"
 
     @property
-    def is_half(self) -> builtins.bool:
-        """Whether this is a 16-bit storage format, whose arithmetic happens in float32."""
+    def is_narrow(self) -> builtins.bool:
+        """Whether this is a format for storage, whose arithmetic happens in float32."""
+        return self.is_float and self.itemsize < 4
+
+    @property
+    def on_tensor_cores(self) -> builtins.bool:
+        """Whether a GPU's matrix instructions take it as it is."""
         return self.is_float and self.itemsize == 2
 
     def __getitem__(self, sizes: Any) -> Spec:
@@ -98,4 +103,28 @@ def lookup(spelling: Any) -> DType | None:
 
 def widened(dtype: DType) -> DType:
     """The dtype in which arithmetic on `dtype` happens."""
-    return float32 if dtype.is_half else dtype
+    return float32 if dtype.is_narrow else dtype
+
+
+def rounded(number: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.asarray(float(number)).astype(dtype.numpy))
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """Shares the array's memory where torch can, else copies it."""
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W", "E"])
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):  # on an axis of size 1
+        array = array.copy()
+    if array.dtype == bfloat16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """A tensor, an array or a number as an array."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(bfloat16.numpy)
+    return value.numpy(force=True)

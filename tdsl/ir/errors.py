@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
-from tdsl.ir.location import Location
+from tdsl.ir.location import Location, here
 
 
 class Error(Exception):
-    """Prints as `file:line: message`, then that line of the program, then one detail per line."""
+    """Prints as `file:line: message`, then that line of the program, then each detail that is not ""."""
 
     def __init__(self, message: str, *details: str, at: Location | None = None) -> None:
         self.location = at
         lines = [message] if at is None else [f"{at}: {message}"]
         if at is not None and at.text:
             lines.append(f"    {at.text}")
-        super().__init__("\n".join([*lines, *(f"  {detail}" for detail in details)]))
+        super().__init__("\n".join([*lines, *(f"  {detail}" for detail in details if detail)]))
+
+    @classmethod
+    def here(cls, message: str, *details: str) -> Self:
+        """At the user's current line."""
+        return cls(message, *details, at=here())
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

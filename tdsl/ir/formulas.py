@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tdsl.ir import dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Node
-from tdsl.ir.sizes import Shape
+from tdsl.ir.sizes import Shape, squeezed
 
 Operand = Node | float
 
@@ -81,6 +81,50 @@ def shift(x: Node, axis: int, by: int, fill: float) -> Node:
 
 def constant_of(x: Node) -> float | None:
     """The number that `x` holds everywhere, if that is plain to see."""
-    while x.op in ("reshape", "permute", "broadcast", "slice"):
+    while x.primitive.view and x.op != "pad":
         (x,) = x.args
     return x["value"] if x.op == "const" else None
+
+
+def counted_axis(index: Node) -> int | None:
+    """The axis along which `index` holds 0, 1, 2, …, if it plainly holds nothing else."""
+    if index.op == "iota":
+        return 0 if index.size != 1 else None
+    if index.op not in ("reshape", "broadcast") or (axis := counted_axis(x := index.args[0])) is None:
+        return None
+    if index.op == "broadcast":
+        return axis
+    if squeezed(index.shape) != squeezed(x.shape):
+        return None
+    return int(squeezed(index.shape, range(index.ndim))[len(squeezed(x.shape[:axis]))])
+
+
+def add_by_selection(
+    x: Node | None, shape: Shape, updates: Node, axes: Sequence[int], indices: Sequence[Node]
+) -> Node | None:
+    """A scatter of additions as a mere mask, if each row picks one of its own elements (a label's logit).
+
+    None for `x` stands for zeros of `shape`. With any other, one index does the picking.
+    """
+    picked = indices[0].shape
+    rows = {
+        along: axis
+        for axis, index in zip(axes, indices)
+        if (along := counted_axis(index)) is not None and picked[along] == shape[axis]
+    }
+    picking = [(axis, index) for axis, index in zip(axes, indices) if axis not in rows.values()]
+    if sorted(rows) != squeezed(picked, range(len(picked))) or (x and len(picking) != 1):
+        return None
+
+    def placed(y: Node) -> Node:
+        y = prims.reshape(y, (*squeezed(picked), *y.shape[len(picked) :]))
+        return spread(
+            y, [*map(rows.__getitem__, sorted(rows)), *other_axes(len(shape), axes)][: y.ndim], shape
+        )
+
+    result = x or placed(updates)
+    for axis, index in picking:
+        place, term = placed(index), placed(updates) if x else result
+        here = op("eq", positions(shape, axis), place)
+        result = op("where", here, op("add", x, term), x) if x else op("where", here, term, 0)
+    return result

@@ -6,26 +6,29 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from tdsl.ir import sizes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import Error, ShapeError
 from tdsl.ir.location import Location, at, here
-from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.ir.rules import Primitive
+from tdsl.ir.sizes import Shape, Size, Sizes, Sym
 
+T = TypeVar("T")
 _serials = itertools.count()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One value. `primitives` has a constructor for each `op`.
+    """One value.
 
     A node is made after its arguments, so `serial` orders any set of nodes topologically.
     Parameters are hashable: numbers, text, dtypes, sizes, graphs and tuples of these.
     """
 
-    op: str
+    primitive: Primitive
     args: tuple[Node, ...]
     shape: Shape
     dtype: DType
@@ -38,6 +41,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
+
+    @property
+    def op(self) -> str:
+        return self.primitive.name
+
+    @property
+    def by_value(self) -> bool:
+        """Whether it is an input that arrives as a Python number."""
+        return bool(self.params.get("by_value"))
 
     @property
     def ndim(self) -> int:
@@ -80,9 +92,12 @@ class Condition:
     location: Location
     error: type[Error] = ShapeError
 
-    def failure(self, values: Mapping[Sym, int]) -> Error:
+    def check(self, margin: int, values: Sizes) -> None:
+        """`margin` is `right - left` for these sizes."""
+        if margin == 0 or (margin > 0 and self.relation == "<="):
+            return
         used = sorted(sizes.symbols(self.left, self.right), key=str)
-        return self.error(
+        raise self.error(
             self.message,
             f"this needs {self.left} {self.relation} {self.right}",
             f"but in this call {', '.join(f'{s} = {values[s]}' for s in used)}",
@@ -115,6 +130,29 @@ class Graph:
             for arg in dict.fromkeys(node.args):
                 users[arg].append(node)
         return users
+
+    @cached_property
+    def symbols(self) -> tuple[Sym, ...]:
+        """The size symbols, in the order in which they appear."""
+        found: dict[Sym, None] = {}
+
+        def note(size: Sym) -> Size:
+            found.update(dict.fromkeys(sorted(size.symbols, key=str)))
+            return size
+
+        for node in self.nodes:
+            node.map_sizes(note)
+        return tuple(found)
+
+    def evaluate(self, inputs: Iterable[T], step: Callable[[Node, list[T]], T]) -> list[T]:
+        """The outputs' values, where `step` gives a node's from its arguments'. Dead ones are freed."""
+        values, outputs = dict(zip(self.inputs, inputs, strict=True)), set(self.outputs)
+        for node in self.nodes[len(self.inputs) :]:
+            values[node] = step(node, [values[arg] for arg in node.args])
+            for arg in set(node.args) - outputs:
+                if self.users[arg][-1] is node:
+                    del values[arg]
+        return [values[node] for node in self.outputs]
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> Graph:
         """Replaces each node but the inputs, in order, with `rule(old, new)`.
@@ -162,13 +200,17 @@ class Graph:
         return "\n".join([*lines, f"return {', '.join(names[node] for node in self.outputs)}"])
 
 
-def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
-    """`roots` and all that they need, in order. The search does not enter nodes that `stop` picks."""
-    seen: set[Node] = set()
+def ancestors(
+    roots: Iterable[T],
+    stop: Callable[[T], bool] = lambda item: False,
+    follow: Callable[[Any], Iterable[T]] = attrgetter("args"),
+) -> list[T]:
+    """`roots` and all that they need, in order. The search does not enter those that `stop` picks."""
+    seen: set[T] = set()
     pending = list(roots)
     while pending:
-        node = pending.pop()
-        if node not in seen and not stop(node):
-            seen.add(node)
-            pending += node.args
-    return sorted(seen, key=lambda node: node.serial)
+        item = pending.pop()
+        if item not in seen and not stop(item):
+            seen.add(item)
+            pending += follow(item)
+    return sorted(seen, key=attrgetter("serial"))

@@ -1,4 +1,4 @@
-"""What fusion makes: kernels, and the order and memory in which they run."""
+"""What fusion makes: the kinds of step, and the order and memory in which they run."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tdsl.ir import sizes
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.location import Location
-from tdsl.ir.primitives import VIEWS
 from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.ir.tile import Buffer
 
 Family = Literal["map", "reduce", "cumulate", "contract", "attend", "loop"]
 #: The positions of each output and input of a kernel that lie in the same memory.
@@ -22,28 +22,12 @@ Aliases = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A piece of the graph that runs over one domain, reading its inputs and storing its outputs.
-
-    The domain is a list of axes, of which reductions run over the `inner` ones. A node with a layout
-    is computed once for each point of those axes, which in row-major order span its elements (for
-    a scatter, its updates). Every other node is computed wherever it is needed.
-    """
+    """A step whose code is generated and tuned. It reads its graph's inputs and stores its outputs."""
 
     family: Family
     graph: Graph
-    extents: Shape
-    inner: tuple[int, ...]
-    layouts: Mapping[Node, tuple[int, ...]]
-    #: For a reduction or cumulation with a layout, the axes that it runs over: `inner`, or all the others.
-    reduced: Mapping[Node, tuple[int, ...]]
-    #: For an output, the inputs that are read only at the place where it is written.
-    in_step: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
     #: Why each kernel that feeds this one was not fused with it.
-    refusals: tuple[tuple[Location, str], ...] = ()
-    #: For the loop family, which has no domain of its own, the scan that it runs.
-    loop: Repeat | None = None
-    #: Likewise for several maps that share a launch.
-    batch: Batch | None = None
+    refusals: tuple[tuple[Location, str], ...] = field(default=(), kw_only=True)
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -57,60 +41,36 @@ class Kernel:
     def nodes(self) -> tuple[Node, ...]:
         return self.graph.nodes[len(self.inputs) :]
 
-    @cached_property
-    def across(self) -> frozenset[Node]:
-        """The reductions that run over the outer axes."""
-        return frozenset(node for node, axes in self.reduced.items() if set(axes) != set(self.inner))
-
-    def members_behind(self, node: Node, known: Container[Node] = ()) -> list[Node]:
-        """`node`, and the nodes with a layout that it needs, in order, as far back as those `known`."""
-        needed = ancestors([node], stop=lambda other: other in known or other in self.inputs)
-        return [other for other in needed if other in self.layouts]
-
-    @cached_property
+    @property
     def locations(self) -> tuple[Location, ...]:
-        inside = (place for stage in self.loop.stages for place in stage.locations) if self.loop else ()
-        return tuple(dict.fromkeys((*(node.location for node in self.nodes), *inside)))
+        return tuple(dict.fromkeys(node.location for node in self.nodes))
 
     @cached_property
     def name(self) -> str:
         """The first few things that the user's lines call, as an identifier."""
-        working = [node for node in self.nodes if node.op not in {*VIEWS, "const", "convert", "size"}]
+        working = [node for node in self.nodes if not (node.primitive.view or node.op in _UNNAMED)]
         words = [re.sub(r"[^a-z0-9_]", "", node.location.via.lower()) or node.op for node in working]
         calls = [word for word in dict.fromkeys(words) if word not in _OPERATORS] or list(
             dict.fromkeys(words)
         )
         return "_".join([*(calls[:3] or ["copy"]), "kernel"]).lstrip("0123456789")
 
-    @cached_property
+    @property
     def symbols(self) -> tuple[Sym, ...]:
-        """The size symbols, in the order in which they appear."""
-        found: dict[Sym, None] = {}
-
-        def note(size: Sym) -> Size:
-            found.update(dict.fromkeys(sorted(size.symbols, key=str)))
-            return size
-
-        for node in self.graph.nodes:
-            node.map_sizes(note)
-        return tuple(found)
+        return self.graph.symbols
 
     @cached_property
     def key(self) -> str:
-        """A hash of structure, constants and dtypes, in which no name or line plays a part."""
+        """A hash of structure, constants and dtypes, but no name or line. Tuning caches are filed by it."""
         neutral = {s: sizes.symbol(f"n{i}", *s.range) for i, s in enumerate(self.symbols)}
-        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
-        text = [
-            self.family,
-            [s.range for s in self.symbols],
-            [sizes.substitute(extent, neutral) for extent in self.extents],
-            self.inner,
-            sorted((numbers[node], layout, self.reduced.get(node)) for node, layout in self.layouts.items()),
-            _structure(self.graph, neutral),
-        ]
-        return hashlib.sha256(repr(text).encode()).hexdigest()[:32]
+        text = [self.family, [s.range for s in self.symbols], *self._domain(neutral)]
+        return hashlib.sha256(repr([*text, _structure(self.graph, neutral)]).encode()).hexdigest()[:32]
+
+    def _domain(self, neutral: Mapping[Sym, Size]) -> list[object]:
+        return [[], (), []]
 
 
+_UNNAMED = ("const", "convert", "size")
 _OPERATORS = frozenset({"add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "neg", "pow"})
 
 
@@ -120,7 +80,7 @@ def _structure(graph: Graph, neutral: Mapping[Sym, Size]) -> list[object]:
     for number, node in enumerate(graph.nodes):
         renamed = node.map_sizes(lambda size: sizes.substitute(size, neutral))
         if number < len(graph.inputs):
-            rows.append((renamed.type, by_value(node)))
+            rows.append((renamed.type, node.by_value))
             continue
         params = {
             name: _structure(value, {}) if isinstance(value, Graph) else value
@@ -131,18 +91,88 @@ def _structure(graph: Graph, neutral: Mapping[Sym, Size]) -> list[object]:
     return rows
 
 
-def by_value(node: Node) -> bool:
-    return node.op == "input" and bool(node["by_value"])
+@dataclass(frozen=True, eq=False)
+class Fused(Kernel):
+    """A piece of the graph that runs over one domain.
+
+    The domain is a list of axes, of which reductions run over the `inner` ones. A node with a layout
+    is computed once for each point of those axes, which in row-major order span its elements (for
+    a scatter, its updates). Every other node is computed wherever it is needed.
+    """
+
+    extents: Shape
+    inner: tuple[int, ...]
+    layouts: Mapping[Node, tuple[int, ...]]
+    #: For a reduction or cumulation with a layout, the axes that it runs over: `inner`, or all the others.
+    reduced: Mapping[Node, tuple[int, ...]]
+    #: For an output, the inputs that are read only at the place where it is written.
+    in_step: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def across(self) -> frozenset[Node]:
+        """The reductions that run over the outer axes."""
+        return frozenset(node for node, axes in self.reduced.items() if set(axes) != set(self.inner))
+
+    @cached_property
+    def contraction(self) -> Node | None:
+        return next((node for node in self.layouts if node.primitive.contraction), None)
+
+    def members_behind(self, node: Node, known: Container[Node] = ()) -> list[Node]:
+        """`node`, and the nodes with a layout that it needs, in order, as far back as those `known`."""
+        needed = ancestors([node], stop=lambda other: other in known or other in self.inputs)
+        return [other for other in needed if other in self.layouts]
+
+    def _domain(self, neutral: Mapping[Sym, Size]) -> list[object]:
+        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
+        members = sorted((numbers[x], layout, self.reduced.get(x)) for x, layout in self.layouts.items())
+        return [[sizes.substitute(extent, neutral) for extent in self.extents], self.inner, members]
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
-    """Kernels that do the same to vectors of different lengths."""
+class Bundle(Kernel):
+    """Maps that do the same to vectors of different lengths, in one launch."""
 
-    members: tuple[Kernel, ...]
-    lengths: tuple[int, ...]
-    each: Kernel  # that work, for a symbolic length
-    whole: Kernel  # …and for the sum of the lengths
+    members: tuple[Fused, ...]
+    each: Fused  # that work, for a symbolic length
+    whole: Fused  # …and for the sum of the lengths
+
+
+@dataclass(frozen=True, eq=False)
+class FusedLoop(Kernel):
+    """A whole scan, which goes on to run its `ends`, each of which converts a carry."""
+
+    loop: Repeat
+    ends: tuple[Fused, ...] = ()
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        inside = (place for stage in self.loop.stages for place in stage.locations)
+        return tuple(dict.fromkeys((*super().locations, *inside)))
+
+
+class View(NamedTuple):
+    """Elements of a stored value, as a tensor of torch's."""
+
+    memory: Node | Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    """Runs the routine for `node`'s primitive and parameters. The last of its `views` is the result."""
+
+    node: Node
+    views: tuple[View, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.node.args
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        return (self.node,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,37 +185,39 @@ class Repeat:
     body: Flow
     length: Size
     reverse: bool
-    starts: tuple[Kernel, ...]
+    starts: tuple[Fused, ...]
     reads: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    #: As one kernel, it may go on to run these, each of which converts a carry.
-    ends: tuple[Kernel, ...] = ()
 
     @property
     def inputs(self) -> tuple[Node, ...]:
         return tuple(dict.fromkeys((*(node for start in self.starts for node in start.inputs), *self.reads)))
 
     @property
-    def stages(self) -> tuple[Kernel, ...]:
-        return tuple(step for step in self.body.steps if isinstance(step, Kernel))
+    def stages(self) -> tuple[Fused, ...]:
+        return tuple(step for step in self.body.steps if isinstance(step, Fused))
 
-    def as_kernel(self) -> Kernel | None:
-        """The whole scan as one kernel, unless it holds another or a check."""
-        plain = all(isinstance(step, Kernel) and step.family != "loop" for step in self.body.steps)
-        if not plain or any(node.op == "require" for stage in self.stages for node in stage.outputs):
+    def as_kernel(self, ends: tuple[Fused, ...] = ()) -> FusedLoop | None:
+        """The whole scan as one kernel, unless it holds a check or another kind of step."""
+        checks = any(node.op == "require" for stage in self.stages for node in stage.outputs)
+        if checks or self.stages != self.body.steps:
             return None
-        outputs = (*self.outputs, *(end.outputs[0] for end in self.ends))
-        return Kernel("loop", Graph(self.inputs, outputs), (), (), {}, {}, loop=self)
+        return FusedLoop(
+            "loop", Graph(self.inputs, (*self.outputs, *(x.outputs[0] for x in ends))), self, ends
+        )
+
+
+Step = Kernel | LibraryCall | Repeat
 
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """Steps in order. A stored value that is not in `homes` has memory of its own."""
+    """Steps in order. A stored value that is not in `storage` has memory of its own."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    steps: tuple[Kernel | Repeat, ...]
-    homes: Mapping[Node, Node]
+    steps: tuple[Step, ...]
+    storage: Mapping[Node, Node]
     #: Updates of donated inputs that could not be made in place.
     copied: tuple[Node, ...] = ()
 
@@ -194,6 +226,6 @@ class Flow:
         """At any depth."""
         return [loop for step in self.steps if isinstance(step, Repeat) for loop in (step, *step.body.loops)]
 
-    def home(self, node: Node) -> Node:
+    def storage_of(self, node: Node) -> Node:
         """The value that first had the memory that `node` is in."""
-        return self.homes.get(node, node)
+        return self.storage.get(node, node)

@@ -1,14 +1,13 @@
-"""The primitives. Each has a constructor, which is its type rule, and under it its NumPy meaning.
+"""The primitives. Each has a constructor, and under it its type rule, traits and NumPy meaning.
 
 Constructors trust their callers: the language checks what users write. Sizes that should be equal
-may differ in form (`D` and `768`) where a condition of the graph makes them equal. A meaning gets
-the node, with every size a number, and an array per argument.
+may differ in form (`D` and `768`) where a condition of the graph makes them equal.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,52 +18,51 @@ from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import CheckError
 from tdsl.ir.graph import Node
-from tdsl.ir.sizes import Shape, Size
+from tdsl.ir.rules import PRIMITIVES, primitive
+from tdsl.ir.sizes import Shape, Size, replaced, squeezed
 
-Meaning = Callable[..., Any]
-MEANINGS: dict[str, Meaning] = {}
-
-#: Primitives that only say where in their argument each element is.
-VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "pad"})
-#: Primitives that sum over the last axes of their first argument, against their second.
-CONTRACTIONS = frozenset({"contract", "attend"})
+VIEW = {"view": True, "moves": True, "inline": True}
+POINTWISE = {"pointwise": True, "inline": True}
 #: For each kind of reduction, the elementwise operation that it repeats.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
-def meaning(*ops: str) -> Callable[[Meaning], Meaning]:
-    def register(function: Meaning) -> Meaning:
-        MEANINGS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+def same_shape(node: Node, *args: Node) -> list[tuple[Any, Any]]:
+    return [(x.shape, node.shape) for x in args]
 
 
-def _with(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def same_type(node: Node, *args: Node) -> list[tuple[Any, Any]]:
+    return [((x.shape, x.dtype), (node.shape, node.dtype)) for x in args]
+
+
+def _without(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+_input = primitive("input", lambda node: [])(None)
 
 
 def parameter(name: str, shape: Shape, dtype: DType, by_value: bool = False) -> Node:
     """An input of a graph. One `by_value` is a 0-d float64 or int64 that arrives as a Python number."""
-    return Node("input", (), shape, dtype, {"name": name, "by_value": by_value})
+    return Node(_input, (), shape, dtype, {"name": name, "by_value": by_value})
 
 
 def const(value: bool | float, shape: Shape, dtype: DType) -> Node:
     """`value` everywhere. A float is kept as written, and rounds to the dtype of the arithmetic."""
     number = {"bool": bool, "int": int, "float": float}[dtype.kind](value)
-    return Node("const", (), shape, dtype, {"value": number})
+    return Node(_const, (), shape, dtype, {"value": number})
 
 
-@meaning("const")
+@primitive("const", lambda node: [], inline=True)
 def _const(node: Node) -> Any:
     return np.broadcast_to(node["value"], _numbers(node.shape))
 
 
 def iota(length: Size) -> Node:
-    return Node("iota", (), (length,), dtypes.int64)
+    return Node(_iota, (), (length,), dtypes.int64)
 
 
-@meaning("iota")
+@primitive("iota", lambda node: [((node.ndim, node.dtype), (1, dtypes.int64))], inline=True)
 def _iota(node: Node) -> Any:
     return np.arange(*_numbers(node.shape))
 
@@ -73,59 +71,65 @@ def size_value(size: Size) -> Node:
     """A size as a 0-d int64."""
     if isinstance(size, int):
         return const(size, (), dtypes.int64)
-    return Node("size", (), (), dtypes.int64, {"size": size})
+    return Node(_size, (), (), dtypes.int64, {"size": size})
 
 
-@meaning("size")
+@primitive("size", lambda node: [((node.shape, node.dtype), ((), dtypes.int64))], inline=True)
 def _size(node: Node) -> Any:
     return node["size"]
 
 
 def elementwise(op: str, *args: Node) -> Node:
     dtype = dtypes.bool if ELEMENTWISE[op].compares else args[-1].dtype
-    return Node(op, args, args[0].shape, dtype)
+    return Node(PRIMITIVES[op], args, args[0].shape, dtype)
 
 
-@meaning(*ELEMENTWISE)
-def _elementwise(node: Node, *args: np.ndarray) -> Any:
-    return ELEMENTWISE[node.op].meaning(*args)
+def _elementwise_type(node: Node, *args: Node) -> list[tuple[Any, Any]]:
+    facts, dtype = ELEMENTWISE[node.op], args[-1].dtype
+    wanted = [dtypes.bool if node.op == "where" else dtype, *[dtype] * (facts.arity - 1)]
+    result = (node.dtype, dtypes.bool if facts.compares else dtype)
+    return [([x.dtype for x in args], wanted), result, *same_shape(node, *args)]
+
+
+for _name in ELEMENTWISE:
+    primitive(_name, _elementwise_type, **POINTWISE)(lambda node, *args: ELEMENTWISE[node.op].meaning(*args))
 
 
 def convert(x: Node, dtype: DType) -> Node:
     """Promotion: a change of dtype that, until the graph is widened, does not round."""
-    return x if x.dtype is dtype else Node("convert", (x,), x.shape, dtype)
+    return x if x.dtype is dtype else Node(_convert, (x,), x.shape, dtype)
 
 
-@meaning("convert")
+@primitive("convert", same_shape, **POINTWISE)
 def _convert(node: Node, x: np.ndarray) -> Any:
     return x
 
 
 def astype(x: Node, dtype: DType) -> Node:
     """A change of dtype that always rounds."""
-    return Node("astype", (x,), x.shape, dtype)
+    return Node(_astype, (x,), x.shape, dtype)
 
 
-@meaning("astype")
+@primitive("astype", same_shape, **POINTWISE, transitory=True)
 def _astype(node: Node, x: np.ndarray) -> Any:
     return x.astype(node.dtype.numpy)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
     """The bits of a float as the signed integer of its width, or the other way."""
-    return Node("bitcast", (x,), x.shape, dtype)
+    return Node(_bitcast, (x,), x.shape, dtype)
 
 
-@meaning("bitcast")
+@primitive("bitcast", same_shape, **POINTWISE)
 def _bitcast(node: Node, x: np.ndarray) -> Any:
     return x.astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
 
 
 def reshape(x: Node, shape: Sequence[Size]) -> Node:
-    return x if x.shape == tuple(shape) else Node("reshape", (x,), tuple(shape), x.dtype)
+    return x if x.shape == tuple(shape) else Node(_reshape, (x,), tuple(shape), x.dtype)
 
 
-@meaning("reshape")
+@primitive("reshape", lambda node, x: [(x.size, node.size)], **VIEW)
 def _reshape(node: Node, x: np.ndarray) -> Any:
     return x.reshape(_numbers(node.shape))
 
@@ -133,10 +137,10 @@ def _reshape(node: Node, x: np.ndarray) -> Any:
 def permute(x: Node, order: Sequence[int]) -> Node:
     if list(order) == list(range(x.ndim)):
         return x
-    return Node("permute", (x,), tuple(x.shape[axis] for axis in order), x.dtype, {"order": tuple(order)})
+    return Node(_permute, (x,), tuple(x.shape[axis] for axis in order), x.dtype, {"order": tuple(order)})
 
 
-@meaning("permute")
+@primitive("permute", lambda node, x: [(node.shape, [x.shape[a] for a in node["order"]])], **VIEW)
 def _permute(node: Node, x: np.ndarray) -> Any:
     return x.transpose(node["order"])
 
@@ -145,10 +149,14 @@ def broadcast(x: Node, shape: Sequence[Size]) -> Node:
     """Adds leading axes, and stretches those whose size is the literal 1."""
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
     stretched = tuple(new if old == 1 else old for old, new in zip(x.shape, shape))
-    return x if x.shape == stretched else Node("broadcast", (x,), stretched, x.dtype)
+    return x if x.shape == stretched else Node(_broadcast, (x,), stretched, x.dtype)
 
 
-@meaning("broadcast")
+@primitive(
+    "broadcast",
+    lambda node, x: [(x.ndim, node.ndim), (squeezed(x.shape), squeezed(x.shape, node.shape))],
+    **VIEW,
+)
 def _broadcast(node: Node, x: np.ndarray) -> Any:
     return np.broadcast_to(x, _numbers(node.shape))
 
@@ -158,7 +166,11 @@ def slice_axis(x: Node, axis: int, start: Size, size: Size, step: Size = 1, skew
     if (start, size, step, skew) == (0, x.shape[axis], 1, 0):
         return x
     params = {"axis": axis, "start": start, "step": step, "skew": skew}
-    return Node("slice", (x,), _with(x.shape, axis, size), x.dtype, params)
+    return Node(_slice, (x,), replaced(x.shape, axis, size), x.dtype, params)
+
+
+def _resized(node: Node, x: Node) -> list[tuple[Any, Any]]:
+    return [(replaced(node.shape, node["axis"]), replaced(x.shape, node["axis"]))]
 
 
 def _positions(node: Node, shape: Sequence[int]) -> list[np.ndarray]:
@@ -168,7 +180,7 @@ def _positions(node: Node, shape: Sequence[int]) -> list[np.ndarray]:
     return index
 
 
-@meaning("slice")
+@primitive("slice", _resized, **VIEW, along=True)
 def _slice(node: Node, x: np.ndarray) -> Any:
     return x[tuple(_positions(node, _numbers(node.shape)))]
 
@@ -184,10 +196,10 @@ def pad_axis(
         return x
     params = {"axis": axis, "start": start, "step": step, "skew": skew}
     filled = const(fill, (), x.dtype).params
-    return Node("pad", (x,), _with(x.shape, axis, size), x.dtype, {**params, **filled})
+    return Node(_pad, (x,), replaced(x.shape, axis, size), x.dtype, {**params, **filled})
 
 
-@meaning("pad")
+@primitive("pad", _resized, **VIEW, along=True)
 def _pad(node: Node, x: np.ndarray) -> Any:
     out = np.full(_numbers(node.shape), node["value"], x.dtype)
     index = np.broadcast_arrays(*_positions(node, x.shape))
@@ -207,8 +219,15 @@ def gather(x: Node, axes: Sequence[int], indices: Sequence[Node]) -> Node:
 
     The indices are int64 and have one shape. One that is out of range, or negative, reads 0.
     """
-    rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return Node("gather", (x, *indices), (*indices[0].shape, *rest), x.dtype, {"axes": tuple(axes)})
+    shape = (*indices[0].shape, *_without(x.shape, axes))
+    return Node(_gather, (x, *indices), shape, x.dtype, {"axes": tuple(axes)})
+
+
+def _picks(node: Node, x: Node, picked: Node, indices: Sequence[Node]) -> list[tuple[Any, Any]]:
+    places = indices[0].shape
+    wanted = (*places, *_without(x.shape, node["axes"])), x.dtype
+    each = [(i.shape, i.dtype) for i in indices], [(places, dtypes.int64)] * len(node["axes"])
+    return [each, ((picked.shape, picked.dtype), wanted)]
 
 
 def _indexed(node: Node, x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[np.ndarray, Any, Any]:
@@ -218,7 +237,7 @@ def _indexed(node: Node, x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[
     return moved, inside, tuple(i[inside] for i in indices)
 
 
-@meaning("gather")
+@primitive("gather", lambda node, x, *indices: _picks(node, x, node, indices), moves=True, inline=True)
 def _gather(node: Node, x: np.ndarray, *indices: np.ndarray) -> Any:
     moved, inside, index = _indexed(node, x, indices)
     out = np.zeros(_numbers(node.shape), x.dtype)
@@ -234,10 +253,10 @@ def scatter(
     Updates out of range are dropped. `unique` promises that no place is named twice.
     """
     params = {"axes": tuple(axes), "mode": mode, "unique": unique}
-    return Node("scatter", (x, updates, *indices), x.shape, x.dtype, params)
+    return Node(_scatter, (x, updates, *indices), x.shape, x.dtype, params)
 
 
-@meaning("scatter")
+@primitive("scatter", lambda node, x, new, *indices: same_type(node, x) + _picks(node, x, new, indices))
 def _scatter(node: Node, x: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> Any:
     out = x.copy()
     moved, inside, index = _indexed(node, out, indices)
@@ -261,11 +280,10 @@ def reduce(kind: str, x: Node, axes: Sequence[int]) -> Node:
     """The "sum", "prod", "max" or "min" over `axes`, which go. Only the last two take bool."""
     if not axes:
         return x
-    shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    return Node("reduce", (x,), shape, x.dtype, {"kind": kind, "axes": tuple(sorted(axes))})
+    return Node(_reduce, (x,), _without(x.shape, axes), x.dtype, {"kind": kind, "axes": tuple(sorted(axes))})
 
 
-@meaning("reduce")
+@primitive("reduce", lambda node, x: [(node.shape, _without(x.shape, node["axes"]))], along=True)
 def _reduce(node: Node, x: np.ndarray) -> Any:
     count = math.prod(x.shape[axis] for axis in node["axes"])
     if node["kind"] == "sum" and node.dtype.is_float and count > 16:
@@ -278,10 +296,10 @@ def _reduce(node: Node, x: np.ndarray) -> Any:
 
 def cumulate(kind: str, x: Node, axis: int) -> Node:
     """The running "sum" or "prod" along `axis`, each element included in its own."""
-    return Node("cumulate", (x,), x.shape, x.dtype, {"kind": kind, "axis": axis})
+    return Node(_cumulate, (x,), x.shape, x.dtype, {"kind": kind, "axis": axis})
 
 
-@meaning("cumulate")
+@primitive("cumulate", same_type, along=True)
 def _cumulate(node: Node, x: np.ndarray) -> Any:
     if node["kind"] == "prod":
         return np.cumprod(x, node["axis"], x.dtype)
@@ -299,10 +317,16 @@ def contract(a: Node, b: Node, batch: int, inner: int) -> Node:
     have a float32 result.
     """
     shape = (*a.shape[: a.ndim - inner], *b.shape[batch + inner :])
-    return Node("contract", (a, b), shape, a.dtype, {"batch": batch, "inner": inner})
+    return Node(_contract, (a, b), shape, a.dtype, {"batch": batch, "inner": inner})
 
 
-@meaning("contract")
+def _paired(node: Node, a: Node, b: Node) -> list[tuple[Any, Any]]:
+    batch, rows = node["batch"], a.ndim - node["inner"]
+    right = (*a.shape[:batch], *a.shape[rows:], *node.shape[rows:])
+    return [(node.shape[:rows], a.shape[:rows]), (b.shape, right)]
+
+
+@primitive("contract", lambda node, a, b: [(a.dtype, b.dtype), *_paired(node, a, b)], contraction=True)
 def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
     batch, inner = node["batch"], node["inner"]
     count, k = math.prod(a.shape[:batch]), math.prod(a.shape[a.ndim - inner :])
@@ -334,7 +358,7 @@ def attend(scores: Node, values: Node, batch: int, scale: Node | None = None) ->
     """
     shape = (*scores.shape[:-1], *values.shape[batch + 1 :])
     args = (scores, values) if scale is None else (scores, values, scale)
-    return Node("attend", args, shape, values.dtype, {"batch": batch, "inner": 1})
+    return Node(_attend, args, shape, values.dtype, {"batch": batch, "inner": 1})
 
 
 def _exponentials(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -343,13 +367,13 @@ def _exponentials(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.exp(scores - shift), shift[..., 0]
 
 
-@meaning("attend")
+@primitive("attend", lambda node, a, b, *scale: _paired(node, a, b) + same_shape(a, *scale), contraction=True)
 def _attend(node: Node, scores: np.ndarray, values: np.ndarray, scale: Any = 1) -> Any:
     weights = _exponentials(scores)[0]
     total = weights.sum(-1).reshape(scores.shape[:-1] + (1,) * (node.ndim - scores.ndim + 1))
     if len(node.args) > 2 or not scores.shape[-1]:
         total = np.where(total == 0, 1, total)
-    return _contract(node, (weights * scale).astype(values.dtype), values) / total
+    return _contract.meaning(node, (weights * scale).astype(values.dtype), values) / total
 
 
 def attend_statistic(attention: Node, part: str) -> Node:
@@ -359,10 +383,10 @@ def attend_statistic(attention: Node, part: str) -> Node:
     exp(score - peak). They stay apart, since a large peak would swallow the other.
     """
     scores = attention.args[0]
-    return Node("attend_statistic", (scores, attention), scores.shape[:-1], scores.dtype, {"part": part})
+    return Node(_attend_statistic, (scores, attention), scores.shape[:-1], scores.dtype, {"part": part})
 
 
-@meaning("attend_statistic")
+@primitive("attend_statistic", lambda node, scores, attention: [(node.shape, scores.shape[:-1])])
 def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> Any:
     weights, peak = _exponentials(scores)
     return peak if node["part"] == "peak" else np.log(weights.sum(-1))
@@ -370,10 +394,10 @@ def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> 
 
 def require(condition: Node, message: str) -> Node:
     """An effect that fails the call with a `CheckError` unless `condition` holds everywhere."""
-    return Node("require", (condition,), condition.shape, dtypes.bool, {"message": message})
+    return Node(_require, (condition,), condition.shape, dtypes.bool, {"message": message})
 
 
-@meaning("require")
+@primitive("require", same_type, effect=True)
 def _require(node: Node, condition: np.ndarray) -> Any:
     if not condition.all():
         raise CheckError(node["message"], at=node.location)

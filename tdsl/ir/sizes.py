@@ -125,6 +125,7 @@ class Sym:
 
 Size: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Size, ...]
+Sizes: TypeAlias = Mapping[Sym, int]  # the value of each symbol in one call
 Interval: TypeAlias = tuple[float, float]  # ints, or ±inf
 
 _sym = _memoised(Sym)
@@ -307,6 +308,11 @@ def evaluate(size: Size, values: Mapping[Sym, int]) -> int:
     return result
 
 
+def byte_count(stored: Iterable[Any], values: Sizes) -> int:
+    """The memory that these nodes or buffers take."""
+    return sum(evaluate(x.size, values) * x.dtype.itemsize for x in stored)
+
+
 def atoms(size: Size) -> list[Sym]:
     """The atoms of the polynomial, without those nested inside them."""
     return list(dict.fromkeys(atom for _, factors in terms(size) for atom in factors))
@@ -406,6 +412,22 @@ def at_most(a: Size, b: Size) -> bool:
 def within(index: Size, extent: Size) -> bool:
     """Whether `0 <= index < extent` can be proved."""
     return nonnegative(index) and at_most(index + 1, extent)
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """A shape or an index with `new` in place of the item at `axis`."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def squeezed(shape: Sequence[Size], items: Iterable[Any] | None = None) -> list[Any]:
+    """`shape`, or one of `items` for each of its axes, without the unit axes."""
+    return [item for size, item in zip(shape, shape if items is None else items) if size != 1]
+
+
+def unsqueezed(shape: Sequence[Size], items: Iterable[Any], unit: Any) -> tuple[Any, ...]:
+    """Undoes `squeezed`, with `unit` for each unit axis."""
+    rest = iter(items)
+    return tuple(unit if size == 1 else next(rest) for size in shape)
 
 
 def strides(shape: Sequence[Size]) -> Shape:

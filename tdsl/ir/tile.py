@@ -158,10 +158,9 @@ Statement: TypeAlias = Store | Loop | Barrier
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What the programs from `first` on take a launch's body to mean."""
+    """What one run of programs takes a launch's body to mean."""
 
-    first: int
-    length: int
+    length: Size
     buffers: Mapping[Buffer, Buffer]
 
 
@@ -190,7 +189,7 @@ class Launch:
     @property
     def programs(self) -> Size:
         if self.jobs:
-            return self.jobs[-1].first + sizes.ceildiv(self.jobs[-1].length, self.grid[0].tile)
+            return sizes.total(sizes.ceildiv(job.length, self.grid[0].tile) for job in self.jobs)
         return sizes.product(axis.tiles for axis in self.grid)
 
     @cached_property

@@ -7,15 +7,20 @@ over views, at every order.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tdsl.ir import primitives as prims
 from tdsl.ir import sizes
 from tdsl.ir.formulas import other_axes
 from tdsl.ir.graph import Node
+from tdsl.ir.rules import primitive
 from tdsl.ir.sizes import Shape, Size
+
+_windows, _first_max, _convolve = (
+    primitive(name, lambda node, x, *_: [(node.dtype, x.dtype)], transitory=True)(None)
+    for name in ("windows", "first_max", "convolve")
+)
 
 
 class Slide(NamedTuple):
@@ -33,7 +38,7 @@ class Slide(NamedTuple):
 def windows(x: Node, counts: Shape, widths: Shape, slides: Sequence[Slide], fill: float = 0) -> Node:
     """x[…, *spatial] as […, *counts, *widths], with `fill` for the taps outside it."""
     shape = (*x.shape[: x.ndim - len(counts)], *counts, *widths)
-    return Node("windows", (x,), shape, x.dtype, {"slides": tuple(map(tuple, slides)), "value": fill})
+    return Node(_windows, (x,), shape, x.dtype, {"slides": tuple(map(tuple, slides)), "value": fill})
 
 
 def as_views(node: Node) -> Node:
@@ -77,7 +82,7 @@ def _split_taps(x: Node, axis: int, slide: Slide) -> Node:
     span = slide.span(x.shape[axis])
     shifts, phases = sizes.ceildiv(span, slide.stride), sizes.minimum(span, slide.stride)
     whole = prims.pad_axis(x, axis, 0, shifts * phases, slide.dilation)
-    return prims.reshape(whole, (*x.shape[:axis], shifts, phases, *x.shape[axis + 1 :]))
+    return prims.reshape(whole, sizes.replaced(x.shape, axis, shifts, phases))
 
 
 def _landed(x: Node, axis: int, length: Size, slide: Slide) -> Node:
@@ -98,7 +103,7 @@ def _interleaved(x: Node, axis: int, length: Size, slide: Slide) -> Node:
 def first_max(x: Node, axes: Sequence[int], eligible: Node | None = None) -> Node:
     """The maximum over `axes`, whose whole gradient goes to the first of the ties that are `eligible`."""
     plain = prims.reduce("max", x, axes)
-    return Node("first_max", (x,) if eligible is None else (x, eligible), plain.shape, x.dtype, plain.params)
+    return Node(_first_max, (x,) if eligible is None else (x, eligible), plain.shape, x.dtype, plain.params)
 
 
 #: The three tensors of a convolution: image[b, g·c, *spatial], weight[g·o, c, *widths], out[b, g·o, *counts].
@@ -112,7 +117,7 @@ def convolve(role: str, a: Node, b: Node, shape: Shape, slides: Sequence[Slide],
     "image" the transposed convolution and "weight" the weights' gradient.
     """
     params = {"role": role, "slides": tuple(map(tuple, slides)), "groups": groups}
-    return Node("convolve", (a, b), shape, a.dtype, params)
+    return Node(_convolve, (a, b), shape, a.dtype, params)
 
 
 def as_contraction(node: Node) -> Node:
@@ -125,7 +130,7 @@ def as_contraction(node: Node) -> Node:
         """`x` with its axes in `order`, after one for the groups of its `channels` if there are several."""
         if not g:
             return prims.permute(x, order)
-        split = (*x.shape[:channels], groups, x.shape[channels] // groups, *x.shape[channels + 1 :])
+        split = sizes.replaced(x.shape, channels, groups, x.shape[channels] // groups)
         return prims.permute(prims.reshape(x, split), [channels, *(a + (a >= channels) for a in order)])
 
     def batch_first(product: Node, order: Sequence[int]) -> Node:
@@ -161,11 +166,3 @@ def as_contraction(node: Node) -> Node:
     for axis in strided:
         image = _interleaved(image, axis, node.shape[axis], slides[axis - 2])
     return image
-
-
-#: Each marker, in primitives.
-LOWERINGS: dict[str, Callable[[Node], Node]] = {
-    "windows": as_views,
-    "first_max": lambda node: replace(node, op="reduce", args=node.args[:1]),
-    "convolve": as_contraction,
-}

@@ -1,169 +1,23 @@
 """What users write: tensors, operations and transformations."""
 
-from tdsl.lang.annotations import floating
-from tdsl.lang.autodiff import checkpoint, custom_vjp, grad, stop_gradient, value_and_grad, vjp
-from tdsl.lang.control import cond, scan
-from tdsl.lang.creation import (
-    arange,
-    asarray,
-    empty,
-    empty_like,
-    eye,
-    finfo,
-    from_dlpack,
-    full,
-    full_like,
-    iinfo,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from tdsl.lang.elementwise import (
-    abs,
-    acos,
-    acosh,
-    add,
-    asin,
-    asinh,
-    astype,
-    atan,
-    atan2,
-    atanh,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    conj,
-    copysign,
-    cos,
-    cosh,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    hypot,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    nextafter,
-    not_equal,
-    positive,
-    pow,
-    real,
-    reciprocal,
-    remainder,
-    require,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
-)
-from tdsl.lang.indexing import take, take_along_axis
-from tdsl.lang.linalg import einsum, matmul, tensordot, vecdot
-from tdsl.lang.manipulation import (
-    broadcast_arrays,
-    broadcast_shapes,
-    broadcast_to,
-    concat,
-    concatenate,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    pad,
-    permute_dims,
-    repeat,
-    reshape,
-    roll,
-    split,
-    squeeze,
-    stack,
-    swapaxes,
-    tile,
-    transpose,
-    unstack,
-)
-from tdsl.lang.pytree import tree_leaves, tree_map
-from tdsl.lang.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    cumsum,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    logsumexp,
-    max,
-    mean,
-    min,
-    prod,
-    searchsorted,
-    std,
-    sum,
-    top_k,
-    var,
-)
-from tdsl.lang.tensor import Tensor
+import sys
+from typing import TYPE_CHECKING
 
-# fmt: off
-__all__ = [
-    "Tensor", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin",
-    "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift",
-    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_shapes",
-    "broadcast_to", "ceil", "checkpoint", "clip", "concat", "concatenate", "cond", "conj", "copysign",
-    "cos", "cosh", "count_nonzero", "cumsum", "cumulative_prod", "cumulative_sum", "custom_vjp", "diff",
-    "divide", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
-    "finfo", "flip", "floating", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad",
-    "greater", "greater_equal", "hypot", "iinfo", "isfinite", "isinf", "isnan", "less", "less_equal",
-    "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "moveaxis", "multiply", "negative", "nextafter", "not_equal", "ones", "ones_like", "pad",
-    "permute_dims", "positive", "pow", "prod", "real", "reciprocal", "remainder", "repeat", "require",
-    "reshape", "roll", "round", "rsqrt", "scan", "searchsorted", "sigmoid", "sign", "signbit", "sin",
-    "sinh", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "transpose",
-    "tree_leaves", "tree_map", "tril", "triu", "trunc", "unstack", "value_and_grad", "var", "vecdot", "vjp",
-    "where", "zeros", "zeros_like",
-]
-# fmt: on
+from tdsl.lang import autodiff, control, creation, elementwise, indexing, linalg, manipulation, reductions
+from tdsl.lang.annotations import floating
+from tdsl.lang.autodiff import *  # noqa: F403
+from tdsl.lang.control import *  # noqa: F403
+from tdsl.lang.creation import *  # noqa: F403
+from tdsl.lang.elementwise import *  # noqa: F403
+from tdsl.lang.indexing import *  # noqa: F403
+from tdsl.lang.linalg import *  # noqa: F403
+from tdsl.lang.manipulation import *  # noqa: F403
+from tdsl.lang.pytree import tree_leaves, tree_map
+from tdsl.lang.reductions import *  # noqa: F403
+from tdsl.lang.tensor import Tensor
+from tdsl.lang.trace import hooks
+
+_PARTS = (autodiff, control, creation, elementwise, indexing, linalg, manipulation, reductions)
+if not TYPE_CHECKING:  # which would take a computed list for an empty one
+    __all__ = ["Tensor", "floating", "tree_leaves", "tree_map", *(x for one in _PARTS for x in one.__all__)]
+hooks.language = sys.modules[__name__]

@@ -15,10 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Spec, dtypes
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
 
@@ -75,10 +73,9 @@ def template(annotation: Any, scope: Mapping[str, Any], inside: tuple[type, ...]
             return template(eval(text, dict(scope)), scope, inside)
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
             if _MENTIONS_A_SPEC.search(text):
-                raise TraceError(
+                raise TraceError.here(
                     f"cannot read the annotation {text}: {error}",
                     "Declare its sizes with tdsl.dims before the function, or pass specs= to tdsl.jit.",
-                    at=here(),
                 ) from None
             return None  # a name that only type checkers see
     if isinstance(annotation, Spec | Dim):
@@ -135,9 +132,7 @@ def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec 
     if structure is None or set(parts) != set(structure.keys):
         found = f"a {structure.kind.__name__} with {list(structure.keys)}" if structure else "one value"
         wanted = f" with {list(parts)}" if parts else ""
-        raise TraceError(
-            f"argument {path} should be a {expected.__name__}{wanted}, but is {found}", at=here()
-        )
+        raise TraceError.here(f"argument {path} should be a {expected.__name__}{wanted}, but is {found}")
     return [
         spec
         for key, child in zip(structure.keys, structure.children)

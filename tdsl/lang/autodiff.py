@@ -12,18 +12,18 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
-from tdsl.ir import control
+from tdsl.ir import Node, control
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import zeros_like
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import adapted, need_callable, need_pair, need_same_type, results_of
 from tdsl.lang.operands import as_node, describe, listed, operand
 from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
+
+__all__ = ["checkpoint", "custom_vjp", "grad", "stop_gradient", "value_and_grad", "vjp"]
 
 #: How many times the code being traced may yet be differentiated: once by torch's autograd, and once
 #: by each enclosing `grad`. It ends the recursion of a `custom_vjp` whose rules call the function.
@@ -51,7 +51,7 @@ def _is_tensor(value: Any) -> bool:
 def _positions(argnums: Any, count: int, what: str) -> list[int]:
     numbers = listed(argnums)
     if not all(isinstance(number, int) and -count <= number < count for number in numbers):
-        raise TraceError(f"{what} is {argnums!r}, but the call has {count} positional arguments", at=here())
+        raise TraceError.here(f"{what} is {argnums!r}, but the call has {count} positional arguments")
     return [number % count for number in numbers]
 
 
@@ -61,10 +61,9 @@ def _variables(tree: Any, name: str) -> tuple[list[Node], Any]:
     marks = [control.mark(as_node(leaf)) for leaf in leaves]
     for node, path in zip(marks, pytree.paths(structure, name)):
         if not node.dtype.is_float:
-            raise DTypeError(
+            raise DTypeError.here(
                 f"only floats have gradients, but {path} is {node.type}",
                 "Use astype, or pass it in an argument that is not differentiated (see argnums).",
-                at=here(),
             )
     return marks, pytree.unflatten(structure, map(Tensor, marks))
 
@@ -90,20 +89,18 @@ def _traced(
 
 def _loss(result: Any) -> Node:
     if pytree.split(result) is not None:
-        raise TraceError(
+        raise TraceError.here(
             f"grad needs a function that returns one scalar, not {result!r}",
             "To return more, return (loss, aux) and pass has_aux=True.",
-            at=here(),
         )
     loss = as_node(result)
     if loss.ndim:
-        raise ShapeError(
+        raise ShapeError.here(
             f"grad needs a function that returns a scalar, not {describe(loss)}",
             "Reduce it with tdsl.sum or tdsl.mean, or use tdsl.vjp.",
-            at=here(),
         )
     if not loss.dtype.is_float:
-        raise DTypeError(f"grad needs a function that returns a float, not {loss.dtype}", at=here())
+        raise DTypeError.here(f"grad needs a function that returns a float, not {loss.dtype}")
     return loss
 
 
@@ -211,7 +208,7 @@ def checkpoint(f: Callable[..., Any]) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None
 
-        def body() -> control.Traced:
+        def body() -> control.Fragment:
             nonlocal result
             with trace.scope() as effects:
                 result = f(*args, **kwargs)
@@ -241,15 +238,13 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not rules:
-            raise TraceError(
-                "this custom_vjp has no rules yet", "Call its .defvjp(fwd, bwd) first.", at=here()
-            )
+            raise TraceError.here("this custom_vjp has no rules yet", "Call its .defvjp(fwd, bwd) first.")
         if not _orders.get():
             return f(*args, **kwargs)
         try:
             bound = inspect.signature(f).bind(*args, **kwargs)
         except TypeError as error:
-            raise TraceError(f"the arguments do not fit the function: {error}", at=here()) from None
+            raise TraceError.here(f"the arguments do not fit the function: {error}") from None
         bound.apply_defaults()
         fixed = _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
@@ -279,13 +274,12 @@ def _with_rules(
     outputs = _tensor_nodes(result)
     closed = [node for node in control.captures([], outputs, since) if node not in own]
 
-    def backward(cotangents: list[Node]) -> control.Traced:
+    def backward(cotangents: list[Node]) -> control.Fragment:
         with trace.scope() as effects:
             given = bwd(*(args[position] for position in fixed), residuals, _with_tensors(result, cotangents))
             if not isinstance(given, tuple | list) or len(given) != len(varying):
-                raise TraceError(
-                    f"bwd must return a tuple of {len(varying)}, a cotangent per argument, not {given!r}",
-                    at=here(),
+                raise TraceError.here(
+                    f"bwd must return a tuple of {len(varying)}, a cotangent per argument, not {given!r}"
                 )
             found = []
             for position, (arg, tree) in enumerate(zip(varying, given)):

@@ -5,39 +5,37 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import control, dtypes
+from tdsl.ir import DType, Node, Size, control, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import op
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
 from tdsl.lang import pytree, trace
 from tdsl.lang.operands import as_node, common_dtype, converted, is_weak, operand, to_length
 from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
 
+__all__ = ["cond", "scan"]
+
 
 def need_callable(function: Any, what: str) -> None:
     if not callable(function):
-        raise TraceError(f"{what} must be a function, not {function!r}", at=here())
+        raise TraceError.here(f"{what} must be a function, not {function!r}")
 
 
 def need_pair(value: Any, problem: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TraceError(f"{problem}, not {value!r}", at=here())
+        raise TraceError.here(f"{problem}, not {value!r}")
     return value[0], value[1]
 
 
 def need_same_type(a: Node, b: Node, problem: str, labels: tuple[str, str]) -> None:
     sides = f"{labels[0]} {a.type}", f"{labels[1]} {b.type}"
     if a.dtype is not b.dtype:
-        raise DTypeError(problem, *sides, "Use astype on one of them.", at=here())
+        raise DTypeError.here(problem, *sides, "Use astype on one of them.")
     advice = "Give both one shape, for example with tdsl.broadcast_to."
     if a.ndim != b.ndim:
-        raise ShapeError(problem, *sides, advice, at=here())
+        raise ShapeError.here(problem, *sides, advice)
     for left, right in zip(a.shape, b.shape):
         trace.need(left, "==", right, problem, *sides, advice)
 
@@ -80,7 +78,7 @@ def scan(
         carry, y = need_pair(result, "the step of scan must return (carry, y), where y may be None")
         return pytree.flatten_like(carry_tree, carry, "carry"), y
 
-    def body(carries: list[Node], slices: list[Node]) -> control.Traced:
+    def body(carries: list[Node], slices: list[Node]) -> control.Fragment:
         nonlocal ys_tree
         with trace.scope() as effects:
             after, y = call([Tensor(node) for node in carries], slices)
@@ -104,12 +102,12 @@ def scan(
 def _length(sequences: Sequence[Node], names: Sequence[str], length: Any) -> Size:
     for node, name in zip(sequences, names):
         if not node.ndim:
-            raise ShapeError(f"scan runs along the first axis of {name}, but it is {node.type}", at=here())
+            raise ShapeError.here(f"scan runs along the first axis of {name}, but it is {node.type}")
     if isinstance(length, Tensor):
         advice = "For a count n that is known only at run time, scan over tdsl.arange(limit)[:n]."
-        raise ShapeError("the length of scan must be an integer or a symbolic size", advice, at=here())
+        raise ShapeError.here("the length of scan must be an integer or a symbolic size", advice)
     if length is None and not sequences:
-        raise TraceError("scan needs xs or a length", at=here())
+        raise TraceError.here("scan needs xs or a length")
     count, source = (sequences[0].shape[0], names[0]) if length is None else (to_length(length), "length")
     for node, name in zip(sequences, names):
         problem = f"scan has {count} steps (from {source}), but {name} is {node.type}"
@@ -145,7 +143,7 @@ def _without_unchanged_carries(loop: Node) -> list[Node]:
     if not same:
         return results_of(loop, len(body.outputs))
 
-    def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+    def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
         others = iter(carries)
         current = [same.get(index) or next(others) for index in range(len(init))]
         outputs, effects = control.inline(body, [*current, *slices, *consts])
@@ -168,14 +166,13 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     need_callable(if_false, "if_false")
     predicate = as_node(pred)
     if predicate.ndim:
-        raise ShapeError(
+        raise ShapeError.here(
             f"cond needs a scalar predicate, not {predicate.type}",
             "Use tdsl.where to choose for each element, or tdsl.any or tdsl.all.",
-            at=here(),
         )
     structure: pytree.Structure = None
 
-    def branches() -> tuple[control.Traced, control.Traced]:
+    def branches() -> tuple[control.Fragment, control.Fragment]:
         nonlocal structure
         with trace.scope() as yes_effects:
             yes, structure = pytree.flatten(if_true(*operands))

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import DType, dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.location import here
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands, pytree
 from tdsl.lang.dims import Dim, wrap
@@ -24,6 +22,11 @@ from tdsl.lang.manipulation import broadcast_arrays, stack
 from tdsl.lang.operands import as_node, as_tensor, to_dtype, to_length, to_shape, to_size
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import MAX_ELEMENTS, constants, need, operation
+
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "finfo", "from_dlpack", "full", "full_like", "iinfo",
+    "linspace", "meshgrid", "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def _cast(x: Tensor, dtype: Any) -> Tensor:
@@ -46,7 +49,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
         try:
             array = np.array(obj, (kind if dtype is None else to_dtype(dtype)).numpy)
         except (ValueError, OverflowError, TypeError) as error:
-            raise ShapeError(f"these lists do not make a tensor: {error}", at=here()) from None
+            raise ShapeError.here(f"these lists do not make a tensor: {error}") from None
         return operands.capture(array, constant=True)
     value = operands.operand(obj)
     if not isinstance(value, Tensor):
@@ -105,14 +108,13 @@ def arange(
     """The numbers from `start` up to `stop`, `step` apart; from 0 up to `start` if there is no `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
     if isinstance(step, int | float) and step == 0:
-        raise ShapeError("arange's step cannot be 0", at=here())
+        raise ShapeError.here("arange's step cannot be 0")
     bounds = (start, stop, step)
     fractional = any(isinstance(x, float) and not x.is_integer() for x in bounds)
     if any(isinstance(x, Tensor) or (fractional and isinstance(x, Dim)) for x in bounds):
-        raise ShapeError(
+        raise ShapeError.here(
             "the length of this arange is not known when it is traced",
             "Count in whole numbers and sizes, then scale: start + step * tdsl.arange(n).",
-            at=here(),
         )
     if any(isinstance(x, float) for x in bounds):
         dtype = dtype or dtypes.float32
@@ -120,7 +122,7 @@ def arange(
             start, stop, step = (int(x) if isinstance(x, float) else x for x in bounds)
             return arange(start, stop, step, dtype)
         if not all(map(math.isfinite, bounds)):
-            raise ShapeError(f"arange takes finite numbers, not {bounds}", at=here())
+            raise ShapeError.here(f"arange takes finite numbers, not {bounds}")
         steps = Tensor(prims.iota(*to_shape(max(math.ceil((stop - start) / step), 0))))
         return _cast(_cast(steps, dtypes.float64) * step + start, dtype)
     first, end, stride = (to_size(x, "an argument of arange") for x in (start, stop, step))
@@ -132,7 +134,7 @@ def arange(
     stride = 1 if count in (0, 1) else -pace if backwards else pace
     for number in (first, first + (count - 1) * stride if count != 0 else first):
         if isinstance(number, int) and not operands.holds(dtypes.int64, number):
-            raise DTypeError(f"arange reaches {number}, which does not fit in int64", at=here())
+            raise DTypeError.here(f"arange reaches {number}, which does not fit in int64")
     values = Tensor(prims.iota(count))
     values = values if stride == 1 else values * wrap(stride)
     return _cast(values if first == 0 else values + wrap(first), dtype)
@@ -194,7 +196,7 @@ def triu(x: Any, /, k: Any = 0) -> Tensor:
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
     """The coordinates of a grid. With "xy" the first two axes are swapped; with "ij" they are not."""
     if indexing not in ("xy", "ij"):
-        raise TraceError(f'meshgrid\'s indexing is "xy" or "ij", not {indexing!r}', at=here())
+        raise TraceError.here(f'meshgrid\'s indexing is "xy" or "ij", not {indexing!r}')
     count = len(arrays)
     axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else list(range(count))
     lines = [as_tensor(x) for x in arrays]
@@ -220,7 +222,7 @@ class IntInfo(NamedTuple):
 def _dtype_of(thing: Any, kind: str, what: str) -> DType:
     dtype = to_dtype(thing if isinstance(thing, type) else getattr(thing, "dtype", thing))
     if dtype.kind != kind:
-        raise DTypeError(f"{what} describes {kind} dtypes, not {dtype}", at=here())
+        raise DTypeError.here(f"{what} describes {kind} dtypes, not {dtype}")
     return dtype
 
 

@@ -7,11 +7,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from tdsl import lang
-from tdsl.ir import sizes
+from tdsl.ir import Size, Sym, sizes
 from tdsl.ir.errors import ShapeError, TraceError
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size, Sym
 from tdsl.lang import trace
 
 
@@ -21,7 +18,7 @@ def _arithmetic(exact: Callable[[Any, Any], Any], name: str, reflected: bool = F
     def method(self: Dim, other: Any) -> Any:
         pair = (other, self) if reflected else (self, other)
         if not isinstance(other, Dim | Integral):
-            return getattr(lang, name)(*pair)
+            return getattr(trace.hooks.language, name)(*pair)
         return exact(*(x.size if isinstance(x, Dim) else int(x) for x in pair))
 
     return method
@@ -34,7 +31,7 @@ def _sized(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], int
 def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], int | Dim]:
     def divide(a: Size, b: Size) -> int | Dim:
         if b == 0:
-            raise ShapeError(f"the size {a} is divided by zero", at=here())
+            raise ShapeError.here(f"the size {a} is divided by zero")
         if isinstance(b, Sym) and _is_bound(b):
             trace.need(1, "<=", resolve(b), f"the divisor {b} of a size must be positive")
         return wrap(function(a, b))
@@ -46,7 +43,7 @@ def _power(base: Size, exponent: Size) -> Any:
     if isinstance(exponent, int) and 0 <= exponent <= trace.MAX_RANK:
         return wrap(sizes.product([base] * exponent))
     negative = isinstance(exponent, int) and exponent < 0
-    return lang.pow(wrap(base), wrap(exponent) * 1.0 if negative else wrap(exponent))
+    return trace.hooks.language.pow(wrap(base), wrap(exponent) * 1.0 if negative else wrap(exponent))
 
 
 def _deciding(symbol: str, relation: Callable[[Any, Any], bool]) -> Callable[[Size, Size], bool]:
@@ -61,12 +58,11 @@ def _deciding(symbol: str, relation: Callable[[Any, Any], bool]) -> Callable[[Si
         }
         answers = {relation(sign, 0) for sign, possible in signs.items() if possible}
         if len(answers) != 1:
-            raise TraceError(
+            raise TraceError.here(
                 f"whether {a} {symbol} {b} is not known when the function is traced",
                 "One trace serves every size. Narrow the size with tdsl.dim(name, min=, max=), write a",
                 f"number in the spec, or compare tensors: tdsl.asarray({a}) {symbol} {b}.",
                 "For min and max, tdsl.minimum and tdsl.maximum of two sizes give a size.",
-                at=here(),
             )
         return answers.pop()
 
@@ -93,11 +89,10 @@ class Dim:
     def __index__(self) -> int:
         size = resolve(self.size)
         if isinstance(size, Sym):
-            raise TraceError(
+            raise TraceError.here(
                 f"Python needs a number here, but the size {size} is only known at each call",
                 "Use tdsl's functions on it (sqrt, arange, scan), or write a number in the spec.",
                 "For len(x), write x.shape[0].",
-                at=here(),
             )
         return size
 
@@ -120,10 +115,10 @@ class Dim:
         return self // other, self % other
 
     def __truediv__(self, other: Any) -> Any:
-        return lang.divide(self, other)
+        return trace.hooks.language.divide(self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return lang.divide(other, self)
+        return trace.hooks.language.divide(other, self)
 
     def __eq__(self, other: Any) -> Any:
         return self._equals(other) if _is_operand(other) else NotImplemented
@@ -174,7 +169,7 @@ def _rebuilt(parts: Any) -> Any:
 
 
 def _is_operand(value: Any) -> bool:
-    return isinstance(value, Dim | Integral | float | lang.Tensor)
+    return isinstance(value, Dim | Integral | float | trace.hooks.language.Tensor)
 
 
 def wrap(size: Size) -> Any:
@@ -197,10 +192,9 @@ def resolve(size: Size) -> Size:
     names = declared(size)
     for name in names:
         if not _is_bound(name):
-            raise ShapeError(
+            raise ShapeError.here(
                 f"the size {name} has no value here",
                 f"Use it in a spec of this function, as in `x: tdsl.float32[{name}]` or `n: {name}`.",
-                at=here(),
             )
     return sizes.substitute(size, {n: trace.current().names[n.name] for n in names}) if names else size
 
@@ -208,20 +202,20 @@ def resolve(size: Size) -> Size:
 def dim(name: str, min: int = 0, max: int | None = None) -> Any:
     """A name for a size in `min..max`, to use in specs and in the functions that they describe."""
     if not isinstance(name, str) or not name.isidentifier():
-        raise ShapeError(
-            f"{name!r} cannot name a size", "Use an identifier; tdsl.dims declares several.", at=here()
+        raise ShapeError.here(
+            f"{name!r} cannot name a size", "Use an identifier; tdsl.dims declares several."
         )
     if (
         not isinstance(min, int)
         or not isinstance(max, int | None)
         or not 0 <= min <= (min if max is None else max)
     ):
-        raise ShapeError(f"the size {name} needs integers 0 <= min <= max, not {min} and {max}", at=here())
+        raise ShapeError.here(f"the size {name} needs integers 0 <= min <= max, not {min} and {max}")
     return Dim(sizes.symbol(name, min, max, role="name"))
 
 
 def dims(names: str) -> tuple[Any, ...]:
     """One size for each name in `names`, which spaces or commas separate."""
     if not isinstance(names, str):
-        raise ShapeError(f'dims takes one string such as "B T D", not {names!r}', at=here())
+        raise ShapeError.here(f'dims takes one string such as "B T D", not {names!r}')
     return tuple(dim(name) for name in names.replace(",", " ").split())

@@ -7,19 +7,28 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import control, dtypes, formulas, sizes
+from tdsl.ir import DType, Node, control, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
+from tdsl.ir.dtypes import rounded
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import DTypeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
 from tdsl.lang import operands, trace
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.operands import Number, as_node, is_weak, kind_of, operand, to_dtype, to_size
-from tdsl.lang.stored import is_stored, rounded
+from tdsl.lang.stored import is_stored
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
+
+__all__ = [
+    "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil",
+    "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor",
+    "floor_divide", "greater", "greater_equal", "hypot", "isfinite", "isinf", "isnan", "less", "less_equal",
+    "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "maximum", "minimum", "multiply", "negative", "nextafter", "not_equal", "positive", "pow", "real",
+    "reciprocal", "remainder", "require", "round", "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinh",
+    "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
+]  # fmt: skip
 
 #: What arithmetic means when every operand is a bool, as in torch.
 _ON_BOOLS = {"add": "or", "mul": "and"}
@@ -40,7 +49,7 @@ def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
     if dtype.kind not in rule.kinds:
         given = " and ".join(str(x.dtype) if isinstance(x, Tensor) else repr(x) for x in values)
         advice = "Use ~, ^ or astype." if dtype.kind == "bool" else "Use astype first."
-        raise DTypeError(f"{name} takes {' or '.join(rule.kinds)} tensors, not {given}", advice, at=here())
+        raise DTypeError.here(f"{name} takes {' or '.join(rule.kinds)} tensors, not {given}", advice)
     return dtypes.float64 if dtype.is_float and all(map(is_weak, values)) else dtype
 
 
@@ -53,7 +62,7 @@ def _as_compared(value: Tensor | Number, dtype: DType, beside: Sequence[Node]) -
         return value
     if not isinstance(value, Tensor) and rounded(value, dtype) == value:
         return value
-    if not (dtype.is_half and beside and all(map(is_stored, beside))):
+    if not (dtype.is_narrow and beside and all(map(is_stored, beside))):
         if kind_of(value) != "float":
             return value
         dtype = dtypes.float32
@@ -296,7 +305,7 @@ def nextafter(x1: Any, x2: Any, /) -> Tensor:
     arrived = start == goal
     result = where(isnan(start) | isnan(goal), math.nan, where(arrived, goal, moved))
 
-    def backward(cotangents: list[Node]) -> control.Traced:
+    def backward(cotangents: list[Node]) -> control.Fragment:
         return [formulas.op("where", arrived.node, 0, cotangents[0])], []
 
     primal = operands.spread(start.node, result.node.shape)

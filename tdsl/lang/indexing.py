@@ -7,23 +7,22 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Node, Shape, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import CheckError, ShapeError, TraceError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Shape, Size
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.operands import as_node, to_axis, to_size
-from tdsl.lang.slices import Span, span_of
+from tdsl.lang.slices import Places, span_of
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
 from tdsl.lang.unsupported import no_attribute
 
+__all__ = ["take", "take_along_axis"]
+
 #: What one axis is indexed with: a range, one place known when traced, or int64 places.
-Pick = Span | Size | Node
+Pick = Places | Size | Node
 
 
 def _place(index: Any, x: Node, axis: int) -> Size | Node:
@@ -38,10 +37,9 @@ def _place(index: Any, x: Node, axis: int) -> Size | Node:
         return place
     node = prims.const(0, (0,), dtypes.int64) if isinstance(index, list) and not index else as_node(index)
     if node.dtype is dtypes.bool:
-        raise TraceError(
+        raise TraceError.here(
             "indexing with a mask is not supported yet: the size of its result depends on values",
             "tdsl.where(mask, a, b) keeps the shape.",
-            at=here(),
         )
     node = prims.convert(operands.need_kind(node, ["int"], "an index"), dtypes.int64)
     counted = node.args[0] if node.op == "reshape" else node
@@ -65,17 +63,17 @@ class _Selection:
         shape: list[Size] = []
         for entry in self.layout:
             pick = self.picks[entry] if isinstance(entry, int) else None
-            shape += [pick.size] if isinstance(pick, Span) else self.places if entry else [1]
+            shape += [pick.size] if isinstance(pick, Places) else self.places if entry else [1]
         return tuple(shape)
 
     def indices(self, axes: Sequence[int]) -> list[Node]:
         """The indices of a gather or scatter over `axes`: the places' axes, then one for each range."""
-        spans = {axis: pick for axis in axes if isinstance(pick := self.picks[axis], Span)}
+        spans = {axis: pick for axis in axes if isinstance(pick := self.picks[axis], Places)}
         shape = (*self.places, *(span.size for span in spans.values()))
         indices = []
         for axis in axes:
             pick = self.picks[axis]
-            if isinstance(pick, Span):
+            if isinstance(pick, Places):
                 node, after = pick.places(), len(spans) - 1 - list(spans).index(axis)
             else:
                 node, after = pick if isinstance(pick, Node) else prims.size_value(pick), len(spans)
@@ -84,7 +82,7 @@ class _Selection:
 
     def order(self, axes: Sequence[int]) -> list[int]:
         """For each axis of the result that is not new, where a gather over `axes` puts it."""
-        ranges = [axis for axis, pick in enumerate(self.picks) if isinstance(pick, Span)]
+        ranges = [axis for axis, pick in enumerate(self.picks) if isinstance(pick, Places)]
         ranges.sort(key=lambda axis: axis not in axes)
         order: list[int] = []
         for entry in self.layout:
@@ -101,7 +99,7 @@ def _select(x: Node, index: Any) -> _Selection:
     used = sum(item is not None and item is not ... for item in items)
     if len(dots) > 1 or used > x.ndim:
         problem = "an index may have only one ..." if len(dots) > 1 else f"{used} indices are too many"
-        raise ShapeError(f"{problem} for {operands.describe(x)}", at=here())
+        raise ShapeError.here(f"{problem} for {operands.describe(x)}")
     at_places = [i for i, item in enumerate(items) if not isinstance(item, slice | None) and item is not ...]
     picks: list[Pick] = []
     layout: list[int | str | None] = []
@@ -109,7 +107,7 @@ def _select(x: Node, index: Any) -> _Selection:
         if item is None:
             layout.append(None)
         elif i in at_places:
-            layout += ["places"] * (i == at_places[0])
+            layout += ["places"] if i == at_places[0] else []
             picks.append(_place(item, x, len(picks)))
         else:
             for part in [slice(None)] * (x.ndim - used) if item is ... else [item]:
@@ -131,7 +129,7 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         if isinstance(pick, int | sizes.Sym):
             node = prims.slice_axis(node, axis, pick, 1)
             continue
-        if isinstance(pick, Span) and not isinstance(pick.start, Node):
+        if isinstance(pick, Places) and not isinstance(pick.start, Node):
             node = prims.slice_axis(node, axis, pick.start, pick.size, pick.step)
         else:
             gathered.append(axis)
@@ -171,7 +169,7 @@ class Updater:
         while isinstance(value, Tensor) and value.ndim > len(selection.shape) and value.node.shape[0] == 1:
             value = value[0]
         updates = operands.fit(value, selection.shape, x.dtype, f"at[].{mode}")
-        axes = [axis for axis, pick in enumerate(selection.picks) if pick != Span(0, x.shape[axis], 1)]
+        axes = [axis for axis, pick in enumerate(selection.picks) if pick != Places(0, x.shape[axis], 1)]
         if not axes:
             whole = Tensor(prims.reshape(updates, x.shape))
             return whole if mode == "set" else self.x + whole
@@ -198,10 +196,8 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
     """For each position of `indices`, `x` there but at that index along `axis`."""
     node, index = as_node(x), as_node(indices)
     if node.ndim != index.ndim:
-        raise ShapeError(
-            "take_along_axis needs indices of the tensor's rank",
-            *map(operands.describe, (node, index)),
-            at=here(),
+        raise ShapeError.here(
+            "take_along_axis needs indices of the tensor's rank", *map(operands.describe, (node, index))
         )
     axis = to_axis(axis, node.ndim)
     every = [Tensor(index) if a == axis else operands.positions(node.shape, a) for a in range(node.ndim)]

@@ -6,16 +6,15 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tdsl.ir import dtypes
+from tdsl.ir import Node, Size, dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
 from tdsl.lang import operands, trace
 from tdsl.lang.operands import as_node, describe, same_size, to_axes, to_axis
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
+
+__all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
 Labels = list[Hashable]
 
@@ -34,7 +33,7 @@ def contract(a: Tensor, b: Tensor, batch: int, inner: int) -> Tensor:
     if inner:
         return Tensor(prims.contract(left, right, batch, inner))
     # With nothing to add up this is a product, of operands that round as a contraction's do.
-    left, right = (prims.astype(x, x.dtype) if x.dtype.is_half else x for x in (left, right))
+    left, right = (prims.astype(x, x.dtype) if x.dtype.is_narrow else x for x in (left, right))
     columns = right.shape[batch:]
     right = prims.reshape(right, (*right.shape[:batch], *[1] * (left.ndim - batch), *columns))
     return Tensor(prims.reshape(left, (*left.shape, *[1] * len(columns)))) * Tensor(right)
@@ -101,8 +100,8 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     if b.ndim > 1 and inner != given and inner == b.shape[-1]:
         advice = [f"{b.params.get('name', 'The right operand')}.{'T' if b.ndim == 2 else 'mT'} would fit."]
     same_size(inner, given, "matmul needs equal inner sizes", (a, b), *advice)
-    rows: Labels = ["rows"] * (a.ndim > 1)
-    columns: Labels = ["columns"] * (b.ndim > 1)
+    rows: Labels = ["rows"] if a.ndim > 1 else []
+    columns: Labels = ["columns"] if b.ndim > 1 else []
     terms = [(a, [*_batch(a.ndim - 2), *rows, "inner"]), (b, [*_batch(b.ndim - 2), "inner", *columns])]
     return _product(terms, _batch(max(a.ndim, b.ndim) - 2) + rows + columns, "matmul")
 
@@ -113,7 +112,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
     a, b = as_node(x1), as_node(x2)
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) and axes >= 0 else operands.listed(axes)
     if len(pair) != 2 or len(operands.listed(pair[0])) != len(operands.listed(pair[1])):
-        raise ShapeError(f"tensordot takes a count, or two lists of as many axes, not {axes}", at=here())
+        raise ShapeError.here(f"tensordot takes a count, or two lists of as many axes, not {axes}")
     mine, theirs = to_axes(pair[0], a.ndim), to_axes(pair[1], b.ndim)
     left: Labels = list(range(a.ndim))
     right: Labels = list(range(a.ndim, a.ndim + b.ndim))
@@ -150,7 +149,7 @@ def einsum(subscripts: str, /, *tensors: Any, optimize: Any = None) -> Tensor:
     texts = sides.split(",")
 
     def wrong(problem: str, *details: str) -> ShapeError:
-        return ShapeError(f"einsum {subscripts!r} {problem}", *details, at=here())
+        return ShapeError.here(f"einsum {subscripts!r} {problem}", *details)
 
     if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text) for text in (*texts, out)):
         raise wrong("takes letters and at most one ... for each operand, as in 'ij,jk->ik'")

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Node, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError, TraceError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
+from tdsl.ir.sizes import replaced
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap
@@ -21,12 +19,14 @@ from tdsl.lang.operands import as_node, as_tensor, describe, listed, to_axes, to
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
 
+__all__ = [
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "concat", "concatenate", "expand_dims", "flip",
+    "matrix_transpose", "moveaxis", "pad", "permute_dims", "repeat", "reshape", "roll", "split", "squeeze",
+    "stack", "swapaxes", "tile", "transpose", "unstack",
+]  # fmt: skip
+
 #: Up to this many parts are joined by selection, which fuses; more are written one after another.
 _SELECTED_PARTS = 4
-
-
-def _with(shape: Sequence[Size], axis: int, *new: Size) -> tuple[Size, ...]:
-    return (*shape[:axis], *new, *shape[axis + 1 :])
 
 
 @operation
@@ -36,7 +36,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     new = [size if (size := to_size(given)) == -1 else to_length(given) for given in listed(shape)]
     problem = f"cannot reshape {node.type} to [{', '.join(map(str, new))}]"
     if new.count(-1) > 1:
-        raise ShapeError(f"{problem}: only one size may be -1", at=here())
+        raise ShapeError.here(f"{problem}: only one size may be -1")
     if -1 in new:
         known = sizes.product(size for size in new if size != -1)
         missing = sizes.exact_quotient(node.size, known)
@@ -67,8 +67,8 @@ def permute_dims(x: Any, /, axes: Any) -> Tensor:
     """The axes in the order `axes`."""
     node = as_node(x)
     if len(listed(axes)) != node.ndim:
-        raise ShapeError(
-            f"the order {axes} does not name each axis of {node.type}", "tdsl.swapaxes swaps two.", at=here()
+        raise ShapeError.here(
+            f"the order {axes} does not name each axis of {node.type}", "tdsl.swapaxes swaps two."
         )
     return Tensor(prims.permute(node, to_axes(axes, node.ndim)))
 
@@ -99,7 +99,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
     node = as_node(x)
     sources, places = to_axes(source, node.ndim), to_axes(destination, node.ndim)
     if len(sources) != len(places):
-        raise ShapeError(f"moveaxis needs a destination for each of {source}, not {destination}", at=here())
+        raise ShapeError.here(f"moveaxis needs a destination for each of {source}, not {destination}")
     order = [axis for axis in range(node.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources)):
         order.insert(place, axis)
@@ -157,7 +157,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
 
 def _parts(arrays: Any, what: str) -> list[Node]:
     if not isinstance(arrays, list | tuple) or not arrays:
-        raise ShapeError(f"{what} takes a list or tuple of at least one tensor, not {arrays!r}", at=here())
+        raise ShapeError.here(f"{what} takes a list or tuple of at least one tensor, not {arrays!r}")
     return operands.promote(*arrays)
 
 
@@ -166,7 +166,7 @@ def _common_shape(parts: Sequence[Node], free: int | None, what: str) -> list[Si
     for part in parts[1:]:
         pair = (parts[0], part)
         if part.ndim != len(shape):
-            raise ShapeError(f"{what} needs tensors of one rank", *map(describe, pair), at=here())
+            raise ShapeError.here(f"{what} needs tensors of one rank", *map(describe, pair))
         for axis, size in enumerate(part.shape):
             if axis != free:
                 shape[axis] = operands.same_size(
@@ -184,9 +184,9 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
     axis = to_axis(axis, parts[0].ndim)
     common = _common_shape(parts, axis, "concat")
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
-    parts = [prims.reshape(part, _with(common, axis, part.shape[axis])) for part in parts]
+    parts = [prims.reshape(part, replaced(common, axis, part.shape[axis])) for part in parts]
     *starts, total = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    shape = _with(common, axis, total)
+    shape = replaced(common, axis, total)
     operands.addressable(shape)
     if len(parts) > _SELECTED_PARTS:
         node = prims.const(0, shape, parts[0].dtype)
@@ -251,7 +251,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
         return roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = listed(shift), listed(axis)
     if len(shifts) not in (1, len(axes)):
-        raise ShapeError(f"roll needs one shift, or one for each of the axes {axis}, not {shift}", at=here())
+        raise ShapeError.here(f"roll needs one shift, or one for each of the axes {axis}, not {shift}")
     node = x.node
     for amount, a in zip(itertools.cycle(shifts), (to_axis(a, x.ndim) for a in axes)):
         length = node.shape[a]
@@ -272,9 +272,9 @@ def _repeated(x: Node, axis: int, count: Size, each: bool) -> Node:
     """`count` copies along `axis`, of each element or of the whole."""
     size = x.shape[axis]
     narrow, wide = ((size, 1), (size, count)) if each else ((1, size), (count, size))
-    shape = operands.addressable(_with(x.shape, axis, *wide))
-    copies = prims.broadcast(prims.reshape(x, _with(x.shape, axis, *narrow)), shape)
-    return prims.reshape(copies, _with(x.shape, axis, size * count))
+    shape = operands.addressable(replaced(x.shape, axis, *wide))
+    copies = prims.broadcast(prims.reshape(x, replaced(x.shape, axis, *narrow)), shape)
+    return prims.reshape(copies, replaced(x.shape, axis, size * count))
 
 
 @operation
@@ -295,10 +295,9 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
         node, axis = prims.reshape(node, (node.size,)), 0
     axis = to_axis(axis, node.ndim)
     if not isinstance(repeats, list | tuple | int | np.integer | Dim):
-        raise TraceError(
+        raise TraceError.here(
             "repeat with a tensor of counts is not supported yet: the size of its result depends on values",
             "Give one count, or a Python list of them.",
-            at=here(),
         )
     counts = operands.to_shape(repeats)
     if len(counts) == 1:
@@ -315,9 +314,8 @@ def _pairs(given: Any, ndim: int, what: str) -> list[Sequence[Any]]:
     rows = listed(given.tolist() if isinstance(given, np.ndarray) else given)
     pairs = [listed(row) for row in rows] if any(isinstance(row, list | tuple) for row in rows) else [rows]
     if len(pairs) not in (1, ndim) or any(len(pair) not in (1, 2) for pair in pairs):
-        raise ShapeError(
-            f"{what} is a number, a (before, after) pair, or a pair for each of {ndim} axes, not {given}",
-            at=here(),
+        raise ShapeError.here(
+            f"{what} is a number, a (before, after) pair, or a pair for each of {ndim} axes, not {given}"
         )
     return [(pair[0], pair[-1]) for pair in itertools.islice(itertools.cycle(pairs), ndim)]
 
@@ -339,7 +337,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     node = as_node(x)
     modes = ("constant", "edge", "reflect", "symmetric", "wrap")
     if mode not in modes:
-        raise TraceError(f"pad has no mode {mode!r}", f"The modes are {', '.join(modes)}.", at=here())
+        raise TraceError.here(f"pad has no mode {mode!r}", f"The modes are {', '.join(modes)}.")
     fills = _pairs(constant_values, node.ndim, "constant_values")
     for axis, widths in enumerate(_pairs(pad_width, node.ndim, "pad_width")):
         before, after = (to_length(width, "a padding width") for width in widths)
@@ -347,7 +345,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         total = before + length + after
         if total == length:
             continue
-        operands.addressable(_with(node.shape, axis, total))
+        operands.addressable(replaced(node.shape, axis, total))
         if mode != "constant":
             need(1, "<=", length, f"{mode} padding has nothing to copy from axis {axis} of {node.type}")
             node = _gathered(

@@ -11,13 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import DType, Node, Shape, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Shape, Size
 from tdsl.lang import trace
 from tdsl.lang.dims import Dim, resolve
 from tdsl.lang.tensor import Tensor
@@ -33,12 +29,11 @@ def to_dtype(spelling: Any) -> DType:
     dtype = dtypes.float32 if spelling is float else dtypes.lookup(spelling)
     if dtype is None:
         problem = "complex numbers are not supported yet" if "complex" in str(spelling) else None
-        raise DTypeError(
+        raise DTypeError.here(
             problem or f"{spelling} is not a dtype that tdsl has",
             "Pass a shape as one tuple, and keepdims by name."
             if isinstance(spelling, int | Dim)
             else f"The dtypes are {', '.join(map(str, dtypes.ALL))}.",
-            at=here(),
         )
     return dtype
 
@@ -49,8 +44,12 @@ def to_size(value: Any, what: str = "a size") -> Size:
         return _computable(resolve(value.size), what)
     if isinstance(value, Integral):
         return int(value)
-    advice = ["A size cannot depend on a tensor's values; use // to divide one."] * isinstance(value, Tensor)
-    raise ShapeError(f"{what} must be an integer or a symbolic size, not {value!r}", *advice, at=here())
+    advice = (
+        "A size cannot depend on a tensor's values; use // to divide one."
+        if isinstance(value, Tensor)
+        else ""
+    )
+    raise ShapeError.here(f"{what} must be an integer or a symbolic size, not {value!r}", advice)
 
 
 def _computable(size: Size, what: str) -> Size:
@@ -66,7 +65,7 @@ def _computable(size: Size, what: str) -> Size:
 def to_int(value: Any, what: str) -> int:
     size = to_size(value, what)
     if not isinstance(size, int):
-        raise ShapeError(f"{what} must be a number when the function is traced, not {size}", at=here())
+        raise ShapeError.here(f"{what} must be a number when the function is traced, not {size}")
     return size
 
 
@@ -105,10 +104,12 @@ def capped(distance: Size, reach: Size) -> Size:
 
 def to_axis(axis: Any, ndim: int) -> int:
     if not isinstance(axis, Integral) or isinstance(axis, bool):
-        advice = ["tdsl.maximum and tdsl.minimum compare two tensors."] * isinstance(axis, Tensor | float)
-        raise ShapeError(f"an axis must be an integer, not {axis!r}", *advice, at=here())
+        advice = (
+            "tdsl.maximum and tdsl.minimum compare two tensors." if isinstance(axis, Tensor | float) else ""
+        )
+        raise ShapeError.here(f"an axis must be an integer, not {axis!r}", advice)
     if not -ndim <= int(axis) < ndim:
-        raise ShapeError(f"axis {axis} is out of range for {ndim} axes", at=here())
+        raise ShapeError.here(f"axis {axis} is out of range for {ndim} axes")
     return int(axis) % ndim
 
 
@@ -116,14 +117,14 @@ def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """One axis or several, in the order given; None means all."""
     axes = tuple(range(ndim)) if axis is None else tuple(to_axis(one, ndim) for one in listed(axis))
     if len(set(axes)) != len(axes):
-        raise ShapeError(f"the axes {axis} name one axis twice", at=here())
+        raise ShapeError.here(f"the axes {axis} name one axis twice")
     return axes
 
 
 def dense_dtype(value: torch.Tensor | np.ndarray, what: str) -> DType:
     """The dtype of a real tensor, whose elements must be in memory for a kernel to read."""
     if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
-        raise DTypeError(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.", at=here())
+        raise DTypeError.here(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.")
     return to_dtype(value.dtype)
 
 
@@ -149,12 +150,10 @@ def operand(value: Any) -> Tensor | Number:
     if isinstance(value, np.generic) and not isinstance(value, np.flexible):
         return operand(value.item())
     if isinstance(value, list | tuple | range):
-        from tdsl.lang.creation import asarray
-
-        return asarray(value)
+        return trace.hooks.language.asarray(value)
     if isinstance(value, complex):
         to_dtype(complex)
-    raise TraceError(f"expected a tensor or a number, not {value!r}", at=here())
+    raise TraceError.here(f"expected a tensor or a number, not {value!r}")
 
 
 def is_weak(value: Tensor | Number) -> bool:
@@ -196,7 +195,7 @@ def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:
     if isinstance(value, Tensor):
         return prims.convert(value.node, dtype)
     if not holds(dtype, value):
-        raise DTypeError(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.", at=here())
+        raise DTypeError.here(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.")
     return prims.const(value, shape, dtype)
 
 
@@ -275,7 +274,7 @@ def stretch(x: Node, shape: Shape, what: str) -> Node:
     """`x` broadcast to exactly `shape`."""
     problem = f"{what} cannot broadcast {x.type} to [{', '.join(map(str, shape))}]"
     if x.ndim > len(shape):
-        raise ShapeError(f"{problem}, which has fewer axes", at=here())
+        raise ShapeError.here(f"{problem}, which has fewer axes")
     for size, wanted in zip(x.shape[::-1], shape[::-1]):
         if size != 1 and not _is_clamped_one(size):
             trace.need(size, "==", wanted, f"{problem}: {size} is not {wanted}")
@@ -287,21 +286,21 @@ def fit(value: Any, shape: Shape, dtype: DType, what: str) -> Node:
     value = operand(value)
     if not can_hold(dtype, kind_of(value)):
         given = value.dtype if isinstance(value, Tensor) else repr(value)
-        raise DTypeError(f"{what} cannot put {given} in a tensor of {dtype}", "Use astype first.", at=here())
+        raise DTypeError.here(f"{what} cannot put {given} in a tensor of {dtype}", "Use astype first.")
     return stretch(converted(value, dtype, shape), shape, what)
 
 
 def need_kind(x: Node, kinds: Sequence[str], what: str) -> Node:
     if x.dtype.kind not in kinds:
-        raise DTypeError(
-            f"{what} takes {' or '.join(kinds)} tensors, not {describe(x)}", "Use astype first.", at=here()
+        raise DTypeError.here(
+            f"{what} takes {' or '.join(kinds)} tensors, not {describe(x)}", "Use astype first."
         )
     return x
 
 
 def need_rank(x: Node, least: int, what: str) -> Node:
     if x.ndim < least:
-        raise ShapeError(f"{what} needs at least {least} axes, not {describe(x)}", at=here())
+        raise ShapeError.here(f"{what} needs at least {least} axes, not {describe(x)}")
     return x
 
 

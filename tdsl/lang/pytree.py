@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Spec
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 
 
 class Branch(NamedTuple):
@@ -65,7 +64,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     try:
         return leaves, _flatten(tree, leaves)
     except RecursionError:
-        raise TraceError("a pytree contains itself, or is nested too deeply", at=here()) from None
+        raise TraceError.here("a pytree contains itself, or is nested too deeply") from None
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -93,11 +92,10 @@ def flatten_like(structure: Structure, tree: Any, path: str = "tree") -> list[An
         return [tree]
     kind, keys, children = split(tree) or (type(tree), (), ())
     if kind is not structure.kind or set(keys) != set(structure.keys):
-        raise TraceError(
+        raise TraceError.here(
             f"the structures differ at {path}",
             f"expected: {_describe(structure.kind, structure.keys)}",
             f"found:    {_describe(kind, keys)}",
-            at=here(),
         )
     found = dict(zip(keys, children))
     return [
@@ -126,6 +124,10 @@ def paths(structure: Structure, path: str = "") -> list[str]:
     return [name for key, child in zip(keys, children) for name in paths(child, step(path, kind, key))]
 
 
+def named_paths(trees: Mapping[str, Any]) -> list[str]:
+    return [path for name, tree in trees.items() for path in paths(flatten(tree)[1], name)]
+
+
 def tree_leaves(tree: Any) -> list[Any]:
     """The leaves of `tree`, in order. `None` has none."""
     return flatten(tree)[0]
@@ -134,7 +136,7 @@ def tree_leaves(tree: Any) -> list[Any]:
 def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     """A tree like the first, of `f` applied to the corresponding leaves of all."""
     if not trees:
-        raise TraceError("tree_map needs at least one tree after the function", at=here())
+        raise TraceError.here("tree_map needs at least one tree after the function")
     leaves, structure = flatten(trees[0])
     others = [flatten_like(structure, tree) for tree in trees[1:]]
     return unflatten(structure, [f(*group) for group in zip(leaves, *others)])

@@ -6,11 +6,9 @@ import builtins
 import math
 from typing import Any
 
-from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import Node, control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands, trace
 from tdsl.lang.control import scan
@@ -20,6 +18,11 @@ from tdsl.lang.manipulation import concat, moveaxis, stack
 from tdsl.lang.operands import as_float, as_node, as_tensor, to_axes, to_axis
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
+
+__all__ = [
+    "all", "any", "argmax", "argmin", "count_nonzero", "cumsum", "cumulative_prod", "cumulative_sum", "diff",
+    "logsumexp", "max", "mean", "min", "prod", "searchsorted", "std", "sum", "top_k", "var",
+]  # fmt: skip
 
 _INT32_MAX = 2**31 - 1
 #: Up to this k, top_k takes one pass per result; beyond it, a fixed number of passes serves all.
@@ -176,7 +179,7 @@ def _running(kind: str, x: Any, axis: Any, dtype: Any, include_initial: bool) ->
     node = _summand(x, dtype)
     if axis is None:
         if node.ndim > 1:
-            raise ShapeError(f"cumulative_{kind} needs axis= for {node.type}", at=here())
+            raise ShapeError.here(f"cumulative_{kind} needs axis= for {node.type}")
         node, axis = prims.reshape(node, (node.size,)), 0
     axis = to_axis(axis, node.ndim)
     result = prims.cumulate(kind, node, axis)
@@ -217,7 +220,7 @@ def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: 
     count = operands.to_int(operands.to_length(n, "n"), "n")
     if not count:
         return x
-    edge = (*x.node.shape[:axis], 1, *x.node.shape[axis + 1 :])
+    edge = sizes.replaced(x.node.shape, axis, 1)
     parts = operands.promote(*(part for part in (prepend, x, append) if part is not None))
     x = concat([Tensor(part if part.ndim else prims.broadcast(part, edge)) for part in parts], axis=axis)
     before = (slice(None),) * axis
@@ -233,9 +236,8 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     """Where each of `x2` would go in the ascending `x1`, by bisection."""
     table, values = (Tensor(node) for node in operands.promote(x1, x2))
     if table.ndim != 1 or side not in ("left", "right"):
-        raise ShapeError(
-            f'searchsorted takes a 1-d tensor and "left" or "right", not {table.node.type} and {side!r}',
-            at=here(),
+        raise ShapeError.here(
+            f'searchsorted takes a 1-d tensor and "left" or "right", not {table.node.type} and {side!r}'
         )
     values = x2 if operands.is_weak(operands.operand(x2)) else values  # a comparison rounds a number
     table = table if sorter is None else table[sorter]

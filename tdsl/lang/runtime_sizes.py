@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 
-from tdsl.ir import control, sizes
+from tdsl.ir import Node, Size, Sym, control, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op
-from tdsl.ir.graph import Node, ancestors
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.graph import ancestors
 from tdsl.lang import trace
 
 
@@ -62,9 +60,8 @@ def forbid_escape(nodes: Iterable[Node], where: str, always: bool = False) -> No
     own = {effect["symbol"] for effect in trace.current().effects if effect.op == "bind_size"}
     for node in nodes:
         if control.is_runtime(*node.shape) and (always or own & sizes.symbols(*node.shape)):
-            raise ShapeError(
+            raise ShapeError.here(
                 f"a size that is known only at run time cannot reach {where}",
                 f"The tensor is {node.type}, from line {node.location.line}.",
                 "Reduce over that axis, or store it in a tensor of fixed size: table.at[:n].set(rows).",
-                at=here(),
             )

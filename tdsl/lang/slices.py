@@ -5,12 +5,9 @@ from __future__ import annotations
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Node, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import CheckError, ShapeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap
@@ -20,7 +17,7 @@ from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need
 
 
-class Span(NamedTuple):
+class Places(NamedTuple):
     """`size` places, `step` apart. The start may be a 0-d int64 value."""
 
     start: Size | Node
@@ -35,7 +32,7 @@ class Span(NamedTuple):
         return (offsets + (Tensor(self.start) if isinstance(self.start, Node) else wrap(self.start))).node
 
 
-def span_of(part: slice, x: Node, axis: int) -> Span:
+def span_of(part: slice, x: Node, axis: int) -> Places:
     """The places that `part` selects on an axis of `x`. Numbers clamp; other bounds are checked to fit."""
     length = x.shape[axis]
     step = 1 if part.step is None else to_size(part.step, "a slice's step")
@@ -48,8 +45,8 @@ def span_of(part: slice, x: Node, axis: int) -> Span:
     problem = f"does not fit axis {axis} of {x.type}"
     if isinstance(start, Node) or isinstance(stop, Node):
         if backwards:
-            raise ShapeError(
-                "a slice with a tensor as a bound needs a positive step", "Flip it afterwards.", at=here()
+            raise ShapeError.here(
+                "a slice with a tensor as a bound needs a positive step", "Flip it afterwards."
             )
         return _tensor_span(start, stop, step, length, f"a slice {problem}")
     # A backward slice is a forward one of the flipped axis.
@@ -63,8 +60,8 @@ def span_of(part: slice, x: Node, axis: int) -> Span:
     else:
         size = sizes.maximum(size, 0)
     if backwards and isinstance(step, sizes.Sym):  # no view has such a step, so this is a gather
-        return Span(prims.size_value(length - 1 - first), size, step)
-    return Span(length - 1 - first if backwards else first, size, step)
+        return Places(prims.size_value(length - 1 - first), size, step)
+    return Places(length - 1 - first if backwards else first, size, step)
 
 
 def _bound(bound: Any) -> Size | Node | None:
@@ -74,7 +71,7 @@ def _bound(bound: Any) -> Size | Node | None:
         return to_size(bound, "a slice's bound")
     node = operands.need_kind(operands.as_node(bound), ["int"], "a slice's bound")
     if node.ndim:
-        raise ShapeError(f"a slice's bound must be 0-d, not {operands.describe(node)}", at=here())
+        raise ShapeError.here(f"a slice's bound must be 0-d, not {operands.describe(node)}")
     return prims.convert(node, dtypes.int64)
 
 
@@ -92,7 +89,7 @@ def _position(bound: Size, length: Size, backwards: bool, is_stop: bool) -> Size
 
 def _tensor_span(
     start: Size | Node | None, stop: Size | Node | None, step: Size, length: Size, problem: str
-) -> Span:
+) -> Places:
     count = wrap(length)
 
     def counted(bound: Size | Node | None, is_stop: bool) -> Any:
@@ -106,11 +103,11 @@ def _tensor_span(
         need(0, "<=", gap, f"{problem}: its size would be {gap}")
         need(gap, "<=", length, f"{problem}: its size is {gap}", error=CheckError)
         ew.require((first >= 0) & (end <= count) & (end - first == wrap(gap)), problem)
-        return Span(ew.clip(first, 0, wrap(length - gap)).node, sizes.ceildiv(gap, step), step)
+        return Places(ew.clip(first, 0, wrap(length - gap)).node, sizes.ceildiv(gap, step), step)
     ew.require(ew.less_equal(0, first) & ew.less_equal(first, end) & ew.less_equal(end, count), problem)
     first = ew.clip(first, 0, count) if isinstance(first, Tensor) else first
     origin = first.node if isinstance(first, Tensor) else to_size(first)
     room = length if isinstance(origin, Node) else sizes.maximum(length - origin, 0)
     taken = ew.maximum(ew.minimum(end, count) - first, 0)
     taken = taken if step == 1 else (taken + wrap(step - 1)) // wrap(step)
-    return Span(origin, runtime_size((gap, step), taken.node, sizes.ceildiv(room, step)), step)
+    return Places(origin, runtime_size((gap, step), taken.node, sizes.ceildiv(room, step)), step)

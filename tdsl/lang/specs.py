@@ -10,11 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tdsl.ir import sizes
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Shape, Size, Spec, Sym, sizes
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Shape, Size, Sym
 from tdsl.lang import annotations as reading
 from tdsl.lang import operands, pytree, trace
 from tdsl.lang.dims import Dim, declared, resolve, wrap
@@ -63,7 +60,7 @@ class Signature:
         try:
             self.python = inspect.signature(function)
         except ValueError:
-            raise TraceError(f"jit cannot tell the arguments of {function!r}", at=here()) from None
+            raise TraceError.here(f"jit cannot tell the arguments of {function!r}") from None
         self._function, self._specs, self._by_class = function, specs, by_class
         self._locals = reading.defining_scope(innermost(function))
         self._leaves: dict[pytree.Structure, list[Leaf]] = {}
@@ -75,10 +72,9 @@ class Signature:
             not isinstance(specs, tuple | list)
             or (len(specs) > len(self.positional) and inspect.Parameter.VAR_POSITIONAL not in kinds)
         ):
-            raise TraceError(
+            raise TraceError.here(
                 f"specs must be a tuple with one entry for each of {self.name}'s arguments"
-                f" ({', '.join(self.positional)}), not {specs!r}",
-                at=here(),
+                f" ({', '.join(self.positional)}), not {specs!r}"
             )
 
     def _scope(self) -> dict[str, Any]:
@@ -102,7 +98,7 @@ class Signature:
                     given[name] = tuple(self._specs[len(self.positional) :])
             for leaf in pytree.tree_leaves(self._specs):
                 if reading.template(leaf, scope) is None:
-                    raise TraceError(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].", at=here())
+                    raise TraceError.here(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].")
         return {name: reading.template(annotation, scope) for name, annotation in given.items()}
 
     @functools.cached_property
@@ -120,7 +116,7 @@ class Signature:
             return self.python.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self.python.parameters)
-            raise TraceError(f"wrong arguments for {self.name}({names}): {error}", at=here()) from None
+            raise TraceError.here(f"wrong arguments for {self.name}({names}): {error}") from None
 
     def normalise(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -191,9 +187,8 @@ def _traced(leaf: Leaf, value: Any) -> Any:
 
 def check_int(leaf: Leaf, value: Any) -> None:
     if not isinstance(value, Integral | Dim):
-        raise DTypeError(
-            f"argument {leaf.name} is the size {leaf.spec}, so must be an int, not a {type(value).__name__}",
-            at=here(),
+        raise DTypeError.here(
+            f"argument {leaf.name} is the size {leaf.spec}, so must be an int, not a {type(value).__name__}"
         )
 
 
@@ -201,11 +196,10 @@ def check_dtype(leaf: Leaf, dtype: DType) -> None:
     if isinstance(leaf.spec, Spec) and not (
         dtype is leaf.spec.dtype or (leaf.spec.dtype is None and dtype.is_float)
     ):
-        raise DTypeError(
+        raise DTypeError.here(
             f"argument {leaf.name} is {dtype}, but its spec is {leaf.spec}",
             "Convert the argument, or change the spec"
             + (": tdsl.floating[...] admits every float dtype." if dtype.is_float else "."),
-            at=here(),
         )
 
 
@@ -214,7 +208,7 @@ def scalar_dtype(leaf: Leaf, kind: str) -> DType:
     assert isinstance(leaf.spec, Spec)
     dtype = leaf.spec.dtype or operands.to_dtype(float)
     if not operands.can_hold(dtype, kind):
-        raise DTypeError(f"argument {leaf.name} is a Python {kind}, but its spec is {leaf.spec}", at=here())
+        raise DTypeError.here(f"argument {leaf.name} is a Python {kind}, but its spec is {leaf.spec}")
     return dtype
 
 
@@ -243,11 +237,10 @@ class Pattern:
                     )
                 row = (*batch, *row[1:])
             if len(row) != rank:
-                raise ShapeError(
+                raise ShapeError.here(
                     f"argument {leaves[i].name} has {rank} axes, but {leaves[i].spec} needs {len(row)}",
                     f"its shape: {list(shapes[i] or ())}",
-                    *["... stands for the same axes in every argument."] * bool(batch),
-                    at=here(),
+                    "... stands for the same axes in every argument." if batch else "",
                 )
             self.shapes[i] = row
         self._axes = [(i, axis, size) for i, row in self.shapes.items() for axis, size in enumerate(row)]
@@ -269,10 +262,9 @@ class Pattern:
                 return steps
         for name in self.names:
             if name.name not in steps:
-                raise ShapeError(
+                raise ShapeError.here(
                     f"no argument tells the size {name}",
                     f"Some axis must be a*{name} + b, or an int argument must be annotated `: {name}`.",
-                    at=here(),
                 )
         return steps
 
@@ -314,7 +306,7 @@ class Pattern:
             low, high = int(name.range[0]), name.range[1]
             if isinstance(value, int) and value > trace.MAX_ELEMENTS:
                 problem = self._mismatch(self._steps[name.name][0], shapes)
-                raise ShapeError(f"{problem}: a size is at most 2**56", at=here())
+                raise ShapeError.here(f"{problem}: a size is at most 2**56")
             if not numeric or value < low or (high is not None and value > high):
                 problem = f"{self._mismatch(self._steps[name.name][0], shapes)}: {name} would be {value}"
                 trace.need(low, "<=", value, f"{problem}, but is at least {low}")
@@ -340,10 +332,9 @@ def _written(leaf: Leaf) -> tuple[Any, ...]:
             or (isinstance(size, Integral) and int(size) >= 0)
             or (size is ... and not axis)
         ):
-            raise ShapeError(
+            raise ShapeError.here(
                 f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
                 "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",
-                *['tdsl.dims gives a tuple; tdsl.dim("B") gives one size.'] * isinstance(size, tuple),
-                at=here(),
+                'tdsl.dims gives a tuple; tdsl.dim("B") gives one size.' if isinstance(size, tuple) else "",
             )
     return tuple(size.size if isinstance(size, Dim) else size if size is ... else int(size) for size in row)

@@ -4,35 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from tdsl.ir import control
-from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
-from tdsl.ir.graph import Node, ancestors
-
-_MOVES = {*prims.VIEWS, "gather", "mark", "stop_gradient"}
-
-
-def rounded(number: float, dtype: DType) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.asarray(float(number)).astype(dtype.numpy))
+from tdsl.ir import Node, control
+from tdsl.ir.dtypes import rounded
+from tdsl.ir.graph import ancestors
 
 
 def is_stored(value: Node) -> bool:
     """Whether each element comes, only moved about, from an argument, a captured tensor or an `astype`."""
     outside: dict[Node, Node | None] = {}
-    seen, pending = {value}, [value]
-    while pending:
-        node = pending.pop()
-        if node.op == "pick":
-            outside |= _bindings(node.args[0])
-        sources = _sources(node, outside)
-        if sources is None:
-            return False
-        pending += set(sources) - seen
-        seen.update(sources)
-    return True
+
+    def follow(node: Node) -> Sequence[Node]:
+        outside.update(_bindings(node.args[0]) if node.op == "pick" else {})
+        return _sources(node, outside) or ()
+
+    return all(_sources(node, outside) is not None for node in ancestors([value], follow=follow))
 
 
 def _bindings(node: Node) -> dict[Node, Node | None]:
@@ -52,7 +37,7 @@ def _sources(node: Node, outside: Mapping[Node, Node | None]) -> Sequence[Node] 
         return None if source is None else [source]
     if node.op in ("const", "astype"):
         return []
-    if node.op in _MOVES:
+    if node.primitive.moves:
         return node.args[:1]
     if node.op == "scatter" and node["mode"] == "set":
         return node.args[:2]

@@ -5,18 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from tdsl import lang
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
+from tdsl.ir import DType, Node, dtypes
 from tdsl.ir.errors import ShapeError, TraceError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
 from tdsl.lang.unsupported import no_attribute, spelling
-
-if TYPE_CHECKING:
-    from tdsl.lang.indexing import Updater
 
 
 def _forward(name: str, reflected: bool = False) -> Any:
@@ -24,7 +17,7 @@ def _forward(name: str, reflected: bool = False) -> Any:
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         trace.current()
-        return getattr(lang, name)(*((*args, self) if reflected else (self, *args)), **kwargs)
+        return getattr(trace.hooks.language, name)(*((*args, self) if reflected else (self, *args)), **kwargs)
 
     method.__code__ = method.__code__.replace(co_name=name)
     return method
@@ -48,12 +41,11 @@ class Tensor:
         running = trace.current()
         running.values += 1
         if node.ndim > trace.MAX_RANK:
-            raise ShapeError(f"a tensor may have {trace.MAX_RANK} axes, not {node.ndim}", at=here())
+            raise ShapeError.here(f"a tensor may have {trace.MAX_RANK} axes, not {node.ndim}")
         if running.values > trace.MAX_VALUES:
-            raise TraceError(
+            raise TraceError.here(
                 f"the function has more than {trace.MAX_VALUES:,} operations",
                 "Python loops are unrolled. Write a long one with tdsl.scan.",
-                at=here(),
             )
 
     @property
@@ -74,28 +66,27 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return lang.transpose(self)
+        return trace.hooks.language.transpose(self)
 
     @property
     def mT(self) -> Tensor:
-        return lang.matrix_transpose(self)
+        return trace.hooks.language.matrix_transpose(self)
 
     @property
-    def at(self) -> Updater:
+    def at(self) -> Any:
         """`x.at[index].set(v)` and `x.at[index].add(v)` give an updated copy."""
-        return lang.indexing.Updater(self)
+        return trace.hooks.language.indexing.Updater(self)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return lang.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return trace.hooks.language.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
         if len(axes) == 2 and (self.ndim != 2 or axes in ((0, 1), (-2, -1), (0, -1), (-2, 1))):
-            raise TraceError(
+            raise TraceError.here(
                 f"transpose takes the new order of all axes, as in NumPy, so {axes} does not swap two",
                 f"Write tdsl.swapaxes(x, {axes[0]}, {axes[1]}), or x.mT for the last two.",
-                at=here(),
             )
-        return lang.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return trace.hooks.language.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     astype = _forward("astype")
     sum, prod, mean, var, std = map(_forward, ("sum", "prod", "mean", "var", "std"))
@@ -122,14 +113,14 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> Tensor:
-        return lang.indexing.getitem(self, index)
+        return trace.hooks.language.indexing.getitem(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TraceError("tensors never change", "Write x = x.at[index].set(value).", at=here())
+        raise TraceError.here("tensors never change", "Write x = x.at[index].set(value).")
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise ShapeError("a 0-d tensor has no length and no rows", at=here())
+            raise ShapeError.here("a 0-d tensor has no length and no rows")
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -145,21 +136,18 @@ class Tensor:
         return self
 
     def __bool__(self) -> NoReturn:
-        raise TraceError(
+        raise TraceError.here(
             "Python cannot branch on a tensor, whose value is not known when the function is traced",
             "Use tdsl.where or tdsl.cond to choose, tdsl.require to assert, and & | ~ for and, or, not.",
-            *(
-                ["A float argument is a tensor too; a float that the function captures is not."]
-                * (not self.ndim)
-            ),
-            at=here(),
+            ""
+            if self.ndim
+            else "A float argument is a tensor too; a float that the function captures is not.",
         )
 
     def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(
+        raise TraceError.here(
             f"Python needs the value of a tensor ({self.node.type}), which is not known when it is traced",
             "Use tdsl's functions on it, not those of math or NumPy; tdsl.asarray(a)[i] indexes an array.",
-            at=here(),
         )
 
     __float__ = __index__ = __round__ = __array__ = _no_value

@@ -10,13 +10,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
-from tdsl.ir import control, sizes
+from tdsl.ir import DType, Graph, Node, Size, Sym, control, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.errors import Error, ShapeError, TraceError
-from tdsl.ir.graph import Condition, Graph, Node
+from tdsl.ir.graph import Condition
 from tdsl.ir.location import here
-from tdsl.ir.sizes import Size, Sym
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**56  # so that offsets in bytes fit in 64 bits
@@ -74,7 +72,10 @@ active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class Hooks:
-    """What the language needs from the layers above it. `tdsl/__init__.py` sets it."""
+    """What the language's lower parts need from above. The `__init__` files set it."""
+
+    #: The functions of `tdsl.lang`, for the operators of tensors and sizes.
+    language: Any
 
     #: Runs `function(*args, **kwargs)` on real tensors.
     run_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -87,10 +88,9 @@ hooks = Hooks()
 def current() -> Trace:
     trace = active.get()
     if trace is None:
-        raise TraceError(
+        raise TraceError.here(
             "a traced tensor or size is used outside the jitted function that made it",
             "Return it from that function to get its value.",
-            at=here(),
         )
     return trace
 
@@ -140,7 +140,7 @@ def operation(function: F) -> F:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise
             names = ", ".join(inspect.signature(function).parameters)
-            raise TraceError(str(error), f"It takes {names}.", at=here()) from None
+            raise TraceError.here(str(error), f"It takes {names}.") from None
 
     # Locations take the operation's name from the outermost frame that is ours.
     named = cast(F, call)
@@ -176,7 +176,7 @@ def need(
         holds = sizes.at_most(left, right)
         fails = not holds and sizes.at_most(right + 1, left)
     if fails:
-        raise error(message, *details, at=here())
+        raise error.here(message, *details)
     if not holds and control.is_runtime(left, right):
         sides = prims.size_value(left), prims.size_value(right)
         current().effects.append(

@@ -93,7 +93,7 @@ def spelling(name: str) -> str:
 def no_attribute(owner: str, name: str, instead: str) -> AttributeError:
     if name.startswith("_"):  # libraries probe for these
         return AttributeError(f"{owner} has no attribute {name!r}")
-    return _NoSuchAttribute(f"{owner} has no .{name}", *[f"Write {instead}."] * bool(instead), at=here())
+    return _NoSuchAttribute.here(f"{owner} has no .{name}", f"Write {instead}." if instead else "")
 
 
 def missing(module: str, name: str) -> Callable[..., NoReturn]:
@@ -104,6 +104,6 @@ def missing(module: str, name: str) -> Callable[..., NoReturn]:
         raise no_attribute(module, name, spelling(name))
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(f"{name} is not supported yet: {_REASONS[name]}", at=here())
+        raise TraceError.here(f"{name} is not supported yet: {_REASONS[name]}")
 
     return refuse

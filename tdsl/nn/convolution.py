@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tdsl.ir import Node, Size, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir import sizes
 from tdsl.ir.errors import ShapeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
 from tdsl.ir.windows import Slide, convolve
 from tdsl.lang import trace
 from tdsl.lang.linalg import autocast
@@ -18,12 +15,14 @@ from tdsl.lang.operands import addressable, as_node, describe, need_kind, promot
 from tdsl.lang.tensor import Tensor
 from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
 
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
 
 def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tuple[Node, Node, Size]:
     x, w = map(autocast, promote(input, weight))
     need_image(need_kind(x, ["float", "int"], what), rank, what)
     if w.ndim != rank + 2:
-        raise ShapeError(f"the weight of {what} needs {rank + 2} axes, not {describe(w)}", at=here())
+        raise ShapeError.here(f"the weight of {what} needs {rank + 2} axes, not {describe(w)}")
     groups = to_size(groups, "groups")
     trace.need(1, "<=", groups, f"groups must be at least 1, not {groups}")
     problem = f"{groups} groups do not divide the first axis of the weight, {describe(w)}"
@@ -48,7 +47,7 @@ def _apply(
         return result
     offset = as_node(bias)
     if offset.ndim != 1:
-        raise ShapeError(f"the bias needs one axis, not {describe(offset)}", at=here())
+        raise ShapeError.here(f"the bias needs one axis, not {describe(offset)}")
     same_size(shape[0], offset.shape[0], "the bias needs one value for each output channel", [w, offset])
     return result + Tensor(prims.reshape(autocast(offset), (shape[0], *[1] * len(slides))))
 
@@ -75,8 +74,8 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         elif padding == "valid" or (padding == "same" and set(strides) == {1}):
             totals = [(width - 1) * d * int(padding == "same") for width, d in zip(w.shape[2:], dilations)]
         else:
-            raise ShapeError(
-                f'padding is numbers, "valid" or, with a stride of 1, "same", not {padding!r}', at=here()
+            raise ShapeError.here(
+                f'padding is numbers, "valid" or, with a stride of 1, "same", not {padding!r}'
             )
         paddings = [total // 2 for total in totals]
         slides = [

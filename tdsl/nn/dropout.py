@@ -6,7 +6,6 @@ from typing import Any
 
 from tdsl import lang, random
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 from tdsl.lang.operands import as_float, operand
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, operation
@@ -20,16 +19,16 @@ def dropout(input: Any, p: Any = 0.5, training: bool = True, *, key: Any = None)
     The same `key` drops the same elements, in the gradient too.
     """
     if isinstance(training, Tensor):
-        raise TraceError("dropout's third argument is the bool `training`", "Write key=key.", at=here())
+        raise TraceError.here("dropout's third argument is the bool `training`", "Write key=key.")
     x, p = as_float(input), operand(p)
     message = "the probability of dropout must be between 0 and 1"
     if isinstance(p, Tensor):
         lang.require((p >= 0) & (p <= 1), message)
     elif not 0 <= p <= 1:
-        raise TraceError(f"{message}, not {p}", at=here())
+        raise TraceError.here(f"{message}, not {p}")
     if not training or (not isinstance(p, Tensor) and p == 0):
         return x
     if key is None:
-        raise TraceError("dropout needs key=", "Pass a new tdsl.random key at each step.", at=here())
+        raise TraceError.here("dropout needs key=", "Pass a new tdsl.random key at each step.")
     scale = 1 / (1 - p) if isinstance(p, Tensor) or p < 1 else 0.0
     return lang.where(random.bernoulli(key, p, x.shape), 0, x * scale)

@@ -7,11 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tdsl import lang
-from tdsl.ir import control, dtypes
+from tdsl.ir import Shape, control, dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Shape
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap
 from tdsl.lang.linalg import autocast
@@ -21,13 +19,19 @@ from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, need, operation
 from tdsl.nn.dropout import dropout
 
+__all__ = [
+    "batch_norm", "cosine_similarity", "embedding", "gelu", "group_norm", "layer_norm", "leaky_relu",
+    "linear", "log_softmax", "normalize", "one_hot", "relu", "rms_norm", "scaled_dot_product_attention",
+    "silu", "softmax", "softplus",
+]  # fmt: skip
+
 
 def exactly(value: Any, shape: Shape, what: str, beside: Tensor) -> Tensor:
     """A parameter that must have this shape, which `beside` determines."""
     node = as_node(value)
     problem = f"{what} must have the shape [{', '.join(map(str, shape))}]"
     if node.ndim != len(shape):
-        raise ShapeError(problem, *map(describe, (beside.node, node)), at=here())
+        raise ShapeError.here(problem, *map(describe, (beside.node, node)))
     for wanted, size in zip(shape, node.shape):
         same_size(wanted, size, problem, (beside.node, node))
     return Tensor(node)
@@ -46,7 +50,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """`input @ weight.T + bias`."""
     x, w = need_rank(as_node(input), 1, "linear"), as_node(weight)
     if w.ndim not in (1, 2):
-        raise ShapeError(f"linear's weight must be [out, in], not {describe(w)}", at=here())
+        raise ShapeError.here(f"linear's weight must be [out, in], not {describe(w)}")
     same_size(
         x.shape[-1], w.shape[-1], "linear needs a weight of [out, in] for an input of [..., in]", (x, w)
     )
@@ -64,7 +68,7 @@ def embedding(
     """
     table = as_tensor(weight)
     if table.ndim != 2:
-        raise ShapeError(f"embedding's weight must be [count, width], not {describe(table.node)}", at=here())
+        raise ShapeError.here(f"embedding's weight must be [count, width], not {describe(table.node)}")
     count = table.shape[0]
     indices = Tensor(prims.convert(_in_range(input, count, "embedding").node, dtypes.int64))
     rows = Tensor(prims.gather(table.node, [0], [lang.clip(indices, 0, count - 1).node]))
@@ -90,7 +94,7 @@ def embedding(
 def one_hot(tensor: Any, num_classes: Any = -1) -> Tensor:
     """An int64 with a new last axis, which is 1 at each index and 0 elsewhere."""
     if operands.to_size(num_classes) == -1:
-        raise ShapeError("one_hot needs num_classes: the size of a result cannot depend on values", at=here())
+        raise ShapeError.here("one_hot needs num_classes: the size of a result cannot depend on values")
     count = wrap(operands.to_length(num_classes, "num_classes"))
     return (_in_range(tensor, count, "one_hot")[..., None] == lang.arange(count)).astype(dtypes.int64)
 
@@ -117,7 +121,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
         scale = 2 * math.sqrt(2 / math.pi)
         return x * lang.sigmoid(x * (scale + (scale * 0.044715) * (x * x)))
     if approximate != "none":
-        raise TraceError(f'gelu\'s approximate is "none" or "tanh", not {approximate!r}', at=here())
+        raise TraceError.here(f'gelu\'s approximate is "none" or "tanh", not {approximate!r}')
     return 0.5 * x * (1 + lang.erf(x * math.sqrt(0.5)))
 
 
@@ -137,7 +141,7 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
 
 def _axis(dim: Any, axis: Any, default: int) -> Any:
     if dim is not None and axis is not None:
-        raise TraceError("give dim or axis, not both", at=here())
+        raise TraceError.here("give dim or axis, not both")
     return axis if axis is not None else dim if dim is not None else default
 
 
@@ -184,10 +188,9 @@ def _like(y: Tensor, x: Tensor) -> Tensor:
 
 def _last_axes(x: Tensor, normalized_shape: Any, what: str) -> tuple[Shape, range]:
     if isinstance(normalized_shape, Tensor):
-        raise ShapeError(
+        raise ShapeError.here(
             f"{what}'s second argument is normalized_shape, not a tensor",
             f"Write {what}(x, x.shape[-1:], weight).",
-            at=here(),
         )
     shape = operands.to_shape(normalized_shape)
     need_rank(x.node, len(shape), what)
@@ -246,10 +249,9 @@ def batch_norm(
     x = Tensor(need_rank(as_float(input).node, 2, "batch_norm"))
     channels, trailing = x.node.shape[1:2], x.ndim - 2
     if any((statistic is None) != bool(training) for statistic in (running_mean, running_var)):
-        raise TraceError(
+        raise TraceError.here(
             "batch_norm takes both statistics, or neither with training=True: it cannot update them in place",
             "Keep running statistics with tdsl.mean and tdsl.var, and return them.",
-            at=here(),
         )
     if training:
         y = _standardised(x, [0, *range(2, x.ndim)], eps)
@@ -335,7 +337,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = as_tensor(attn_mask)
         if mask.dtype.kind == "int":
-            raise DTypeError(f"attn_mask must be bool or float, not {describe(mask.node)}", at=here())
+            raise DTypeError.here(f"attn_mask must be bool or float, not {describe(mask.node)}")
         operands.stretch(mask.node, scores.node.shape, "attn_mask")
         if mask.dtype.is_float:
             scores, mask = _like(scores + mask, scores), mask != -math.inf
@@ -345,7 +347,7 @@ def scaled_dot_product_attention(
         weights = lang.where(allowed, weights, 0)
     if not (isinstance(dropout_p, int | float) and dropout_p == 0):
         if dropout_key is None:
-            raise TraceError("attention with dropout needs dropout_key=tdsl.random.key(seed)", at=here())
+            raise TraceError.here("attention with dropout needs dropout_key=tdsl.random.key(seed)")
         weights = dropout(weights, dropout_p, key=dropout_key)
     return weights @ v
 

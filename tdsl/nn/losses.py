@@ -8,13 +8,14 @@ from tdsl import lang
 from tdsl.ir import dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import TraceError
-from tdsl.ir.location import here
 from tdsl.lang import operands, trace
 from tdsl.lang.operands import as_float, as_tensor
 from tdsl.lang.reductions import peak
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
 from tdsl.nn.layers import exactly
+
+__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "mse_loss"]
 
 
 def _prediction(input: Any) -> Tensor:
@@ -24,7 +25,7 @@ def _prediction(input: Any) -> Tensor:
 
 def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
-        raise TraceError(f'reduction is "none", "sum" or "mean", not {reduction!r}', at=here())
+        raise TraceError.here(f'reduction is "none", "sum" or "mean", not {reduction!r}')
     if reduction == "none":
         return losses
     total = lang.sum(losses)
@@ -68,10 +69,9 @@ def cross_entropy(
 ) -> Tensor:
     """The loss of logits `[C]` or `[N, C, ...]`, against class indices or against probabilities."""
     if ignore_index is None or isinstance(ignore_index, bool):
-        raise TraceError(
+        raise TraceError.here(
             f"ignore_index must be an integer, not {ignore_index}",
             "torch's deprecated size_average and reduce are left out: pass the later arguments by name.",
-            at=here(),
         )
     x = Tensor(operands.need_rank(_prediction(input).node, 1, "cross_entropy"))
     x = lang.moveaxis(x, min(1, x.ndim - 1), -1)

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Node, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op, ordinals, positions, unreduce
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
 from tdsl.ir.windows import first_max, windows
 from tdsl.lang import trace
 from tdsl.lang.operands import as_float, as_node, listed, need_kind
 from tdsl.lang.tensor import Tensor
 from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
+
+__all__ = [
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d", "sum_pool1d",
+    "sum_pool2d", "sum_pool3d",
+]  # fmt: skip
 
 
 class _Pool:
@@ -116,7 +119,7 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
         if divisor_override is None:
             return Tensor(pool.total(x)) / Tensor(pool.population(x, count_include_pad))
         if divisor_override == 0:
-            raise ShapeError("divisor_override cannot be 0", at=here())
+            raise ShapeError.here("divisor_override cannot be 0")
         return Tensor(pool.total(x)) / divisor_override
 
     return named(avg_pool, what)

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tdsl.ir import sizes
+from tdsl.ir import Node, Size, sizes
 from tdsl.ir.errors import ShapeError
-from tdsl.ir.graph import Node
-from tdsl.ir.location import here
-from tdsl.ir.sizes import Size
 from tdsl.ir.windows import Slide
 from tdsl.lang import trace
 from tdsl.lang.operands import addressable, capped, describe, listed, to_size
@@ -25,7 +22,7 @@ def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
     """An option that is one number for all spatial axes, or one for each."""
     values = [to_size(item, name) for item in listed(value)]
     if len(values) not in (1, rank):
-        raise ShapeError(f"{name} must be one number or {rank}, not {value!r}", at=here())
+        raise ShapeError.here(f"{name} must be one number or {rank}, not {value!r}")
     for item in values:
         trace.need(least, "<=", item, f"{name} must be at least {least}, not {item}")
     return values * (rank // len(values))
@@ -34,9 +31,8 @@ def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
 def need_image(x: Node, rank: int, what: str) -> None:
     if x.ndim not in (rank + 1, rank + 2):
         spatial = ", ".join(("depth", "height", "width")[-rank:] if rank > 1 else ["length"])
-        raise ShapeError(
-            f"{what} takes [batch, channels, {spatial}], with or without the batch, not {describe(x)}",
-            at=here(),
+        raise ShapeError.here(
+            f"{what} takes [batch, channels, {spatial}], with or without the batch, not {describe(x)}"
         )
 
 

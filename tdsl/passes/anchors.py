@@ -9,24 +9,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tdsl.ir import Graph, Hints, Node, Size
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.primitives import CONTRACTIONS, VIEWS, is_transient
+from tdsl.ir.primitives import is_transient
+from tdsl.ir.sizes import product
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
 _IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
 _IN_BROADCAST = 40  # …that is repeated along a broadcast axis, once for each tile
 _LARGEST = 128  # operations in one anchor's expression, which also bounds the depth of lowering
-_UNROLLED = 32  # elements in a reduction that is written out term by term
+_SHORT = 32  # terms of a reduction that is computed wherever it is read
 
-_STREAMING = CONTRACTIONS | {"attend_statistic"}
-_POINTWISE = {*ELEMENTWISE, "convert", "permute", "reshape", "barrier"}
-_FREE = VIEWS | {"barrier"}
-_INLINE = _FREE | {*ELEMENTWISE, "const", "iota", "size", "convert", "bitcast", "gather"}
+
+def _is_free(node: Node) -> bool:
+    return node.primitive.view or node.op == "barrier"
+
+
+def _keeps_rows(node: Node) -> bool:
+    return node.primitive.pointwise or node.op in ("permute", "reshape", "barrier")
+
+
+def runs_alone(node: Node) -> bool:
+    """Whether it is a step by itself, which takes its arguments from memory."""
+    return node.op == "scan" or node.primitive.library
 
 
 @dataclass(frozen=True)
-class _Expression:
+class _Cost:
     """What computing one element of a value takes, as far back as the anchors."""
 
     operations: int = 1
@@ -41,17 +50,23 @@ class _Expression:
         return sum(node.dtype.itemsize for node in self.loads)
 
 
-def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
+def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
     """Without `fuse`, every operation is one."""
     anchors = {*graph.inputs, *graph.outputs, *graph.effects}
     readers = _count_readers(graph)
     streamed = _streamed(graph) if fuse else set()
-    expressions: dict[Node, _Expression] = {}
+    expressions: dict[Node, _Cost] = {}
 
-    def read(node: Node) -> _Expression:
+    def read(node: Node) -> _Cost:
         if node not in anchors:
             return expressions[node]
-        return _Expression(1, 0, frozenset({node}), node.op not in ("input", "pick"), frozenset({node}))
+        return _Cost(
+            1,
+            0,
+            frozenset({node}),
+            node.op not in ("input", "pick") and not runs_alone(node),
+            frozenset({node}),
+        )
 
     def stays_inline(node: Node) -> bool:
         """Attention's scores are never stored, nor are the masks and biases that positions give."""
@@ -63,7 +78,7 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
     def anchor_behind_views(node: Node) -> None:
         """Anchors what the views that end in `node` show, and measures them again."""
         views = []
-        while node.op in _FREE and node not in anchors:
+        while _is_free(node) and node not in anchors:
             views.append(node)
             node = node.args[0]
         anchors.add(node)
@@ -71,7 +86,7 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
             expressions[view] = _measure(view, [read(view.args[0])])
 
     for node in graph.nodes[len(graph.inputs) :]:
-        for position, arg in enumerate(stored_arguments(node) if node.op == "scan" else node.args):
+        for position, arg in enumerate(stored_arguments(node)):
             if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
@@ -79,10 +94,12 @@ def find_anchors(graph: Graph, fuse: bool) -> set[Node]:
         if _measure(node, [read(arg) for arg in node.args]).operations > _LARGEST and node.op != "reduce":
             anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args])
-        if node.op in _FREE or (node.op in _INLINE and not node.args) or stays_inline(node):
+        if _is_free(node) or (node.primitive.inline and not node.args) or stays_inline(node):
             continue
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
-        if not (fuse and _can_inline(node, expression)) or (readers[node] > 1 and dear and node.size != 1):
+        if not (fuse and _can_inline(node, expression, hints)) or (
+            readers[node] > 1 and dear and node.size != 1
+        ):
             anchors.add(node)
     return anchors - _only_starts(graph)
 
@@ -105,7 +122,8 @@ def _streamed(graph: Graph) -> set[Node]:
         return node not in outputs and bool(graph.users[node]) and all(map(test, graph.users[node]))
 
     def reaches(user: Node) -> bool:
-        return not is_transient(user) if user.op in _STREAMING else user in reaching and user.op in _POINTWISE
+        streams = user.primitive.contraction or user.op == "attend_statistic"
+        return not is_transient(user) if streams else user in reaching and _keeps_rows(user)
 
     def is_fed(user: Node) -> bool:
         return node in user.args[2:] if user.op == "attend" else user in streamed and user.op != "contract"
@@ -114,10 +132,10 @@ def _streamed(graph: Graph) -> set[Node]:
         if all_users(node, reaches):
             reaching.add(node)
     for node in graph.nodes:
-        if node in reaching and (is_transient(node) or (node.op in _POINTWISE and streamed & {*node.args})):
+        if node in reaching and (is_transient(node) or (_keeps_rows(node) and streamed & {*node.args})):
             streamed.add(node)
     for node in reversed(graph.nodes):
-        if node.op in _INLINE and all_users(node, is_fed):
+        if node.primitive.inline and all_users(node, is_fed):
             streamed.add(node)
     return streamed
 
@@ -126,7 +144,7 @@ def _count_readers(graph: Graph) -> dict[Node, int]:
     """How many operations read each node, directly or through views."""
     readers: dict[Node, int] = {}
     for node in reversed(graph.nodes):
-        readers[node] = sum(max(readers[user], 1) if user.op in _FREE else 1 for user in graph.users[node])
+        readers[node] = sum(max(readers[user], 1) if _is_free(user) else 1 for user in graph.users[node])
     return readers
 
 
@@ -135,21 +153,22 @@ def start_source(start: Node) -> tuple[Node, ...]:
     return start.args if start.op in ("const", "convert") else (start,)
 
 
-def stored_arguments(scan: Node) -> list[Node]:
-    starts, rest = scan.args[: scan["carries"]], scan.args[scan["carries"] :]
+def stored_arguments(node: Node) -> list[Node]:
+    carries = node.params.get("carries", 0)
+    starts, rest = node.args[:carries], node.args[carries:]
     return [*(source for start in starts for source in start_source(start)), *rest]
 
 
-def _needs_buffer(node: Node, position: int, arg: _Expression) -> bool:
-    if node.op == "scan":
+def _needs_buffer(node: Node, position: int, arg: _Cost) -> bool:
+    if runs_alone(node):
         return True
     # A scatter overwrites its first argument, so what it reads from there must be read beforehand.
     return node.op == "scatter" and (position == 0 or node.args[0] in arg.sources)
 
 
-def _too_dear(node: Node, arg: Node, expression: _Expression) -> bool:
+def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
     """Whether `node` would repeat more of the work behind `arg` than storing it costs."""
-    if node.op in CONTRACTIONS:
+    if node.primitive.contraction:
         return expression.work > _IN_OPERAND or (expression.work > 0 and expression.follows)
     if node.op == "reduce":  # what follows from another reduction is best finished in its kernel
         after_reduction = any(source.op == "reduce" for source in expression.loads)
@@ -159,34 +178,33 @@ def _too_dear(node: Node, arg: Node, expression: _Expression) -> bool:
     return False
 
 
-def _terms(node: Node) -> int:
-    """How many times an operation reads its argument for one element, if that is a small number."""
-    if node.op != "reduce":
-        return 1
-    count = 1
-    for axis in node["axes"]:
-        size = node.args[0].shape[axis]
-        count *= size if isinstance(size, int) else _LARGEST
-    return count
+def _terms(node: Node) -> Size:
+    """How many times an operation reads its argument for one element."""
+    return product(node.args[0].shape[axis] for axis in node["axes"]) if node.op == "reduce" else 1
 
 
-def _can_inline(node: Node, expression: _Expression) -> bool:
+def _is_short(hints: Hints, terms: Size) -> bool:
+    return 0 < hints(terms) <= _SHORT
+
+
+def _can_inline(node: Node, expression: _Cost, hints: Hints) -> bool:
     """A short reduction over windows or broadcasts counts as elementwise work."""
-    if node.op == "reduce":
-        return (
-            0 < _terms(node) <= _UNROLLED and not expression.bytes and expression.operations <= 4 * _LARGEST
-        )
-    return node.op in _INLINE
+    if node.op != "reduce":
+        return node.primitive.inline
+    return (
+        not expression.bytes and expression.operations <= 4 * _LARGEST and hints.ask(_is_short, _terms(node))
+    )
 
 
-def _measure(node: Node, args: list[_Expression]) -> _Expression:
+def _measure(node: Node, args: list[_Cost]) -> _Cost:
     args = list(dict(zip(node.args, args)).values())
-    own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(node.op not in _FREE and bool(args))
-    return _Expression(
-        operations=(_terms(node) + 3) // 4 * (1 + sum(arg.operations for arg in args)),
-        work=_terms(node) * (own + sum(arg.work for arg in args)),
+    own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(not _is_free(node) and bool(args))
+    terms = count if isinstance(count := _terms(node), int) else _SHORT  # the most that is ever inline
+    return _Cost(
+        operations=(terms + 3) // 4 * (1 + sum(arg.operations for arg in args)),
+        work=terms * (own + sum(arg.work for arg in args)),
         loads=frozenset().union(*(arg.loads for arg in args if node.op != "broadcast")),
-        follows=node.op not in ("slice", "pad", "gather", "reduce") and any(arg.follows for arg in args),
+        follows=not (node.primitive.along or node.op == "gather") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
         transient=is_transient(node) or any(arg.transient for arg in args),
     )

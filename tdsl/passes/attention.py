@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from tdsl.ir import control, sizes
+from tdsl.ir import Graph, Node, control, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import constant_of, op, transposed
-from tdsl.ir.graph import Graph, Node
+from tdsl.ir.sizes import squeezed
 
 _LOG_SUM_EXP = "log-sum-exp"
 _LONGEST = 64  # operations between the scores' contraction and the softmax, or in one factor
@@ -31,13 +31,11 @@ def _plus(a: Terms, b: Terms, sign: int = 1) -> Terms:
     return Counter({term: count for term, count in total.items() if count})
 
 
-def _long(node: Node) -> list[sizes.Size]:
-    return [size for size in node.shape if size != 1]
-
-
 def _bare(node: Node) -> Node:
     """`node` without what changes neither its values nor their order."""
-    while node.op in ("stop_gradient", "convert", "reshape") and _long(node) == _long(node.args[0]):
+    while node.op in ("stop_gradient", "convert", "reshape") and squeezed(node.shape) == squeezed(
+        node.args[0].shape
+    ):
         if node.op == "convert" and not node.args[0].dtype.is_float:
             break
         (node,) = node.args
@@ -259,8 +257,6 @@ def _attend(match: _Match, new: Callable[[Node], Node]) -> Node:
 
 def recognise_attention(graph: Graph) -> Graph:
     """Runs before gradients are expanded, which would scatter the pattern."""
-    if any(map(control.subgraphs, graph.nodes)):
-        graph = graph.rewrite(lambda old, node: control.map_subgraphs(node, recognise_attention))
     matches = {node: match for node in graph.nodes if (match := _find(node))}
     if not matches:
         return graph

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tdsl.ir import control
+from tdsl.ir import Graph, Node, control
 from tdsl.ir.formulas import op
-from tdsl.ir.graph import Graph, Node
 from tdsl.passes.splice import splice
 
 
 def flatten_conds(graph: Graph) -> Graph:
     """cond(p, f, g) -> where(p, f(), g()), where a requirement counts only if its branch is taken."""
 
-    def flatten(node: Node) -> control.Traced:
+    def flatten(node: Node) -> control.Fragment:
         node = control.map_subgraphs(node, flatten_conds)
         if node.op != "cond":
             return [node], []
@@ -26,7 +25,7 @@ def flatten_conds(graph: Graph) -> Graph:
     return splice(graph, flatten) if control.contains(graph, "cond") else graph
 
 
-def inline_unless(skipped: Node, graph: Graph, args: Sequence[Node]) -> control.Traced:
+def inline_unless(skipped: Node, graph: Graph, args: Sequence[Node]) -> control.Fragment:
     """`graph`, which has no cond, on `args`. None of its requirements fails if the 0-d `skipped` holds."""
 
     def excuse(old: Node, new: Node) -> Node:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
+from tdsl.ir import Node, sizes
 from tdsl.ir.kernel import Family
-from tdsl.ir.primitives import CONTRACTIONS
 from tdsl.passes.layouts import Layout, Matching, leaves
 
 
@@ -38,7 +36,7 @@ def refusal(
     matching: Matching,
 ) -> str | None:
     """Why no family can compute these members together, if none can."""
-    kinds = {"contract" if node.op in CONTRACTIONS else node.op for node in members}
+    kinds = {"contract" if node.primitive.contraction else node.op for node in members}
     kinds &= {"contract", "reduce", "cumulate"}
     if len(kinds) > 1:
         return f"one kernel cannot both {' and '.join(sorted(kinds))}"
@@ -60,12 +58,14 @@ def refusal(
                 return "all of it must be finished first"
             if over != inner and (over != rows or not any(map(_reduces_last_axis, reduced))):
                 return "they reduce over different axes"
-            late.update([node] * (over != inner))
+            late.update([node] if over != inner else [])
         elif node.op == "require" and axes not in (everything, rows):
             if not all(sizes.at_most(1, axis.extent) for axis in everything - axes):
                 return "a check must run even when the rest has no elements"
         elif (
-            axes != everything and (axes != rows or node.op in CONTRACTIONS) and node.op != "attend_statistic"
+            axes != everything
+            and (axes != rows or node.primitive.contraction)
+            and node.op != "attend_statistic"
         ):
             return "it is used many times over"
     return None

@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
-from tdsl.ir import control, dtypes
+from tdsl.ir import Graph, Hints, Node, control, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.kernel import Flow, Kernel, Repeat
+from tdsl.ir.kernel import Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, View
 from tdsl.ir.location import at
+from tdsl.ir.rules import PRIMITIVES
+from tdsl.ir.sizes import strides
 from tdsl.passes.anchors import start_source
 from tdsl.passes.fuse import fuse
 
 
-def plan_flow(graph: Graph, donated: Sequence[int], fusing: bool = True) -> Flow:
+def plan_flow(graph: Graph, donated: Sequence[int], hints: Hints, fusing: bool = True) -> Flow:
     """A result that is a donated input updated through scatters always ends in that input's memory."""
     given = [graph.inputs[position] for position in donated]
-    owed: dict[Node, int] = {}
+    in_place: dict[Node, int] = {}
     for position, node in enumerate(graph.outputs):
         if (origin := updated_input(node)) in given:
-            owed.setdefault(origin, position)
-    return _plan(graph, given, {position: node for node, position in owed.items()}, fusing)
+            in_place.setdefault(origin, position)
+    return _plan(graph, given, {position: node for node, position in in_place.items()}, hints, fusing)
 
 
 def updated_input(node: Node) -> Node:
@@ -34,41 +35,40 @@ def updated_input(node: Node) -> Node:
 
 
 def _copy(node: Node) -> Node:
-    return Node("reshape", (node,), node.shape, node.dtype, location=node.location)
+    return Node(PRIMITIVES["reshape"], (node,), node.shape, node.dtype, location=node.location)
 
 
-def _copying(node: Node, sources: tuple[Node, ...] | None = None) -> Kernel:
+def _copying(node: Node, sources: tuple[Node, ...] | None = None) -> Fused:
     """Stores `node` again: from where it is stored, or else from `sources`."""
-    (kernel,) = fuse(Graph((node,) if sources is None else sources, (_copy(node),)), ())
-    assert isinstance(kernel, Kernel)
+    (kernel,) = fuse(Graph((node,) if sources is None else sources, (_copy(node),)), (), Hints({}))
+    assert isinstance(kernel, Fused)
     return kernel
 
 
-def _plan(graph: Graph, donated: Collection[Node], owed: Mapping[int, Node], fusing: bool) -> Flow:
-    """`owed` names, by position, the outputs that must end in the memory of a donated input."""
-    graph = _separate_buffers(graph, owed)
-    steps = [
-        step if isinstance(step, Kernel) else _repeat(step, graph, fusing)
-        for step in fuse(graph, donated, fusing)
-    ]
+def _plan(
+    graph: Graph, donated: Collection[Node], in_place: Mapping[int, Node], hints: Hints, fusing: bool
+) -> Flow:
+    """`in_place` names, by position, the outputs that must end in the memory of a donated input."""
+    graph = _separate_buffers(graph, in_place)
+    steps = [_step(one, graph, hints, fusing) for one in fuse(graph, donated, hints, fusing)]
     last_read = {node: number for number, step in enumerate(steps) for node in step.inputs}
     pinned = {*graph.outputs, *graph.inputs} - (set(donated) - set(graph.outputs))
-    wanted = {graph.outputs[position]: node for position, node in owed.items()}
-    spare = set(donated) - set(owed.values())
+    wanted = {graph.outputs[position]: node for position, node in in_place.items()}
+    spare = set(donated) - set(in_place.values())
     results = set(graph.outputs)
-    homes: dict[Node, Node] = {}
-    ordered: list[Kernel | Repeat] = []
+    storage: dict[Node, Node] = {}
+    ordered: list[Step] = []
 
     def is_dead(node: Node, number: int) -> bool:
         return node not in pinned and last_read.get(node, -1) <= number
 
     def move_in(node: Node, old: Node) -> None:
-        homes[node] = homes.get(old, old)
+        storage[node] = storage.get(old, old)
         pinned.add(old)  # its memory now has another owner
 
     for number, step in enumerate(steps):
-        if isinstance(step, Repeat):
-            if step.outputs or step.body.steps:  # else it was kept for checks that have since gone
+        if not isinstance(step, Fused):
+            if not isinstance(step, Repeat) or step.outputs or step.body.steps:  # else its checks have gone
                 ordered.append(step)
             continue
         for node in step.outputs:
@@ -89,37 +89,47 @@ def _plan(graph: Graph, donated: Collection[Node], owed: Mapping[int, Node], fus
 
     outputs = list(graph.outputs)
     copied = []
-    for position, old in owed.items():
-        if homes.get(outputs[position], outputs[position]) is not old:
+    for position, old in in_place.items():
+        if storage.get(outputs[position], outputs[position]) is not old:
             copied.append(outputs[position])
             ordered.append(_copying(outputs[position]))
             (outputs[position],) = ordered[-1].outputs
-            homes[outputs[position]] = old
-    return Flow(graph.inputs, tuple(outputs), tuple(ordered), homes, tuple(copied))
+            storage[outputs[position]] = old
+    return Flow(graph.inputs, tuple(outputs), tuple(ordered), storage, tuple(copied))
 
 
-def _reads_base(kernel: Kernel, base: Node, scatter: Node) -> bool:
+def _reads_base(kernel: Fused, base: Node, scatter: Node) -> bool:
     return base in scatter.args[1:] or len(kernel.graph.users[base]) > 1
 
 
-def _separate_buffers(graph: Graph, owed: Mapping[int, Node]) -> Graph:
+def _separate_buffers(graph: Graph, in_place: Mapping[int, Node]) -> Graph:
     """Gives each output a value of its own to be stored."""
-    taken, promised = set(graph.inputs), set(owed.values())
+    taken, promised = set(graph.inputs), set(in_place.values())
     outputs = []
     for position, node in enumerate(graph.outputs):
-        stays = owed.get(position) is node
-        # A scatter may stay in the memory that it updates. That must not be owed to another output, nor
-        # other than what this one is owed.
+        stays = in_place.get(position) is node
+        # A scatter may stay in the memory that it updates. That must not be promised to another output, nor
+        # other than what this one is promised.
         base = updated_input(node)
         misplaced = (
-            node.op == "scatter" and base is not owed.get(position) and (position in owed or base in promised)
+            node.op == "scatter"
+            and base is not in_place.get(position)
+            and (position in in_place or base in promised)
         )
         outputs.append(_copy(node) if (node in taken or misplaced) and not stays else node)
         taken.add(node)
     return replace(graph, outputs=tuple(outputs))
 
 
-def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
+def _step(one: Fused | Node, graph: Graph, hints: Hints, fusing: bool) -> Step:
+    if isinstance(one, Fused):
+        return one
+    if one.op == "scan":
+        return _repeat(one, graph, hints, fusing)
+    return LibraryCall(one, tuple(View(x, x.shape, strides(x.shape)) for x in (*one.args, one)))
+
+
+def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
     """Opens a scan's body, so that it reads its slices from, and writes its own to, the whole arrays."""
     body = scan["body"]
     starts, xs, consts = control.scan_parts(scan, scan.args)
@@ -139,7 +149,7 @@ def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
             *(prims.scatter(ys, y, [0], [step], "set", True) for ys, y in stacks),
         ]
     opened = Graph((step, *state, *reads), tuple(updated), tuple(effects))
-    flow = _plan(opened, state, dict(enumerate(state)), fusing)
+    flow = _plan(opened, state, dict(enumerate(state)), hints, fusing)
     return Repeat(
         flow,
         scan["length"],
@@ -152,7 +162,7 @@ def _repeat(scan: Node, graph: Graph, fusing: bool) -> Repeat:
 
 def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
     """Runs each of the `chosen` scans as one kernel, which also rounds the last values of its carries."""
-    steps: list[Kernel | Repeat] = []
+    steps: list[Step] = []
     made: dict[Node, int] = {}  # the last value of each of their carries, and the position of its scan
     for step in flow.steps:
         if isinstance(step, Repeat):
@@ -161,15 +171,14 @@ def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
                 (step in chosen and step.as_kernel()) or replace(step, body=fold_loops(step.body, chosen))
             )
         elif (
-            [x.op for x in step.nodes] == ["convert"]
+            isinstance(step, Fused)
+            and [x.op for x in step.nodes] == ["convert"]
             and step.inputs[0] in made
-            and step.outputs[0] not in flow.homes
+            and step.outputs[0] not in flow.storage
         ):
             folded = steps[made[step.inputs[0]]]
-            assert isinstance(folded, Kernel) and folded.loop is not None
-            steps[made[step.inputs[0]]] = (
-                replace(folded.loop, ends=(*folded.loop.ends, step)).as_kernel() or folded
-            )
+            assert isinstance(folded, FusedLoop)
+            steps[made[step.inputs[0]]] = folded.loop.as_kernel((*folded.ends, step)) or folded
         else:
             steps.append(step)
     return replace(flow, steps=tuple(steps))

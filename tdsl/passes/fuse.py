@@ -7,14 +7,14 @@ alongside, if their domains can be matched so that every value is read where it 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.kernel import Kernel
-from tdsl.ir.primitives import CONTRACTIONS, is_transient
+from tdsl.ir import Graph, Hints, Node
+from tdsl.ir.kernel import Fused
+from tdsl.ir.primitives import is_transient
 from tdsl.passes import families, layouts
-from tdsl.passes.anchors import find_anchors, stored_arguments
+from tdsl.passes.anchors import find_anchors, runs_alone, stored_arguments
 from tdsl.passes.layouts import Layout, Matching, joined, leaves
 
 _MOST_OPERATIONS = 600
@@ -42,24 +42,29 @@ class _Group:
         needed = (*(source for source, _ in self.reads), *self.overwritten)
         return [node for node in dict.fromkeys(needed) if node not in self.members]
 
-    def having(self, ops: Container[str]) -> list[Node]:
-        return [node for node in self.members if node.op in ops]
+    @property
+    def contractions(self) -> list[Node]:
+        return [node for node in self.members if node.primitive.contraction]
+
+    @property
+    def alone(self) -> Node | None:
+        return next(filter(runs_alone, self.members), None)
 
 
-def fuse(graph: Graph, donated: Collection[Node], enabled: bool = True) -> list[Kernel | Node]:
-    """The kernels, and the scan nodes between them, in an order in which they can run."""
-    fuser = _Fuser(graph, donated, enabled)
+def fuse(graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool = True) -> list[Fused | Node]:
+    """The kernels, and the nodes that run alone between them, in an order in which they can run."""
+    fuser = _Fuser(graph, donated, hints, enabled)
     for node in graph.nodes[len(graph.inputs) :]:
         if node in fuser.anchors:
             fuser.add(node)
     groups = sorted(set(fuser.groups.values()), key=lambda group: group.position)
     stored = {*graph.outputs, *graph.effects, *(node for group in groups for node in group.needs)}
-    return [next(iter(group.having({"scan"})), None) or _kernel(group, stored) for group in groups]
+    return [group.alone or _kernel(group, stored) for group in groups]
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, donated: Collection[Node], enabled: bool) -> None:
-        self.anchors = find_anchors(graph, enabled)
+    def __init__(self, graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool) -> None:
+        self.anchors = find_anchors(graph, enabled, hints)
         self.enabled = enabled
         self.groups: dict[Node, _Group] = {}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
@@ -85,7 +90,7 @@ class _Fuser:
 
     def _single(self, node: Node) -> _Group:
         position = len(self.groups)
-        if node.op == "scan":
+        if runs_alone(node):
             return _Group((), {node: ()}, [(x, None) for x in stored_arguments(node)], 0, position)
         spanned = {"reduce": 0, "scatter": 1}.get(node.op)
         axes = layouts.fresh(node.shape if spanned is None else node.args[spanned].shape)
@@ -119,9 +124,10 @@ class _Fuser:
 
         return [
             (host.members[a], guest.members[b], a)
-            for a in host.having({"contract"})[:1]
-            for b in guest.having({"contract"})[:1]
-            if (a.type, a.args[0].type, a.params) == (b.type, b.args[0].type, b.params)
+            for a in host.contractions[:1]
+            for b in guest.contractions[:1]
+            if a.op == b.op == "contract"
+            and (a.type, a.args[0].type, a.params) == (b.type, b.args[0].type, b.params)
             and scores(a) & scores(b)
         ]
 
@@ -129,8 +135,8 @@ class _Fuser:
         """Moves `guest` into `host`, or says why not."""
         if not self.enabled:
             return "fusion is disabled"
-        if host.having({"scan"}) or guest.having({"scan"}):
-            return "a loop runs by itself"
+        if alone := host.alone or guest.alone:
+            return f"a {'loop' if alone.op == 'scan' else 'library call'} runs by itself"
         needs = {*host.needs, *guest.needs}
         if host.operations + guest.operations > _MOST_OPERATIONS or len(needs) > _MOST_BUFFERS:
             return "the kernel would be too large"
@@ -138,7 +144,7 @@ class _Fuser:
         if not touched.isdisjoint(host.overwritten + guest.overwritten):
             return "it would be overwritten while it is read"
         twins = self._share_scores(host, guest)
-        if host.having(CONTRACTIONS) and guest.having(CONTRACTIONS) and not twins:
+        if host.contractions and guest.contractions and not twins:
             return "each contraction needs a kernel"
         matching = _match_domains(host, guest, twins)
         if isinstance(matching, str):
@@ -200,7 +206,7 @@ def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout
                 matching = found
                 spanned = len(leaves(ours or ()))
                 shares |= spanned == min(len(leaves(g.domain, matching)) for g in (host, guest))
-    if not links and (not shares or host.having(CONTRACTIONS) or guest.having(CONTRACTIONS)):
+    if not links and (not shares or host.contractions or guest.contractions):
         return "they share nothing"
     ours, theirs = leaves(host.domain), leaves(guest.domain, matching)
     ours, theirs = tuple(a for a in ours if a not in theirs), tuple(a for a in theirs if a not in ours)
@@ -208,7 +214,7 @@ def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout
     return "their shapes differ" if found is None else found
 
 
-def _kernel(group: _Group, stored: set[Node]) -> Kernel:
+def _kernel(group: _Group, stored: set[Node]) -> Fused:
     domain = leaves(group.domain)
     inputs = tuple(group.needs)
     outputs = tuple(sorted((node for node in group.members if node in stored), key=lambda node: node.serial))
@@ -222,7 +228,7 @@ def _kernel(group: _Group, stored: set[Node]) -> Kernel:
         for node in outputs
         if family in ("map", "contract") and node.op not in ("scatter", "require")
     }
-    return Kernel(
+    return Fused(
         family,
         graph,
         tuple(axis.extent for axis in domain),
@@ -230,5 +236,5 @@ def _kernel(group: _Group, stored: set[Node]) -> Kernel:
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.members.items()},
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.reduced.items()},
         in_step,
-        tuple((node.location, why) for node, why in group.refusals.items() if node in inputs),
+        refusals=tuple((node.location, why) for node, why in group.refusals.items() if node in inputs),
     )

@@ -11,17 +11,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import control, dtypes, sizes, windows
+from tdsl.ir import Hints, Node, control, dtypes, sizes, windows
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import (
     Operand,
+    add_by_selection,
     constant_of,
     flip,
     op,
     ordinals,
     other_axes,
-    positions,
     shift,
     spread,
     transposed,
@@ -29,21 +29,14 @@ from tdsl.ir.formulas import (
     unreduce,
     zeros_like,
 )
-from tdsl.ir.graph import Node
+from tdsl.ir.rules import Rules
 from tdsl.passes.loops import with_history
 
 Cotangents = Sequence[Node | None]
-#: The rule of a primitive with several results takes a `gradients.Request` in place of the cotangent.
-Rule = Callable[[Node, Any], Cotangents]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+#: The rule of a primitive with several results takes a `gradients.Wanted` in place of the cotangent.
+gradient_rule: Rules[Callable[[Node, Any], Cotangents]] = Rules(
+    "gradient", lambda primitive: primitive.name not in ("pick", "gradient")
+)
 
 
 def scaled(g: Node, factor: Node) -> Node:
@@ -96,24 +89,24 @@ _SLOPES: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
-@rule(*_SLOPES)
+@gradient_rule(*_SLOPES)
 def _unary(node: Node, g: Node) -> Cotangents:
     return [scaled(g, _SLOPES[node.op](node.args[0], node))]
 
 
-@rule("input", "const", "iota", "size", "bitcast", "require", "bind_size", "stop_gradient")
-@rule("floor", "ceil", "round")
-@rule(*(name for name, kind in ELEMENTWISE.items() if kind.compares or "float" not in kind.kinds))
+@gradient_rule("input", "const", "iota", "size", "bitcast", "require", "bind_size", "stop_gradient")
+@gradient_rule("floor", "ceil", "round")
+@gradient_rule(*(name for name, kind in ELEMENTWISE.items() if kind.compares or "float" not in kind.kinds))
 def _flat(node: Node, g: Node) -> Cotangents:
     return []
 
 
-@rule("mark", "saved", "barrier", "convert", "astype")
+@gradient_rule("mark", "saved", "barrier", "convert", "astype")
 def _identity(node: Node, g: Node) -> Cotangents:
     return [prims.convert(g, node.args[0].dtype)]
 
 
-@rule("neg")
+@gradient_rule("neg")
 def _neg(node: Node, g: Node) -> Cotangents:
     return [op("neg", g)]
 
@@ -122,45 +115,45 @@ def _times_sign(g: Node, x: Node) -> Node:
     return _if(op("lt", 0, x), g, _if(op("lt", x, 0), op("neg", g)))
 
 
-@rule("abs")
+@gradient_rule("abs")
 def _abs(node: Node, g: Node) -> Cotangents:
     return [_times_sign(g, node.args[0])]
 
 
-@rule("copysign")
+@gradient_rule("copysign")
 def _copysign(node: Node, g: Node) -> Cotangents:
     return [_times_sign(_times_sign(g, node), node.args[0])]
 
 
-@rule("add")
+@gradient_rule("add")
 def _add(node: Node, g: Node) -> Cotangents:
     return [g, g]
 
 
-@rule("sub")
+@gradient_rule("sub")
 def _sub(node: Node, g: Node) -> Cotangents:
     return [g, op("neg", g)]
 
 
-@rule("mul", "mul_zero", "fma")
+@gradient_rule("mul", "mul_zero", "fma")
 def _mul(node: Node, g: Node) -> Cotangents:
     return [scaled(g, node.args[1]), scaled(g, node.args[0]), g]
 
 
-@rule("div")
+@gradient_rule("div")
 def _div(node: Node, g: Node) -> Cotangents:
     divisor = node.args[1]
     by_dividend = op("div", g, divisor) if constant_of(divisor) else scaled(g, _inverse(divisor))
     return [by_dividend, op("neg", scaled(by_dividend, node))]
 
 
-@rule("fmod")
+@gradient_rule("fmod")
 def _fmod(node: Node, g: Node) -> Cotangents:
     a, b = node.args
     return [g, scaled(g, op("round", op("div", op("sub", node, a), b)))]
 
 
-@rule("pow")
+@gradient_rule("pow")
 def _pow(node: Node, g: Node) -> Cotangents:
     base, exponent = node.args
     power = constant_of(exponent)
@@ -174,7 +167,7 @@ def _pow(node: Node, g: Node) -> Cotangents:
     return [None if power == 0 else scaled(g, slope), by_exponent]
 
 
-@rule("atan2")
+@gradient_rule("atan2")
 def _atan2(node: Node, g: Node) -> Cotangents:
     y, x = node.args
     radius = op("hypot", y, x)
@@ -183,47 +176,47 @@ def _atan2(node: Node, g: Node) -> Cotangents:
     return [scaled(part, op("div", x, radius)), op("neg", scaled(part, op("div", y, radius)))]
 
 
-@rule("hypot")
+@gradient_rule("hypot")
 def _hypot(node: Node, g: Node) -> Cotangents:
     return [scaled(g, op("div", x, node)) for x in node.args]
 
 
-@rule("maximum", "minimum")
+@gradient_rule("maximum", "minimum")
 def _extreme(node: Node, g: Node) -> Cotangents:
     share = _if(op("eq", *node.args), op("mul", g, 0.5), g)
     a, b = node.args if node.op == "maximum" else node.args[::-1]
     return [op("where", op("lt", a, b), 0, share), op("where", op("lt", b, a), 0, share)]
 
 
-@rule("where")
+@gradient_rule("where")
 def _where(node: Node, g: Node) -> Cotangents:
     return [None, _if(node.args[0], g), op("where", node.args[0], 0, g)]
 
 
-@rule("reshape")
+@gradient_rule("reshape")
 def _reshape(node: Node, g: Node) -> Cotangents:
     return [prims.reshape(g, node.args[0].shape)]
 
 
-@rule("permute")
+@gradient_rule("permute")
 def _permute(node: Node, g: Node) -> Cotangents:
     return [unpermute(g, node["order"])]
 
 
-@rule("broadcast")
+@gradient_rule("broadcast")
 def _broadcast(node: Node, g: Node) -> Cotangents:
     (x,) = node.args
     stretched = [axis for axis in range(x.ndim) if x.shape[axis] == 1 and node.shape[axis] != 1]
     return [prims.reshape(prims.reduce("sum", g, stretched), x.shape)]
 
 
-@rule("slice")
+@gradient_rule("slice")
 def _slice(node: Node, g: Node) -> Cotangents:
     axis = node["axis"]
     return [prims.pad_axis(g, axis, node["start"], node.args[0].shape[axis], node["step"], node["skew"])]
 
 
-@rule("pad")
+@gradient_rule("pad")
 def _pad(node: Node, g: Node) -> Cotangents:
     """A slice, after padding `g` as far as the elements that the pad dropped."""
     (x,) = node.args
@@ -239,51 +232,14 @@ def _pad(node: Node, g: Node) -> Cotangents:
     return [prims.slice_axis(whole, axis, start + before, x.shape[axis], step, skew)]
 
 
-def _counts_along(index: Node) -> int | None:
-    """The axis along which `index` holds 0, 1, 2, …, if it plainly holds nothing else."""
-    views = []
-    while index.op in ("reshape", "broadcast"):
-        views.append(index)
-        (index,) = index.args
-    if index.op != "iota" or index.shape == (1,):
-        return None
-    axis = 0
-    for view in reversed(views):
-        if view.op == "reshape":
-            if [size for size in view.shape if size != 1] != [
-                size for size in view.args[0].shape if size != 1
-            ]:
-                return None
-            rank = sum(size != 1 for size in view.args[0].shape[:axis])
-            axis = [i for i, size in enumerate(view.shape) if size != 1][rank]
-    return axis
-
-
-@rule("gather")
+@gradient_rule("gather")
 def _gather(node: Node, g: Node) -> Cotangents:
-    """A scatter, or a mere mask where each row picks one of its own elements (a label's logit)."""
     x, *indices = node.args
-    axes, picked = node["axes"], indices[0].shape
-    rows = {
-        along: axis
-        for axis, index in zip(axes, indices)
-        if (along := _counts_along(index)) is not None and picked[along] == x.shape[axis]
-    }
-    varying = [along for along, size in enumerate(picked) if size != 1]
-    if set(rows) != set(varying):
-        return [prims.scatter(zeros_like(x), g, axes, indices, "add", unique=False)]
-    places, own = [rows[along] for along in varying], [picked[along] for along in varying]
-    result = spread(
-        prims.reshape(g, (*own, *g.shape[len(picked) :])), [*places, *other_axes(x.ndim, axes)], x.shape
-    )
-    for axis, index in zip(axes, indices):
-        if axis not in places:
-            chosen = spread(prims.reshape(index, own), places, x.shape)
-            result = _if(op("eq", positions(x.shape, axis), chosen), result)
-    return [result]
+    parts = g, node["axes"], indices
+    return [add_by_selection(None, x.shape, *parts) or prims.scatter(zeros_like(x), *parts, "add", False)]
 
 
-@rule("scatter")
+@gradient_rule("scatter")
 def _scatter(node: Node, g: Node) -> Cotangents:
     x, updates, *indices = node.args
     axes = node["axes"]
@@ -308,7 +264,7 @@ def _ties(extreme: Node) -> Node:
     return op("or", op("eq", x, unreduce(extreme, extreme["axes"], x.shape)), op("ne", x, x))
 
 
-@rule("reduce")
+@gradient_rule("reduce")
 def _reduce(node: Node, g: Node) -> Cotangents:
     (x,) = node.args
     axes = node["axes"]
@@ -325,7 +281,7 @@ def _reduce(node: Node, g: Node) -> Cotangents:
     return [_if(ties, unreduce(scaled(g, _inverse(count)), axes, x.shape))]
 
 
-@rule("first_max")
+@gradient_rule("first_max")
 def _first_max(node: Node, g: Node) -> Cotangents:
     x, *eligible = node.args
     axes = node["axes"]
@@ -335,7 +291,7 @@ def _first_max(node: Node, g: Node) -> Cotangents:
     return [_if(op("eq", place, unreduce(first, axes, x.shape)), unreduce(g, axes, x.shape))]
 
 
-@rule("cumulate")
+@gradient_rule("cumulate")
 def _cumulate(node: Node, g: Node) -> Cotangents:
     (x,) = node.args
     axis = node["axis"]
@@ -343,17 +299,18 @@ def _cumulate(node: Node, g: Node) -> Cotangents:
         return [flip(prims.cumulate("sum", flip(g, axis), axis), axis)]
 
     # s[i] = g[i] + s[i + 1] * x[i + 1] has no division, so it holds where x has zeros.
-    def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+    def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
         total = op("add", slices[0], carries[0])
         return [scaled(total, slices[1]), total], []
 
     order = [axis, *other_axes(x.ndim, [axis])]
     xs = [prims.permute(g, order), prims.permute(x, order)]
     loop = control.scan(step, [prims.const(0, xs[0].shape[1:], x.dtype)], xs, x.shape[axis], reverse=True)
-    return [scaled(unpermute(control.pick(with_history(loop), 1), order), shift(node, axis, 1, fill=1))]
+    totals = control.pick(with_history(loop, Hints({})), 1)  # with no contraction, no size matters
+    return [scaled(unpermute(totals, order), shift(node, axis, 1, fill=1))]
 
 
-@rule("contract")
+@gradient_rule("contract")
 def _contract(node: Node, g: Node) -> Cotangents:
     a, b = node.args
     batch, inner = node["batch"], node["inner"]
@@ -379,7 +336,7 @@ def _attention_weights(attention: Node) -> Node:
     return op("exp", op("minimum", scores, 1))
 
 
-@rule("attend")
+@gradient_rule("attend")
 def _attend(node: Node, g: Node) -> Cotangents:
     scores, values, *scales = node.args
     batch, keys = node["batch"], scores.ndim - 1
@@ -398,7 +355,7 @@ def _attend(node: Node, g: Node) -> Cotangents:
     ]
 
 
-@rule("attend_statistic")
+@gradient_rule("attend_statistic")
 def _attend_statistic(node: Node, g: Node) -> Cotangents:
     """The peak counts as a constant: whatever it is, the weights are the same."""
     scores, attention = node.args
@@ -407,12 +364,12 @@ def _attend_statistic(node: Node, g: Node) -> Cotangents:
     return [op("mul", _attention_weights(attention), unreduce(g, [node.ndim], scores.shape))]
 
 
-@rule("windows")
+@gradient_rule("windows")
 def _windows(node: Node, g: Node) -> Cotangents:
     return [windows.overlap_add(node, g)]
 
 
-@rule("convolve")
+@gradient_rule("convolve")
 def _convolve(node: Node, g: Node) -> Cotangents:
     roles = [role for role in windows.ROLES if role != node["role"]]
     tensors = {**dict(zip(roles, node.args)), node["role"]: g}

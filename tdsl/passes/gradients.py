@@ -5,75 +5,62 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir import control, windows
+from tdsl.ir import Graph, Hints, Node, control
 from tdsl.ir.errors import TraceError
 from tdsl.ir.formulas import constant_of, op, zeros_like
-from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.graph import ancestors
 from tdsl.ir.location import at
-from tdsl.passes.gradient_rules import RULES, Cotangents, rule
+from tdsl.passes.gradient_rules import Cotangents, gradient_rule
 from tdsl.passes.loops import is_frugal, prune_loops, with_history
+from tdsl.passes.markers import expand_markers
 from tdsl.passes.splice import splice
-
-_MARKERS = ("gradient", "mark", "stop_gradient", "custom_vjp", "checkpoint", *windows.LOWERINGS)
 
 
 @dataclass(frozen=True)
-class Request:
+class Wanted:
     """What the rule of a node with several results gets."""
 
     cotangents: dict[int, Node]  # by the index of the result; the others are zero
-    wanted: list[bool]  # for each argument
+    arguments: list[bool]  # whether the cotangent of each is wanted
     effects: list[Node]  # the rule appends those that it makes
+    hints: Hints
 
 
-def expand_gradients(graph: Graph) -> Graph:
+def expand_gradients(graph: Graph, hints: Hints) -> Graph:
     """The same program without `gradient` nodes, and without the markers that only steer them."""
-    if not control.contains(graph, *_MARKERS):
-        return graph
     if control.contains(graph, "gradient"):
-        return prune_loops(_without_markers(_expanded(graph)))
-    return _without_markers(graph)
+        return prune_loops(expand_markers(_expanded(graph, hints)))
+    return expand_markers(graph)
 
 
-def _expanded(graph: Graph) -> Graph:
+def _expanded(graph: Graph, hints: Hints) -> Graph:
     """Markers stay, for the gradients that enclose this one."""
 
-    def expand(node: Node) -> control.Traced:
-        node = control.map_subgraphs(node, _expanded)
+    def expand(node: Node) -> control.Fragment:
+        node = control.map_subgraphs(node, lambda inner: _expanded(inner, hints))
         if node.op != "gradient":
-            return [with_history(node, is_frugal(node)) if node.op == "scan" else node], []
+            return [with_history(node, hints, is_frugal(node)) if node.op == "scan" else node], []
         count, effects = node["outputs"], list[Node]()
         variables = node.args[2 * count :]
-        found = pull_back(node.args[:count], node.args[count : 2 * count], variables, effects)
+        found = pull_back(node.args[:count], node.args[count : 2 * count], variables, effects, hints)
         return [g or zeros_like(x) for g, x in zip(found, variables)], effects
 
     return splice(graph, expand)
 
 
-def _without_markers(graph: Graph) -> Graph:
-    def lower(node: Node) -> control.Traced:
-        if node.op in ("mark", "stop_gradient", "saved"):
-            return node.args[-1:], []
-        if node.op == "custom_vjp":
-            return node.args[: node["outputs"]], []
-        if node.op == "checkpoint":
-            return control.inline(_without_markers(node["body"]), node.args)
-        if node.op in windows.LOWERINGS:
-            return [windows.LOWERINGS[node.op](node)], []
-        return [control.map_subgraphs(node, _without_markers)], []
-
-    return splice(graph, lower)
-
-
 def pull_back(
-    outputs: Sequence[Node], cotangents: Cotangents, variables: Sequence[Node], effects: list[Node]
+    outputs: Sequence[Node],
+    cotangents: Cotangents,
+    variables: Sequence[Node],
+    effects: list[Node],
+    hints: Hints,
 ) -> list[Node | None]:
     """The cotangents of `variables`, given those of `outputs`. None stands for zero on both sides."""
     first = min((x.serial for x in variables), default=0)
     ends = set(variables)
     active, path = set(variables), []
     for node in ancestors(outputs, stop=lambda node: node.serial < first or node in ends):
-        carries_floats = node.dtype.is_float or node.op in control.SEVERAL_RESULTS
+        carries_floats = node.dtype.is_float or node.primitive.result
         if carries_floats and node.op != "stop_gradient" and not active.isdisjoint(node.args):
             active.add(node)
             path.append(node)
@@ -90,13 +77,13 @@ def pull_back(
     for node in reversed(path):
         with at(node.location):
             if node in picked:
-                request = Request(picked.pop(node), [arg in active for arg in node.args], effects)
-                give(node.args, RULES[node.op](node, request))
+                request = Wanted(picked.pop(node), [arg in active for arg in node.args], effects, hints)
+                give(node.args, gradient_rule[node.primitive](node, request))
             elif node in totals and node.op == "pick":
                 parts = picked.setdefault(node.args[0], {})
                 parts[node["index"]] = _sum(parts.get(node["index"]), totals.pop(node))
             elif node in totals:
-                give(node.args, RULES[node.op](node, totals.pop(node)))
+                give(node.args, gradient_rule[node.primitive](node, totals.pop(node)))
     return [totals.get(x) for x in variables]
 
 
@@ -115,6 +102,7 @@ def _pull_back_through(
     args: Sequence[Node],
     cotangents: dict[int, Node],
     wanted: Sequence[bool],
+    hints: Hints,
     known: Mapping[Node, Node] | None = None,
 ) -> tuple[list[Node | None], list[Node]]:
     """Computes `graph` on `args` again, but for `known` values; gives the wanted cotangents, and effects."""
@@ -125,24 +113,28 @@ def _pull_back_through(
     effects = [done[node] for node in graph.effects if node.op == "bind_size"]  # the rest were checked before
     variables = [x for x, want in zip(marked, wanted) if want]
     found = iter(
-        pull_back([done[graph.outputs[i]] for i in cotangents], [*cotangents.values()], variables, effects)
+        pull_back(
+            [done[graph.outputs[i]] for i in cotangents], [*cotangents.values()], variables, effects, hints
+        )
     )
     return [next(found) if want else None for want in wanted], effects
 
 
-@rule("checkpoint")
-def _checkpoint(node: Node, request: Request) -> Cotangents:
+@gradient_rule("checkpoint")
+def _checkpoint(node: Node, request: Wanted) -> Cotangents:
     args = [control.barrier(arg) for arg in node.args]
-    found, effects = _pull_back_through(node["body"], args, request.cotangents, request.wanted)
+    found, effects = _pull_back_through(
+        node["body"], args, request.cotangents, request.arguments, request.hints
+    )
     request.effects.extend(effects)
     return found
 
 
-@rule("custom_vjp")
-def _custom_vjp(node: Node, request: Request) -> Cotangents:
+@gradient_rule("custom_vjp")
+def _custom_vjp(node: Node, request: Wanted) -> Cotangents:
     outputs = node["outputs"]
     closed, residuals = outputs + node["primals"], outputs + node["primals"] + node["closed"]
-    if any(request.wanted[closed:residuals]):
+    if any(request.arguments[closed:residuals]):
         raise TraceError(
             "a gradient is wanted for a tensor that this custom_vjp function captures",
             "pass that tensor as an argument, or capture tdsl.stop_gradient of it",
@@ -154,13 +146,13 @@ def _custom_vjp(node: Node, request: Request) -> Cotangents:
     return [*[None] * outputs, *found]
 
 
-@rule("cond")
-def _cond(node: Node, request: Request) -> Cotangents:
+@gradient_rule("cond")
+def _cond(node: Node, request: Wanted) -> Cotangents:
     """Another cond, so that nothing of the branch not taken reaches the gradient."""
-    (predicate, *args), wanted = node.args, request.wanted[1:]
+    (predicate, *args), wanted = node.args, request.arguments[1:]
 
-    def branch(name: str) -> control.Traced:
-        found, effects = _pull_back_through(node[name], args, request.cotangents, wanted)
+    def branch(name: str) -> control.Fragment:
+        found, effects = _pull_back_through(node[name], args, request.cotangents, wanted, request.hints)
         return [g or zeros_like(arg) for g, arg, want in zip(found, args, wanted) if want], effects
 
     backward = control.cond(predicate, lambda: (branch("if_true"), branch("if_false")))
@@ -169,8 +161,8 @@ def _cond(node: Node, request: Request) -> Cotangents:
     return [None, *(next(results) if want else None for want in wanted)]
 
 
-@rule("scan")
-def _scan(node: Node, request: Request) -> Cotangents:
+@gradient_rule("scan")
+def _scan(node: Node, request: Wanted) -> Cotangents:
     """A scan the other way, whose step computes the original one again from its history.
 
     It carries the cotangents of the carries, and the running totals of those of the consts.
@@ -180,7 +172,7 @@ def _scan(node: Node, request: Request) -> Cotangents:
     roots = [body.inputs[index] if index < count else body.outputs[index] for index in request.cotangents]
     needed = control.scan_needs(node, roots)
     wanted = [
-        x in needed and x.dtype.is_float and (index < count or request.wanted[index])
+        x in needed and x.dtype.is_float and (index < count or request.arguments[index])
         for index, x in enumerate(body.inputs)
     ]
     by_carry, by_slice, by_const = (
@@ -190,11 +182,13 @@ def _scan(node: Node, request: Request) -> Cotangents:
     products = {y: index for index, y in enumerate(body.outputs) if index >= count and y.op == "contract"}
     history = [control.pick(node, len(body.outputs) - count + index) for index in range(count)]
 
-    def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+    def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
         primals, rest = slices[: count + len(xs)], slices[count + len(xs) :]
         seeds, known = rest[: len(seeded)], dict(zip(products, rest[len(seeded) :]))
         cotangents = dict(zip([*by_carry, *seeded], [*carries[: len(by_carry)], *seeds]))
-        found, effects = _pull_back_through(body, [*primals, *consts], cotangents, wanted, known)
+        found, effects = _pull_back_through(
+            body, [*primals, *consts], cotangents, wanted, request.hints, known
+        )
         dense = [g or zeros_like(x) for g, x in zip(found, body.inputs)]
         totals = [_sum(total, dense[index]) for total, index in zip(carries[len(by_carry) :], by_const)]
         return [*(dense[i] for i in by_carry), *totals, *(dense[i] for i in by_slice)], effects
@@ -204,7 +198,7 @@ def _scan(node: Node, request: Request) -> Cotangents:
     sequences = [*history, *xs, *(request.cotangents[index] for index in seeded)]
     sequences += [control.pick(node, index) for index in products.values()]
     backward = control.scan(step, start, sequences, node["length"], not node["reverse"])
-    backward = with_history(backward, is_frugal(node))
+    backward = with_history(backward, request.hints, is_frugal(node))
     request.effects.extend(control.effects_of(backward))
     order = [*by_carry, *by_const, *by_slice]
     results = {index: control.pick(backward, place) for place, index in enumerate(order)}

@@ -14,33 +14,32 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import control
+from tdsl.ir import Graph, Hints, Node, control
 from tdsl.ir import primitives as prims
-from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.formulas import constant_of, op, other_axes, positions, zeros_like
-from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.formulas import constant_of, op, zeros_like
+from tdsl.ir.graph import ancestors
 from tdsl.ir.location import at
+from tdsl.passes.batching import batched, can_batch, move_first
 from tdsl.passes.loops import is_frugal, prune_loops, worth_stacking
 from tdsl.passes.splice import splice
 
-_HEAVY = frozenset({"contract", "reduce", "cumulate", "gather"})
-_BATCHABLE = frozenset({*ELEMENTWISE, *prims.VIEWS, *_HEAVY, "convert", "astype", "bitcast", "require"})
+
+def hoist_loops(graph: Graph, hints: Hints) -> Graph:
+    return prune_loops(_hoisted(prune_loops(graph), hints)) if control.contains(graph, "scan") else graph
 
 
-def hoist_loops(graph: Graph) -> Graph:
-    """Takes a graph that `lower_control` has been through."""
-    return prune_loops(_hoisted(prune_loops(graph))) if control.contains(graph, "scan") else graph
-
-
-def _hoisted(graph: Graph) -> Graph:
-    def hoist(node: Node) -> control.Traced:
-        return _Loop(control.map_subgraphs(node, _hoisted)).split() if node.op == "scan" else ([node], [])
+def _hoisted(graph: Graph, hints: Hints) -> Graph:
+    def hoist(node: Node) -> control.Fragment:
+        node = control.map_subgraphs(node, lambda body: _hoisted(body, hints))
+        return _Scan(node, hints).split() if node.op == "scan" else ([node], [])
 
     return splice(graph, hoist)
 
 
-def _move_first(x: Node, place: int) -> Node:
-    return prims.permute(x, [*range(1, place + 1), 0, *range(place + 1, x.ndim)])
+def _is_heavy(value: Node) -> bool:
+    """Whether it is worth moving for its own sake."""
+    traits = value.primitive
+    return can_batch(value) and not (traits.pointwise or traits.view or traits.effect)
 
 
 class _Sum(NamedTuple):
@@ -51,17 +50,17 @@ class _Sum(NamedTuple):
     tallied: list[Node]
 
 
-class _Loop:
+class _Scan:
     """One scan, whose body's nodes are sorted by where they can be computed."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, hints: Hints) -> None:
         self.node, self.length, self.count = node, node["length"], node["carries"]
         self.body: Graph = node["body"]
         self.init, self.xs, self.consts = control.scan_parts(node, node.args)
         self.carries, slices, consts = control.scan_parts(node, self.body.inputs)
         stacked = (*slices, *self.body.outputs[self.count :])
         self.small: Callable[[Node], bool] = (
-            (lambda value: False) if is_frugal(node) else worth_stacking(stacked)
+            (lambda value: False) if is_frugal(node) else worth_stacking(stacked, hints)
         )
         self.uses = Counter((*self.body.outputs, *(arg for value in self.body.nodes for arg in value.args)))
         self.storable: set[Node] = set()  # can be had after the loop
@@ -70,7 +69,7 @@ class _Loop:
         #: Outside the loop: the values that are the same at each step, and others for all steps at once.
         self.fixed, self.stacks = dict(zip(consts, self.consts)), dict(zip(slices, self.xs))
         for value in self.body.nodes[len(self.body.inputs) :]:
-            if all(arg in self.fixed for arg in value.args) and (value.op in _BATCHABLE or not value.args):
+            if all(arg in self.fixed for arg in value.args) and (can_batch(value) or not value.args):
                 if value.op != "require":
                     self.fixed[value] = value.on(*(self.fixed[arg] for arg in value.args))
             elif all(map(self.outside, value.args)) and self.movable(value):
@@ -80,7 +79,7 @@ class _Loop:
         return value in self.fixed or value in self.stacks
 
     def movable(self, value: Node) -> bool:
-        return value.op in prims.VIEWS or (value.op in _BATCHABLE and self.small(value))
+        return value.primitive.view or (can_batch(value) and self.small(value))
 
     def stack(self, value: Node) -> Node:
         if value in self.fixed:
@@ -88,35 +87,7 @@ class _Loop:
         return self.stacks[value]
 
     def batched(self, value: Node) -> Node:
-        """`value` for all steps, along a new first axis."""
-        with at(value.location):
-            args = [self.stack(arg) for arg in value.args]
-            if value.op == "contract":
-                return self.batched_contract(value, *args)
-            if value.op == "gather":
-                if value.args[0] in self.fixed:
-                    return prims.gather(self.fixed[value.args[0]], value["axes"], args[1:])
-                axes = [0, *(axis + 1 for axis in value["axes"])]
-                return prims.gather(args[0], axes, [positions(args[1].shape, 0), *args[1:]])
-        params = dict(value.params)
-        if "axis" in params:
-            params["axis"] += 1
-        if "axes" in params:
-            params["axes"] = tuple(axis + 1 for axis in params["axes"])
-        if "order" in params:
-            params["order"] = (0, *(axis + 1 for axis in params["order"]))
-        return replace(value, args=tuple(args), shape=(self.length, *value.shape), params=params)
-
-    def batched_contract(self, value: Node, a: Node, b: Node) -> Node:
-        (left, right), batch, inner = value.args, value["batch"], value["inner"]
-        if right in self.fixed:
-            place, product = batch, prims.contract(_move_first(a, batch), self.fixed[right], batch, inner)
-        elif left in self.fixed:
-            place = left.ndim - inner
-            product = prims.contract(self.fixed[left], _move_first(b, batch + inner), batch, inner)
-        else:
-            place, product = 0, prims.contract(a, b, batch + 1, inner)
-        return prims.permute(replace(product, dtype=value.dtype), [place, *other_axes(product.ndim, [place])])
+        return batched(value, [self.fixed.get(arg) or self.stacks[arg] for arg in value.args], self.length)
 
     def additions(self, index: int) -> list[Node]:
         """The additions that lead from a carry to its next value, if the step does nothing else with it."""
@@ -133,11 +104,11 @@ class _Loop:
         """Fills `storable`, `late` and `linear`. Each of `chains` holds the additions of a running sum."""
         for value in self.body.nodes:
             ready = self.storable.issuperset(value.args)
-            if self.outside(value) or self.small(value) or (ready and value.op in prims.VIEWS):
+            if self.outside(value) or self.small(value) or (ready and value.primitive.view):
                 self.storable.add(value)
             if value in recurrent or value in self.fixed:
                 continue
-            worth = value.op in _HEAVY or not self.late.isdisjoint(value.args)
+            worth = _is_heavy(value) or not self.late.isdisjoint(value.args)
             if ready and worth and self.movable(value) and value.op != "require":
                 self.late.add(value)
             terms, operands = _terms(value)
@@ -150,7 +121,9 @@ class _Loop:
 
     def parts(self, index: int) -> _Sum:
         """A running sum, taken apart as far as it is linear."""
-        nodes = _reach([self.body.outputs[index]], lambda value: _terms(value)[0] * (value in self.linear))
+        nodes = ancestors(
+            [self.body.outputs[index]], follow=lambda x: _terms(x)[0] if x in self.linear else ()
+        )
         nodes.remove(self.carries[index])
         ends = [value for value in nodes if value not in self.linear]
         operands = [x for value in nodes if value in self.linear for x in _terms(value)[1]]
@@ -158,10 +131,10 @@ class _Loop:
         return _Sum(nodes, [*operands, *early], [value for value in ends if value not in early])
 
     def computed_after(self, value: Node) -> bool:
-        view = value.op in prims.VIEWS and value.args[0] in self.storable
+        view = value.primitive.view and value.args[0] in self.storable
         return not self.outside(value) and (value in self.late or view)
 
-    def split(self) -> control.Traced:
+    def split(self) -> control.Fragment:
         """The scan's results and effects, from a smaller scan with work before and after it."""
         body, ys = self.body, self.body.outputs[self.count :]
         chains = {index: chain for index in range(self.count) if (chain := self.additions(index))}
@@ -175,7 +148,7 @@ class _Loop:
         kept = [index for index in range(self.count) if index not in sums]
         tallied = list(dict.fromkeys(value for parts in sums.values() for value in parts.tallied))
         wanted = [*self.late.intersection(ys), *(x for parts in sums.values() for x in parts.stacked)]
-        after = _reach(wanted, lambda value: value.args * self.computed_after(value))
+        after = ancestors(wanted, follow=lambda value: value.args if self.computed_after(value) else ())
         stored = [value for value in after if not self.computed_after(value) and not self.outside(value)]
         stored += [y for y in ys if y not in self.late]
 
@@ -201,15 +174,15 @@ class _Loop:
     ) -> Node:
         """The scan that carries `kept` and the sums of `tallied`, and stacks `stored`."""
         body = self.body
-        early = [value for value in self.stacks if value.op in _HEAVY]
+        early = [value for value in self.stacks if _is_heavy(value)]
         from_consts = control.between(body.inputs[self.count + len(self.xs) :], self.fixed)
 
-        def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+        def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
             given = dict(zip(early, slices[len(self.xs) :]))
 
             def use(old: Node, new: Node) -> Node:
                 widens = old.op == "convert" and old.dtype.itemsize > old.args[0].dtype.itemsize
-                once = old in self.fixed and old in from_consts and old.op not in prims.VIEWS and not widens
+                once = old in self.fixed and old in from_consts and not old.primitive.view and not widens
                 return self.fixed[old] if once else given.get(old, new)
 
             current = {**dict(enumerate(self.init)), **dict(zip(kept, carries))}
@@ -234,7 +207,7 @@ class _Loop:
             return prims.scatter(totals[terms[0]], stacks[0], value["axes"], stacks[1:], "add", unique=False)
         if value.op == "contract":
             batch, inner = value["batch"], value["inner"]
-            a, b = _move_first(stacks[0], operands[0].ndim - inner), _move_first(stacks[1], batch)
+            a, b = move_first(stacks[0], operands[0].ndim - inner), move_first(stacks[1], batch)
             return replace(prims.contract(a, b, batch, inner + 1), dtype=value.dtype)
         return value.on(*(totals[term] for term in terms))
 
@@ -250,16 +223,6 @@ def _terms(value: Node) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     if _is_sum(value):
         count = int(value.op != "contract")
         return value.args[:count], value.args[count:]
-    exact = value.op == "convert" and value.args[0].dtype.is_float and not value.dtype.is_half
-    view = value.op in prims.VIEWS and value.params.get("value", 0) == 0
+    exact = value.op == "convert" and value.args[0].dtype.is_float and not value.dtype.is_narrow
+    view = value.primitive.view and value.params.get("value", 0) == 0
     return (value.args if exact or view or value.op in ("add", "sub", "neg") else ()), ()
-
-
-def _reach(roots: Sequence[Node], follow: Callable[[Node], Sequence[Node]]) -> list[Node]:
-    """`roots` and all that `follow` leads to from them, in order."""
-    seen, pending = set(), list(roots)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += follow(value)
-    return sorted(seen, key=lambda value: value.serial)

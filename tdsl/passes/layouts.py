@@ -9,24 +9,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
-from tdsl.ir.sizes import Size
+from tdsl.ir import Node, Size, sizes
 
 
 @dataclass(eq=False)
-class Axis:
-    """An axis of a domain; once split or matched with others, it stands for its `parts`."""
+class Factor:
+    """An axis of a domain while it is fused; once split or matched with others, it stands for its `parts`."""
 
     extent: Size
-    parts: Sequence[Axis] = ()
+    parts: Sequence[Factor] = ()
 
 
-Layout = tuple[Axis, ...]
-Matching = Mapping[Axis, Sequence[Axis]]
+Layout = tuple[Factor, ...]
+Matching = Mapping[Factor, Sequence[Factor]]
 
 
-def leaves(axes: Iterable[Axis], matching: Matching | None = None) -> Layout:
+def leaves(axes: Iterable[Factor], matching: Matching | None = None) -> Layout:
     found = []
     pending = list(axes)[::-1]
     while pending:
@@ -39,7 +37,7 @@ def leaves(axes: Iterable[Axis], matching: Matching | None = None) -> Layout:
 
 
 def fresh(shape: Sequence[Size]) -> list[Layout]:
-    return [() if size == 1 else (Axis(size),) for size in shape]
+    return [() if size == 1 else (Factor(size),) for size in shape]
 
 
 def joined(groups: Iterable[Layout]) -> Layout:
@@ -60,7 +58,7 @@ def regroup(layout: Layout, shape: Sequence[Size]) -> list[Layout] | None:
             if rest is None:
                 if (low := sizes.exact_quotient(axis.extent, needed)) is None:
                     return None
-                axis.parts = (Axis(needed), Axis(low))
+                axis.parts = (Factor(needed), Factor(low))
                 pending += axis.parts[::-1]
             else:
                 group.append(axis)
@@ -69,7 +67,7 @@ def regroup(layout: Layout, shape: Sequence[Size]) -> list[Layout] | None:
     return None if pending else groups
 
 
-def match(ours: Layout, theirs: Layout, matching: Matching, own: set[Axis]) -> Matching | None:
+def match(ours: Layout, theirs: Layout, matching: Matching, own: set[Factor]) -> Matching | None:
     """`matching`, extended so that `theirs` names the same places as `ours`; `own` axes stay as they are."""
     theirs = leaves(theirs, matching)
     groups = regroup(ours, [axis.extent for axis in theirs])
@@ -105,7 +103,7 @@ def reads(
 
 def operands(node: Node, layout: Layout | None) -> list[tuple[Node, Layout | None]]:
     """Where `node`, computed at `layout`, reads each argument."""
-    if node.op not in ("permute", "broadcast", "gather", "slice", "pad", "reduce", "contract", "attend"):
+    if node.primitive.pointwise or node.op in ("reshape", "barrier", "require", "cumulate") or not node.args:
         return [(arg, layout) for arg in node.args]
     regular = layout is not None and node.op in ("permute", "broadcast", "gather")
     groups = regroup(layout or (), node.shape) if regular else None
@@ -115,5 +113,5 @@ def operands(node: Node, layout: Layout | None) -> list[tuple[Node, Layout | Non
     if node.op == "permute":
         return [(x, joined(groups[node["order"].index(axis)] for axis in range(x.ndim)))]
     if node.op == "broadcast":
-        return [(x, joined(group for group, size in zip(groups, x.shape) if size != 1))]
+        return [(x, joined(sizes.squeezed(x.shape, groups)))]
     return [(x, None), *((index, joined(groups[: index.ndim])) for index in indices)]

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tdsl.ir import control, sizes
+from tdsl.ir import Graph, Hints, Node, Shape, control
 from tdsl.ir import primitives as prims
-from tdsl.ir.graph import Graph, Node
+from tdsl.ir.hints import bucket
 from tdsl.ir.location import at
 
 #: A value is stored for every step only if it is at most this many times the largest that the loop
-#: stores anyway: people also write loops in order to save memory.
-_GROWTH = 8
-_TYPICAL_SIZE = 128
+#: stores anyway: people also write loops in order to save memory. A small one may be twice that.
+_GROWTH, _SMALL = 4, 1 << 16
 
 
-def worth_stacking(stacked: Iterable[Node]) -> Callable[[Node], bool]:
+def _is_modest(hints: Hints, shape: Shape, *others: Shape) -> bool:
+    """Fixed sizes count by their buckets too, so that a loop is planned alike with symbolic ones."""
+    own, *rest = (math.prod(bucket(hints(size)) for size in x) for x in (shape, *others))
+    return own <= _GROWTH * max(rest, default=0) * (2 if own <= _SMALL else 1)
+
+
+def worth_stacking(stacked: Iterable[Node], hints: Hints) -> Callable[[Node], bool]:
     """Whether a value of a step is small enough to store for every step, beside those `stacked`.
 
     One whose size is known only at run time never is: it may differ from step to step.
     """
-
-    def typical(value: Node) -> int:
-        return sizes.evaluate(value.size, dict.fromkeys(sizes.symbols(value.size), _TYPICAL_SIZE))
-
-    limit = _GROWTH * max(map(typical, stacked), default=0)
-    return lambda value: not control.is_runtime(*value.shape) and typical(value) <= limit
+    shapes = tuple(dict.fromkeys(node.shape for node in stacked))
+    return lambda value: not control.is_runtime(*value.shape) and hints.ask(_is_modest, value.shape, *shapes)
 
 
 def is_frugal(loop: Node) -> bool:
@@ -35,11 +37,11 @@ def is_frugal(loop: Node) -> bool:
     return "frugal" in loop.params or control.contains(loop["body"], "checkpoint")
 
 
-def with_history(loop: Node, frugal: bool = False) -> Node:
+def with_history(loop: Node, hints: Hints, frugal: bool = False) -> Node:
     """The scan that also stacks, for its gradient, its contractions, then the carries that each step got."""
     body = loop["body"]
     carries = body.inputs[: loop["carries"]]
-    small, recurrent = worth_stacking(carries), control.between(carries, body.outputs)
+    small, recurrent = worth_stacking(carries, hints), control.between(carries, body.outputs)
     products = [
         value for value in body.nodes if value.op == "contract" and value in recurrent and small(value)
     ]

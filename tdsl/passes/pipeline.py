@@ -4,48 +4,58 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from tdsl.fp16.widen import widen
-from tdsl.ir import control
+from tdsl.ir import Graph, Hints, control
 from tdsl.ir.errors import ConfigError
-from tdsl.ir.graph import Graph
+from tdsl.ir.kernel import Flow
+from tdsl.ir.verifier import verify_graph
 from tdsl.passes import simplify
 from tdsl.passes.attention import recognise_attention
-from tdsl.passes.control import lower_control
+from tdsl.passes.branches import flatten_conds
+from tdsl.passes.bundles import bundle_maps
+from tdsl.passes.flow import plan_flow
+from tdsl.passes.gradients import expand_gradients
 from tdsl.passes.hoist import hoist_loops
 from tdsl.passes.loops import prune_loops
+from tdsl.passes.runtime_sizes import pad_runtime_sizes
+from tdsl.passes.widen import widen
+
+#: Whether each pass's result is verified. The tests and the fuzzer set it.
+verifying = False
 
 
 @dataclass(frozen=True)
 class Pass:
     name: str
-    run: Callable[[Graph], Graph]
+    run: Callable[..., Graph]
     optional: bool = True
+    hinted: bool = False  # it takes the hints too
+    nested: bool = False  # it is run on each subgraph too
 
-
-def _everywhere(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
-    """`run`, on the bodies of loops too."""
-
-    def nested(graph: Graph) -> Graph:
-        if control.contains(graph, "scan"):
-            graph = graph.rewrite(lambda old, node: control.map_subgraphs(node, nested))
-        return run(graph)
-
-    return nested
+    def __call__(self, graph: Graph, hints: Hints) -> Graph:
+        run = partial(self.run, hints=hints) if self.hinted else self.run
+        graph = control.everywhere(graph, run) if self.nested else run(graph)
+        if verifying:
+            verify_graph(graph)
+        return graph
 
 
 PASSES = [
-    Pass("recognise_attention", recognise_attention),
-    Pass("lower_control", lower_control, optional=False),
+    Pass("recognise_attention", recognise_attention, nested=True),
+    Pass("expand_gradients", expand_gradients, optional=False, hinted=True),
+    Pass("flatten_conds", flatten_conds, optional=False),
+    # After gradients, so that their reductions and contractions are masked too.
+    Pass("pad_runtime_sizes", pad_runtime_sizes, optional=False),
     Pass("apply_equalities", simplify.apply_equalities),
-    Pass("select_rows", _everywhere(simplify.select_rows)),
-    Pass("hoist_loops", hoist_loops),
+    Pass("select_rows", simplify.select_rows, nested=True),
+    Pass("hoist_loops", hoist_loops, hinted=True),
     Pass("widen", widen, optional=False),
     Pass("prune_loops", prune_loops),
-    Pass("simplify", _everywhere(simplify.simplify)),
-    Pass("form_fma", _everywhere(simplify.form_fma)),
+    Pass("simplify", simplify.simplify, nested=True),
+    Pass("form_fma", simplify.form_fma, nested=True),
 ]
 
 
@@ -64,7 +74,7 @@ def check_names(disable: Collection[str]) -> None:
         )
 
 
-def warn_skipped(name: str, error: Exception) -> None:
+def _warn_skipped(name: str, error: Exception) -> None:
     warnings.warn(
         f"tdsl: the pass {name!r} failed and was skipped, which only costs speed "
         f"({type(error).__name__}: {error}). disable=[{name!r}] silences this.",
@@ -72,22 +82,25 @@ def warn_skipped(name: str, error: Exception) -> None:
     )
 
 
-def stages(graph: Graph, disable: Collection[str] = ()) -> Iterator[tuple[str, Graph]]:
-    """The name of each pass that ran, with the graph after it."""
-    check_names(disable)
+def optimise(graph: Graph, hints: Hints, disable: Collection[str] = (), last: str = "") -> Graph:
+    """Runs the passes, or those up to the `last`."""
     for step in PASSES:
-        if step.name in disable:
-            continue
         try:
-            graph = step.run(graph)
+            graph = graph if step.name in disable else step(graph, hints)
         except Exception as error:
             if not step.optional:
                 raise
-            warn_skipped(step.name, error)
-        else:
-            yield step.name, graph
-
-
-def optimise(graph: Graph, disable: Collection[str] = ()) -> Graph:
-    *_, (_, graph) = stages(graph, disable)
+            _warn_skipped(step.name, error)
+        if step.name == last:
+            break
     return graph
+
+
+def fused(graph: Graph, donated: Sequence[int], hints: Hints, disable: Collection[str] = ()) -> Flow:
+    """The steps of an optimised graph."""
+    if "fuse" not in disable:
+        try:
+            return bundle_maps(plan_flow(graph, donated, hints))
+        except Exception as error:
+            _warn_skipped("fuse", error)
+    return plan_flow(graph, donated, hints, fusing=False)

@@ -6,26 +6,31 @@ anything, and are masked wherever they could reach a true one.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
-from tdsl.ir import control, dtypes, sizes
+from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.control import is_runtime
 from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.ir.rules import Rules
 from tdsl.passes.branches import inline_unless
 
 _OPERATIONS = {"floordiv": "floordiv", "mod": "mod", "min": "minimum", "max": "maximum"}
+#: A rule takes a `Padder`, a node that meets a run-time size, and its arguments at their bounds.
+#: Attention is recognised only where it has no such size.
+padding_rule: Rules[Callable[..., Node]] = Rules(
+    "padding",
+    lambda one: not one.transitory and one.name not in ("input", "pick", "attend", "attend_statistic"),
+)
 
 
 def pad_runtime_sizes(graph: Graph) -> Graph:
     """Takes a graph with no gradient and no cond."""
     if not control.contains(graph, "bind_size"):
         return graph
-    outputs, effects = _Padder({}).inline(graph, graph.inputs)
+    outputs, effects = Padder({}).inline(graph, graph.inputs)
     return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
 
 
@@ -70,11 +75,11 @@ def _take(x: Node, axis: int, index: Node, skewed: bool) -> Node:
     return unpermute(taken, [*axes, *other_axes(x.ndim, axes)])
 
 
-class _Padder:
+class Padder:
     def __init__(self, bound: dict[Sym, Node]) -> None:
         self.bound = bound
 
-    def inline(self, graph: Graph, args: Sequence[Node]) -> control.Traced:
+    def inline(self, graph: Graph, args: Sequence[Node]) -> control.Fragment:
         done = graph.apply(args, self.rewrite)
         effects = [done[node] for node in graph.effects if node.op != "bind_size"]
         return [done[node] for node in graph.outputs], effects
@@ -107,22 +112,23 @@ class _Padder:
             bound = self.value(old["symbol"].range[1])
             self.bound[old["symbol"]] = op("minimum", op("maximum", new.args[0], 0), bound)
             return new
-        if old.op == "scan":
-            return self.scan(old, new.args)
         if old.op == "pick":
             return control.pick(new.args[0], old["index"])
         own = [value for value in old.params.values() if isinstance(value, Sym)]
-        if not is_runtime(*old.shape, *own, *(size for arg in old.args for size in arg.shape)):
+        shapes = (size for x in (old, *old.args) for size in x.shape)
+        if not (old.primitive.result or is_runtime(*own, *shapes)):
             return new
-        special = getattr(self, f"_{old.op}", None)
-        if special is not None:
-            return special(old, *new.args)
-        args = new.args
-        if len(args) > 1:  # elementwise
-            args = tuple(_fit(x, arg.shape, old.shape) for x, arg in zip(args, old.args))
-        return replace(new, args=args, shape=_bounds(old.shape))
+        return padding_rule[old.primitive](self, old, *new.args)
 
-    def scan(self, old: Node, args: Sequence[Node]) -> Node:
+    @padding_rule("const", "iota", "permute", "broadcast", "cumulate", "barrier", trait="pointwise")
+    def _as_it_is(self, old: Node, *args: Node) -> Node:
+        """For an operation in which the surplus cannot reach a true element."""
+        if len(args) > 1:
+            args = tuple(_fit(x, arg.shape, old.shape) for x, arg in zip(args, old.args))
+        return replace(old, args=args, shape=_bounds(old.shape))
+
+    @padding_rule("scan")
+    def _scan(self, old: Node, *args: Node) -> Node:
         """Steps past a run-time length leave the carries as they are."""
         body, length = old["body"], old["length"]
         init, xs, consts = control.scan_parts(old, args)
@@ -130,8 +136,8 @@ class _Padder:
         init = [_fit(x, own.shape, carry.shape) for x, own, carry in zip(init, own_init, body.inputs)]
         xs = [_fit(x, own.shape, (length, *own.shape[1:])) for x, own in zip(xs, own_xs)]
 
-        def run(args: Sequence[Node]) -> control.Traced:
-            outputs, effects = _Padder(dict(self.bound)).inline(body, args)
+        def run(args: Sequence[Node]) -> control.Fragment:
+            outputs, effects = Padder(dict(self.bound)).inline(body, args)
             pairs = zip(outputs[: len(init)], body.outputs, body.inputs)
             return [
                 *(_fit(x, own.shape, carry.shape) for x, own, carry in pairs),
@@ -146,7 +152,7 @@ class _Padder:
                 control.scan(lambda c, x: run([*c, *x, *consts]), init, xs, length, old["reverse"])
             )
 
-        def step(carries: list[Node], slices: list[Node]) -> control.Traced:
+        def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
             past = op("le", self.value(length), slices[-1])
             args, since = [*carries, *slices[:-1], *consts], control.now()
             outputs, effects = run(args)
@@ -158,16 +164,20 @@ class _Padder:
         most = _bound(length)
         return like_old(control.scan(step, init, [*xs, prims.iota(most)], most, old["reverse"]))
 
+    @padding_rule("size")
     def _size(self, old: Node) -> Node:
         return self.value(old["size"])
 
+    @padding_rule("require")
     def _require(self, old: Node, condition: Node) -> Node:
         return prims.require(self.masked(condition, old.shape, range(old.ndim), True), old["message"])
 
+    @padding_rule("reduce")
     def _reduce(self, old: Node, x: Node) -> Node:
         x = self.masked(x, old.args[0].shape, old["axes"], prims.identity_of(old["kind"], x.dtype))
         return prims.reduce(old["kind"], x, old["axes"])
 
+    @padding_rule("contract")
     def _contract(self, old: Node, a: Node, b: Node) -> Node:
         batch, inner = old["batch"], old["inner"]
         left, right = (arg.shape for arg in old.args)
@@ -176,6 +186,7 @@ class _Padder:
         b = self.masked(_fit(b, right, shared), shared, range(batch, batch + inner), 0)
         return prims.contract(a, b, batch, inner)
 
+    @padding_rule("gather")
     def _gather(self, old: Node, x: Node, *indices: Node) -> Node:
         x = self.masked(x, old.args[0].shape, old["axes"], 0)
         shape = old.args[1].shape
@@ -183,6 +194,7 @@ class _Padder:
             x, old["axes"], [_fit(i, own.shape, shape) for i, own in zip(indices, old.args[1:])]
         )
 
+    @padding_rule("scatter")
     def _scatter(self, old: Node, x: Node, updates: Node, *indices: Node) -> Node:
         shape = old.args[2].shape
         first, *others = (_fit(index, own.shape, shape) for index, own in zip(indices, old.args[2:]))
@@ -191,6 +203,7 @@ class _Padder:
         first = self.masked(first, shape, range(first.ndim), -1)
         return prims.scatter(x, updates, old["axes"], [first, *others], old["mode"], old["unique"])
 
+    @padding_rule("reshape")
     def _reshape(self, old: Node, x: Node) -> Node:
         def outer(shape: Shape) -> list[Size]:
             """The number of blocks before each run-time axis, truly and as stored, and in all."""
@@ -217,6 +230,7 @@ class _Padder:
             start = op("add", op("mul", positions(shape, 1), self.value(old["skew"])), start)
         return positions(shape, 0), start
 
+    @padding_rule("slice")
     def _slice(self, old: Node, x: Node) -> Node:
         axis, start, step, skew = old["axis"], old["start"], old["step"], old["skew"]
         size = _bound(old.shape[axis])
@@ -227,6 +241,7 @@ class _Padder:
         place, offset = self._offsets(old, x)
         return _take(x, axis, op("add", op("mul", place, self.value(step)), offset), skew != 0)
 
+    @padding_rule("pad")
     def _pad(self, old: Node, x: Node) -> Node:
         axis, start, step, skew, fill = (old[name] for name in ("axis", "start", "step", "skew", "value"))
         source = old.args[0].shape

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import dtypes, sizes
+from tdsl.ir import Graph, Node, Size, Sym, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.formulas import op, positions
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir.formulas import add_by_selection
 
 
 def _value(node: Node) -> Any:
@@ -26,7 +24,7 @@ def _like(node: Node, value: Any) -> Node:
 
 def drop_empty(node: Node) -> Node | None:
     """A value with no elements, or made from none, is a constant."""
-    if node.op == "const" or node.op not in prims.MEANINGS:
+    if node.op == "const" or node.op == "pick" or node.primitive.result:
         return None
     if node.op == "scatter" and node.args[1].size == 0:
         return node.args[0]
@@ -43,14 +41,14 @@ def fold_constants(node: Node) -> Node | None:
         return _like(node, node["size"])
     if not node.args or any(arg.op != "const" for arg in node.args):
         return None
-    if (node.op in prims.VIEWS and node.op != "pad") or (node.op == "require" and _value(node.args[0])):
+    if (node.primitive.view and node.op != "pad") or (node.op == "require" and _value(node.args[0])):
         return _like(node, _value(node.args[0]))
     if node.op not in ELEMENTWISE and node.op != "convert":
         return None
     with np.errstate(all="ignore"):
         operands = (np.asarray(_value(arg)).astype(arg.dtype.numpy) for arg in node.args)
         return _like(
-            node, np.asarray(prims.MEANINGS[node.op](node, *operands)).astype(node.dtype.numpy).item()
+            node, np.asarray(node.primitive.meaning(node, *operands)).astype(node.dtype.numpy).item()
         )
 
 
@@ -87,7 +85,7 @@ def merge_converts(node: Node) -> Node | None:
         return None
     middle, x = node.args[0].dtype, node.args[0].args[0]
     lossless = x.dtype.kind == middle.kind and np.can_cast(x.dtype.numpy, middle.numpy)
-    direct = node.dtype is x.dtype or not (x.dtype.is_half or node.dtype.is_half)
+    direct = node.dtype is x.dtype or not (x.dtype.is_narrow or node.dtype.is_narrow)
     return node.on(x) if lossless and direct else None
 
 
@@ -101,7 +99,7 @@ def drop_roundings(node: Node) -> Node | None:
     if not _only_rounds(node):
         return None
     (x,) = node.args
-    while x.op in prims.VIEWS:
+    while x.primitive.view:
         (x,) = x.args
     return None if x.op == "mul" and x.dtype.is_float else node.args[0]
 
@@ -170,15 +168,6 @@ def form_fma(graph: Graph) -> Graph:
     return graph.rewrite(fuse)
 
 
-def _axis_counted(index: Node) -> int | None:
-    """The axis along which `index` counts 0, 1, 2…, if that is all that it does."""
-    source = index.args[0] if index.op == "broadcast" else index
-    long = [axis for axis, size in enumerate(source.shape) if size != 1]
-    while source.op == "reshape":
-        (source,) = source.args
-    return long[0] if source.op == "iota" and len(long) == 1 else None
-
-
 def select_rows(graph: Graph) -> Graph:
     """Adding one update to each row of a computed value -> where(position == index, x + update, x)
 
@@ -189,18 +178,9 @@ def select_rows(graph: Graph) -> Graph:
         if node.op != "scatter" or node["mode"] != "add" or node.args[0].op in ("input", "scatter"):
             return node
         x, updates, *indices = node.args
-        counted = {a: _axis_counted(index) for a, index in zip(node["axes"], indices)}
-        chosen = [a for a in counted if counted[a] is None]
-        rows = [(counted[a], x.shape[a]) for a in sorted(counted) if a not in chosen]
-        spanned = [(axis, size) for axis, size in enumerate(updates.shape) if size != 1]
-        if len(counted) != x.ndim or len(chosen) != 1 or rows != spanned:
-            return node
-        shape = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-        index, update = (
-            prims.broadcast(prims.reshape(y, shape), x.shape)
-            for y in (indices[node["axes"].index(chosen[0])], updates)
-        )
-        return op("where", op("eq", positions(x.shape, chosen[0]), index), op("add", x, update), x)
+        return (
+            len(indices) == x.ndim and add_by_selection(x, x.shape, updates, node["axes"], indices)
+        ) or node
 
     return graph.rewrite(select) if any(node.op == "scatter" for node in graph.nodes) else graph
 

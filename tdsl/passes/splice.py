@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tdsl.ir import control
-from tdsl.ir.graph import Graph, Node
+from tdsl.ir import Graph, Node, control
 
 
-def splice(graph: Graph, rule: Callable[[Node], control.Traced]) -> Graph:
+def splice(graph: Graph, rule: Callable[[Node], control.Fragment]) -> Graph:
     """Replaces each node, on its rewritten arguments, with the results and effects that `rule` gives.
 
     A node with several results is replaced either by one such node or by a value for each result.
@@ -23,7 +22,7 @@ def splice(graph: Graph, rule: Callable[[Node], control.Traced]) -> Graph:
             return spliced[old.args[0]][old["index"]]
         results, made = rule(new)
         effects.extend(made)
-        if old.op in control.SEVERAL_RESULTS and not (results and results[0].op in control.SEVERAL_RESULTS):
+        if old.primitive.result and not (results and results[0].primitive.result):
             spliced[old] = results
             return new
         if (old in was_effect and results[0].op != "const") or control.effects_of(results[0]):

@@ -16,7 +16,7 @@ from contextlib import suppress
 import numpy as np
 
 from tdsl.runtime import forks
-from tdsl.runtime.arena import ALIGNMENT, aligned
+from tdsl.runtime.storage import ALIGNMENT, aligned
 
 THREAD_KEEPS = 16 << 20
 #: The seconds for which the pool keeps a block: the least, and the most.

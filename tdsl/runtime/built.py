@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tdsl.codegen.configs import Space, bucket_bounds
+from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config, Schedule
+from tdsl.ir import Sizes, Sym
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.sizes import Sym, evaluate, evaluator
+from tdsl.ir.sizes import evaluator
 from tdsl.runtime.backend import Binary, Variant
 from tdsl.runtime.binaries import Binaries
 
@@ -34,17 +35,14 @@ class Draft:
             for launch in self.schedule.launches
         ]
 
-    def scratch_bytes(self, sizes: Mapping[Sym, int]) -> int:
-        return sum(evaluate(buffer.size, sizes) * buffer.dtype.itemsize for buffer in self.schedule.scratch)
 
-
-def aligned_symbols(space: Space, sizes: Mapping[Sym, int]) -> frozenset[Sym]:
+def aligned_symbols(space: Space, sizes: Sizes) -> frozenset[Sym]:
     aligning = space.geometry.aligning if space.target.is_gpu else frozenset()
     return aligning if all(sizes[symbol] and sizes[symbol] % 16 == 0 for symbol in aligning) else frozenset()
 
 
-def draft(space: Space, config: Config, sizes: Mapping[Sym, int]) -> Draft:
-    return Draft(space, config, space.schedule(config, bucket_bounds(sizes)), aligned_symbols(space, sizes))
+def draft(space: Space, config: Config, sizes: Sizes) -> Draft:
+    return Draft(space, config, space.schedule(config, sizes), aligned_symbols(space, sizes))
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Built:
             needed += (launch.programs, *(buffer.size for buffer in launch.buffers))
         return evaluator(needed, self.space.kernel.symbols)
 
-    def bind(self, sizes: Mapping[Sym, int]) -> list[Callable[..., None]]:
+    def bind(self, sizes: Sizes) -> list[Callable[..., None]]:
         """For each launch, a function of its context and its buffers."""
         numbers = iter(self._evaluate(*(sizes[symbol] for symbol in self.space.kernel.symbols)))
         threads = self.space.target.units if next(numbers) > _WORTH_THREADS else 1

@@ -65,11 +65,8 @@ class InterpretedBinary:
             raise _fault(launch, f"was compiled for multiples of 16, but got the sizes {list(sizes)}")
 
         def run(context: Any, *buffers: Any) -> None:
-            arguments = [
-                given if buffer.by_value else (position + 1) << _SPACING
-                for position, (buffer, given) in enumerate(zip(launch.buffers, buffers, strict=True))
-            ]
-            self.kernel.run(programs, [*arguments, *sizes], _CheckedMemory(launch, buffers, extents))
+            memory = CheckedMemory(launch, buffers, extents)
+            self.kernel.run(programs, [*memory.arguments, *sizes], memory)
 
         return run
 
@@ -78,7 +75,7 @@ def _fault(launch: Launch, what: str) -> CompileError:
     return CompileError(f"kernel {launch.name} {what}", "this is a fault in tdsl, not in your program")
 
 
-class _CheckedMemory:
+class CheckedMemory:
     """Refuses an access outside its buffer, or one whose result depends on how a GPU orders its work.
 
     Time ticks at each new program and each barrier. For every element that may be written we keep
@@ -87,6 +84,8 @@ class _CheckedMemory:
 
     def __init__(self, launch: Launch, addresses: Sequence[Any], extents: Sequence[int]) -> None:
         self.launch, self.addresses, self.extents = launch, addresses, extents
+        given = enumerate(zip(launch.buffers, addresses, strict=True))
+        self.arguments = [x if buffer.by_value else (n + 1) << _SPACING for n, (buffer, x) in given]
         self.racing = {store.buffer for store in launch.stores if store.mode == "race"}
         self.arrays: dict[int, np.ndarray] = {}
         self.time = self.began = 0
@@ -141,8 +140,8 @@ class _CheckedMemory:
         np.add.at(array, index, values.view(array.dtype))
 
     def _note_write(self, buffer: Buffer, index: np.ndarray, alone: bool) -> None:
-        history = self.histories[buffer]
-        assert history is not None
+        if (history := self.histories[buffer]) is None:  # of an exported kernel only its text is known
+            return
         read, written = history
         if self._by_another_program(read[index]):
             raise _fault(self.launch, f"writes an element of {buffer.name} that another program reads")

@@ -28,8 +28,8 @@ _POLL = 0.005
 #: The seconds in which a job that is told to stop ends its process and removes its files.
 _GRACE = 0.4
 
-Key = TypeVar("Key")
-Result = TypeVar("Result")
+K = TypeVar("K")
+R = TypeVar("R")
 
 
 class Overrun(CompileError):
@@ -131,7 +131,7 @@ def run(command: Sequence[str], given: bytes = b"", limit: float | None = None) 
 
 
 @dataclass(eq=False)
-class _Job:
+class _Task:
     name: str
     work: Callable[[], Any]
     stop: threading.Event = field(default_factory=threading.Event)
@@ -166,7 +166,7 @@ class _Job:
 
 def aside(work: Callable[[], None]) -> None:
     """Waits for native code that takes long. After Ctrl-C it runs to its end, unseen."""
-    job, ended = _Job("", work), threading.Event()
+    job, ended = _Task("", work), threading.Event()
     job.start(ended)
     while not ended.wait(0.1):  # the signal may have gone to another thread, which wakes nobody
         pass
@@ -174,19 +174,19 @@ def aside(work: Callable[[], None]) -> None:
         raise job.outcome
 
 
-def in_parallel(works: Mapping[Key, tuple[str, Callable[[], Result]]]) -> dict[Key, Result | CompileError]:
+def in_parallel(works: Mapping[K, tuple[str, Callable[[], R]]]) -> dict[K, R | CompileError]:
     """Each kernel's compilation, given with its name. After an overrun, those not begun share its error.
 
     The caller only waits, so it sees Ctrl-C and the time limit even while a job is in native code.
     """
     waiting, changed = deque(works), threading.Event()
-    running: dict[Key, _Job] = {}
-    outcomes: dict[Key, Any] = {}
+    running: dict[K, _Task] = {}
+    outcomes: dict[K, Any] = {}
     try:
         while waiting or running:
             while waiting and len(running) < compilers():
                 key = waiting.popleft()
-                job = running[key] = _Job(*works[key])
+                job = running[key] = _Task(*works[key])
                 if not job.start(changed):
                     break
             changed.wait(0.1)
@@ -210,7 +210,7 @@ def in_parallel(works: Mapping[Key, tuple[str, Callable[[], Result]]]) -> dict[K
     return outcomes
 
 
-def _stop(jobs: Sequence[_Job]) -> None:
+def _stop(jobs: Sequence[_Task]) -> None:
     """One that is in native code goes on to the end of its step, unseen."""
     deadline = time.monotonic() + _GRACE
     for job in jobs:

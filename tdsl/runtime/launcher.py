@@ -1,156 +1,153 @@
-"""Generates the straight-line Python that allocates a call's results and launches its kernels."""
+"""Prints a host program as straight-line Python over raw addresses, and binds that to sizes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, count
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
 
-from tdsl.ir import sizes
+from tdsl.codegen.schedule import Schedule
+from tdsl.ir import Node, Sizes, Sym, sizes
 from tdsl.ir.errors import CheckError, ConfigError
-from tdsl.ir.kernel import Kernel, Repeat, by_value
-from tdsl.ir.sizes import Sym
-from tdsl.runtime import blocks
-from tdsl.runtime.arena import LARGE_RESULT, Layout, aligned, ask_for_huge_pages
+from tdsl.ir.kernel import LibraryCall
+from tdsl.runtime import blocks, host, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 from tdsl.runtime.leases import Lease
+from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages, byte_size
 
-Run = Callable[..., tuple[torch.Tensor, ...]]
-#: For each launch of a kernel, the positions of its arguments among the schedule's buffers, then its scratch.
-Wiring = tuple[tuple[int, ...], ...]
+#: A program for one set of sizes. It takes contiguous tensors, and numbers for by-value inputs.
+Executable = Callable[..., tuple[torch.Tensor, ...]]
 
 
-def _wiring(built: Built) -> Wiring:
-    buffers = (*built.schedule.buffers, *built.schedule.scratch)
-    return tuple(tuple(map(buffers.index, launch.buffers)) for launch in built.schedule.launches)
+def _wiring(schedule: Schedule) -> object:
+    """All of a schedule that the launcher's source depends on."""
+    buffers = (*schedule.buffers, *schedule.scratch)
+    viewed = schedule.call and tuple(buffers.index(view.memory) for view in schedule.call.views)
+    return viewed, tuple(tuple(map(buffers.index, launch.buffers)) for launch in schedule.launches)
 
 
 class Launcher:
-    """`shared[i]` is the position, among those that `bind` gets, of what runs the layout's i-th kernel."""
+    """`shared[i]` is the position, among those that `bind` gets, of what runs the storage's i-th kernel."""
 
-    def __init__(self, layout: Layout, shared: Sequence[int], symbols: Sequence[Sym]) -> None:
-        self.layout = layout
-        self.symbols = symbols
-        self.shared = dict(zip(layout.kernels, shared))
-        self.loops = layout.flow.loops
-        needed = [size for node in layout.results for size in node.shape]
-        needed += [*(loop.length for loop in self.loops), *(n for slot in layout.slot_sizes for n in slot)]
-        self.evaluate = sizes.evaluator(needed, symbols)
+    def __init__(self, storage: Storage, shared: Sequence[int], symbols: Sequence[Sym]) -> None:
+        self.storage, self.shared, self.symbols, self.loops = storage, shared, symbols, storage.flow.loops
+        self.calls = [step for step in storage.steps if isinstance(step, LibraryCall)]
+        self.counts = [byte_size(node) for node in storage.intermediates]
+        shapes = (size for node in storage.results for size in node.shape)
+        self.needed = list(dict.fromkeys([*shapes, *(loop.length for loop in self.loops), *self.counts]))
+        self.evaluate = sizes.evaluator(self.needed, symbols)
         self.borrower = blocks.Borrower()
-        self.factories: dict[object, Callable[..., Run]] = {}
+        self.factories: dict[object, Callable[..., Executable]] = {}
 
-    def bind(self, backend: Backend, builds: Sequence[Built], values: Mapping[Sym, int]) -> Run:
-        layout = self.layout
-        numbers = iter(self.evaluate(*(values[symbol] for symbol in self.symbols)))
-        shapes = [tuple(next(numbers) for _ in node.shape) for node in layout.results]
-        steps = [range(next(numbers))[:: -1 if loop.reverse else 1] for loop in self.loops]
-        rooms = [aligned(max(next(numbers) for _ in slot)) for slot in layout.slot_sizes]
+    def bind(self, backend: Backend, builds: Sequence[Built], values: Sizes) -> Executable:
+        results, schedules = self.storage.results, [built.schedule for built in builds]
+        numbers = dict(zip(self.needed, self.evaluate(*(values[symbol] for symbol in self.symbols))))
+        shapes = [tuple(numbers[size] for size in node.shape) for node in results]
+        steps = [range(numbers[loop.length])[:: -1 if loop.reverse else 1] for loop in self.loops]
+        offsets, end = self.storage.share([numbers[count] for count in self.counts])
         # A kernel's scratch is dead once it has run, so all of them share theirs.
-        partials = [
-            [sizes.evaluate(b.size, values) * b.dtype.itemsize for b in x.schedule.scratch] for x in builds
-        ]
-        for position in range(max(map(len, partials), default=0)):
-            rooms.append(aligned(max(counts[position] for counts in partials if position < len(counts))))
+        partials = ([sizes.byte_count([b], values) for b in x.scratch] for x in schedules)
+        rooms = [aligned(max(counts)) for counts in zip_longest(*partials, fillvalue=0)]
         private = max((binary.scratch_bytes for built in builds for binary in built.binaries), default=0)
-        offsets = list(accumulate([*rooms, private * backend.target.units], initial=0))
+        offsets += accumulate([*rooms, private * backend.target.units], initial=end)
+
         on_gpu = backend.target.is_gpu and backend.native
-        counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, layout.results))
+        counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, results))
         large = tuple(n for n, count in enumerate(counts) if count >= LARGE_RESULT and not on_gpu)
         source = "torch" if on_gpu else "thread" if offsets[-1] <= blocks.THREAD_KEEPS else "pool"
-        key = (tuple(map(_wiring, builds)), on_gpu, source if offsets[-1] else None, large)
-        if key not in self.factories:
+        calls = [*self.calls, *(schedule.call for schedule in schedules if schedule.call)]
+        form = on_gpu, source if offsets[-1] else None, large, len(offsets)
+        if (key := (*map(_wiring, schedules), form)) not in self.factories:
             scope: dict[str, Any] = {"torch": torch, "reserve": blocks.own.reserve, "fail": self._fail}
             scope |= {"borrow": self.borrower.borrow, "give_back": self.borrower.give_back}
             scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
-            exec(compile("\n".join(self._source(*key, len(offsets))), "<tdsl launcher>", "exec"), scope)
+            exec(compile("\n".join(self._source(schedules, calls, *form)), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"]
         lease = Lease(lambda: tuple(launch for built in builds for launch in built.bind(values)))
+        routines = (library.bind(call, values, backend.device) for call in calls)
         of_backend = backend.device, backend.stream, backend.capturing
-        return self.factories[key](*of_backend, *shapes, *steps, *offsets, lease)
+        return self.factories[key](*of_backend, lease, *shapes, *steps, *offsets, *routines)
 
     def _refuse_capture(self) -> None:
         raise ConfigError(
             "this line has a check, whose outcome cannot be read while a CUDA graph is being captured",
             "Pass checks=False to tdsl.jit.",
-            at=self.layout.flags[0].location,
+            at=self.storage.flags[0].location,
         )
 
     def _fail(self, flags: Sequence[int]) -> None:
-        node = self.layout.flags[list(flags).index(1)]
+        node = self.storage.flags[list(flags).index(1)]
         raise CheckError(node["message"], at=node.location)
 
     def _source(
-        self, wirings: Sequence[Wiring], on_gpu: bool, memory: str | None, large: Sequence[int], offsets: int
+        self,
+        schedules: Sequence[Schedule],
+        calls: Sequence[LibraryCall],
+        on_gpu: bool,
+        memory: str | None,
+        large: Sequence[int],
+        offsets: int,
     ) -> Iterator[str]:
-        layout, flow = self.layout, self.layout.flow
-        launches = [[f"launch{n}_{i}" for i in range(len(wiring))] for n, wiring in enumerate(wirings)]
-        given = [f"shape{n}" for n in range(len(layout.results))] + [
-            f"steps{n}" for n in range(len(self.loops))
-        ]
-        given += [*(f"offset{n}" for n in range(offsets)), "lease"]
-        tensors = {node: f"x{n}" for n, node in enumerate(flow.inputs)}
-        yield f"def bind(device, stream, capturing, {', '.join(given)}):"
+        storage, flow = self.storage, self.storage.flow
+        launches = _numbered("launch", [launch for schedule in schedules for launch in schedule.launches])
+        tensors, results = _numbered("x", flow.inputs), _numbered("y", storage.results)
+        routines, size = _numbered("call", calls), f"offset{offsets - 1}"
+        places = {node: x if node.by_value else f"{x}_at" for node, x in (tensors | results).items()}
+        for schedule in schedules:
+            places |= _numbered("arena + offset", schedule.scratch, len(storage.intermediates))
+        places |= _numbered("arena + offset", storage.intermediates)
+        places |= _numbered("step", [loop.body.inputs[0] for loop in self.loops])
+        places |= {node: f"flags_at + {4 * n}" for n, node in enumerate(storage.flags)}
+
+        def spell(one: host.Instruction) -> Iterator[str]:
+            given = [places[place] for place in one.places]
+            if one.kind == "clear":
+                yield from ["if capturing(): refuse()"] if on_gpu else ()
+                yield f"flags = torch.zeros({len(given)}, dtype=torch.int32, device=device)"
+                yield "flags_at = flags.data_ptr()"
+            elif one.kind == "allocate" and (node := one.places[0]) in results and isinstance(node, Node):
+                n = storage.results.index(node)
+                twin = next((x for x in flow.inputs[:8] if x.type == node.type and not x.by_value), None)
+                fresh = f"empty(shape{n}, dtype=torch.{node.dtype}, device=device)"
+                yield f"y{n} = torch.{f'empty_like({tensors[twin]})' if twin else fresh}"
+                yield f"y{n}_at = y{n}.data_ptr()"
+                yield from [f"huge(y{n}_at, y{n}.nbytes)"] if n in large else ()
+            elif one.kind == "launch":
+                yield f"{launches[one.subject[1]]}({', '.join(['context', *given])})"
+            elif one.kind == "call":
+                call = f"{routines[one.subject]}({', '.join(given)})"
+                yield f"if {call}:" if one.body else call
+            elif one.kind == "repeat":
+                yield f"for {given[0]} in steps{self.loops.index(one.subject)}:"
+            elif one.kind == "check":
+                yield "if 1 in (failed := flags.tolist()): fail(failed)"
+
+        counts = {"shape": len(results), "steps": len(self.loops), "offset": offsets, "call": len(calls)}
+        parameters = (f"{stem}{n}" for stem, count in counts.items() for n in range(count))
+        yield f"def bind(device, stream, capturing, lease, {', '.join(parameters)}):"
         yield f"  def run({', '.join(tensors.values())}):"
-        if names := "".join(f"{name}, " for names in launches for name in names):
-            yield f"    {names}= lease.launches or lease.renew()"
-        if layout.flags and on_gpu:
-            yield "    if capturing(): refuse()"
-        for n, node in enumerate(layout.results):
-            twin = next((x for x in flow.inputs[:8] if x.type == node.type and not by_value(x)), None)
-            made = (
-                f"empty_like({tensors[twin]})"
-                if twin
-                else f"empty(shape{n}, dtype=torch.{node.dtype}, device=device)"
-            )
-            tensors[node] = f"y{n}"
-            yield f"    y{n} = torch.{made}"
-        places = {node: name if by_value(node) else f"{name}_at" for node, name in tensors.items()}
-        yield from (
-            f"    {name}_at = {name}.data_ptr()" for node, name in tensors.items() if not by_value(node)
-        )
-        yield from (f"    huge(y{n}_at, y{n}.nbytes)" for n in large)
-        size = f"offset{offsets - 1}"
+        if launches:
+            yield f"    {', '.join(launches.values())}, = lease.launches or lease.renew()"
+        yield from (f"    {x}_at = {x}.data_ptr()" for node, x in tensors.items() if not node.by_value)
         if memory == "torch":  # its allocator knows about streams and graph capture
-            yield f"    memory = torch.empty({size}, dtype=torch.uint8, device=device)"
-            yield "    arena = memory.data_ptr()"
+            yield f"    arena = (memory := torch.empty({size}, dtype=torch.uint8, device=device)).data_ptr()"
         elif memory == "pool":
-            yield f"    block = borrow({size})"
-            yield "    arena = block.address"
+            yield f"    arena = (block := borrow({size})).address"
         else:
             yield f"    arena = {f'reserve({size})' if memory else 0}"
         yield f"    context = {'stream()' if on_gpu else f'arena + offset{offsets - 2}'}"
-        places |= {node: f"arena + offset{slot}" for node, slot in layout.slots.items()}
-        if layout.flags:
-            yield f"    flags = torch.zeros({len(layout.flags)}, dtype=torch.int32, device=device)"
-            yield "    flags_at = flags.data_ptr()"
-            places |= {node: f"flags_at + {4 * n}" for n, node in enumerate(layout.flags)}
-
-        def steps(sequence: Sequence[Kernel | Repeat], indent: str) -> Iterator[str]:
-            for step in sequence:
-                if isinstance(step, Repeat):
-                    yield from steps(step.starts, indent)
-                    number = self.loops.index(step)
-                    places[step.body.inputs[0]] = f"step{number}"
-                    yield f"{indent}for step{number} in steps{number}:"
-                    yield from (
-                        steps(step.body.steps, indent + "  ") if step.body.steps else [f"{indent}  pass"]
-                    )
-                    continue
-                shared = self.shared[step]
-                buffers = [places[layout.owners[node]] for node in (*step.inputs, *step.outputs)]
-                scratch = (f"arena + offset{n}" for n in count(len(layout.slot_sizes)))
-                buffers += [next(scratch) for _ in range(offsets - 2 - len(layout.slot_sizes))]
-                for name, wiring in zip(launches[shared], wirings[shared]):
-                    yield f"{indent}{name}({', '.join(['context', *(buffers[n] for n in wiring)])})"
-
-        yield from steps(flow.steps, "    ")
+        program = host.host_program(storage, dict(zip(storage.kernels, (schedules[n] for n in self.shared))))
+        yield from (f"    {line}" for line in host.printed(program, spell))
         if memory == "pool":
             yield f"    give_back(block, {size})"
-        if layout.flags:
-            yield "    if 1 in (failed := flags.tolist()): fail(failed)"
-        yield f"    return ({''.join(f'{tensors[layout.owners[node]]}, ' for node in flow.outputs)})"
+        named = tensors | results
+        yield f"    return ({''.join(f'{named[storage.owners[node]]}, ' for node in flow.outputs)})"
         yield "  return run"
+
+
+def _numbered(stem: str, items: Sequence[Any], first: int = 0) -> dict[Any, str]:
+    return {item: f"{stem}{n}" for n, item in enumerate(items, first)}

@@ -102,7 +102,9 @@ def _from_project(path: Path) -> dict[str, Any]:
     table = tools.get("tdsl", {})
     misplaced = [name for name in project if name.lower() == "tdsl"]
     misplaced += [f"tool.{name}" for name in tools if name.lower() == "tdsl" and name != "tdsl"]
-    misplaced += ["tools.tdsl"] * (isinstance(project.get("tools"), dict) and "tdsl" in project["tools"])
+    misplaced += (
+        ["tools.tdsl"] if isinstance(project.get("tools"), dict) and "tdsl" in project["tools"] else []
+    )
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: tool.tdsl must be a table", "Put the settings under [tool.tdsl].")
     misplaced += [f"tool.tdsl.{name}" for name, value in table.items() if isinstance(value, dict)]

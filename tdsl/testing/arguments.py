@@ -16,11 +16,8 @@ from hypothesis import strategies as st
 
 from tdsl.function.jit import Function
 from tdsl.function.tracing import Array, Traced
-from tdsl.ir import control, dtypes, sizes
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Graph, Node, Size, Spec, control, dtypes, sizes
 from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.sizes import Size
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields
 from tdsl.lang.dims import Dim
@@ -41,7 +38,7 @@ _MODEST = (1, 2, 3, 4, 5, 7, 8, 16, 17, 32, 33)
 _REACH = 4096  # how far a size is moved to meet a condition
 
 Ranges = Mapping[str, tuple[Any, Any]]
-Sizes = dict[str, int]
+NamedSizes = dict[str, int]
 
 
 def arguments(
@@ -89,7 +86,7 @@ def _covers(key: str, path: str) -> bool:
     return path == key or path.startswith((f"{key}.", f"{key}["))
 
 
-def _at(size: Size, values: Sizes) -> int:
+def _at(size: Size, values: NamedSizes) -> int:
     return sizes.evaluate(size, {s: values.get(s.name, int(s.range[0])) for s in sizes.symbols(size)})
 
 
@@ -119,7 +116,7 @@ class Examples:
         for name in self.spans.keys() & self.limits.keys():
             self._narrow(name, self.limits[name])
         stand_ins, _ = self._stand_ins(lambda options: options[-1])
-        leaves = dict(zip(self._paths(stand_ins), pytree.tree_leaves(stand_ins)))
+        leaves = dict(zip(pytree.named_paths(stand_ins), pytree.tree_leaves(stand_ins)))
         written = [n for x in leaves.values() for n in (x.sizes if isinstance(x, Spec) else [x])]
         symbols = [s for n in written if isinstance(n, Dim) for s in n.size.symbols]
         self.spans |= {s.name: sizes.interval(s) for s in sorted(symbols, key=str)}
@@ -168,17 +165,13 @@ class Examples:
             if dtype and representable(low, high, dtype) is None:
                 raise ConfigError(f"ranges[{key!r}] = {ends!r} is impossible: it holds no {dtype}")
 
-    @staticmethod
-    def _paths(stand_ins: dict[str, Any]) -> list[str]:
-        return [p for name, tree in stand_ins.items() for p in pytree.paths(pytree.flatten(tree)[1], name)]
-
     def _is_drawn(self, path: str, leaf: Any) -> bool:
         """A Python number is drawn if it has a range."""
         parameter = self.function.signature.python.parameters.get(path)
         counts = parameter is not None and parameter.annotation in (int, "int")
         return isinstance(leaf, Spec) or (path not in self.fixed and (isinstance(leaf, float) or counts))
 
-    def _given(self, choose: Callable[[Any], Any], dtype: DType) -> tuple[Mapping[str, Any], Sizes]:
+    def _given(self, choose: Callable[[Any], Any], dtype: DType) -> tuple[Mapping[str, Any], NamedSizes]:
         """The arguments that are not drawn, and the sizes that they were made for."""
         if self.own is None:
             return self.fixed, {}
@@ -197,7 +190,7 @@ class Examples:
 
         return {name: x for name, x in made.items() if not is_drawn(name, x)}, known
 
-    def _stand_ins(self, choose: Callable[[Any], Any]) -> tuple[dict[str, Any], Sizes]:
+    def _stand_ins(self, choose: Callable[[Any], Any]) -> tuple[dict[str, Any], NamedSizes]:
         """Arguments for `trace`, with every dtype, rank and length chosen; and the sizes settled so far."""
         floats = (self.dtype,) if self.dtype else _FLOATS
         usual, mixed = choose(floats), choose((False, False, False, True))
@@ -285,7 +278,7 @@ class Examples:
             warnings.filterwarnings("ignore", ".* has been traced")
             invocation = self.function.prepare([x for _, x in given[:positional]], dict(given[positional:]))
         traced, (leaves, structure) = invocation.traced, pytree.flatten(stand_ins)
-        paths = self._paths(stand_ins)
+        paths = pytree.named_paths(stand_ins)
         ranges = [
             next((self.ranges[k] for k in sorted(self.ranges)[::-1] if _covers(k, p)), None) for p in paths
         ]
@@ -331,14 +324,16 @@ class Examples:
         return choose.default_device(self.function.settings.backend)
 
     def _sizes(
-        self, choose: Callable[[Any], Any], graph: Graph, needs: list[tuple[Size, str]], known: Sizes
-    ) -> Sizes:
+        self, choose: Callable[[Any], Any], graph: Graph, needs: list[tuple[Size, str]], known: NamedSizes
+    ) -> NamedSizes:
         spans = {name: (known[name],) * 2 if name in known else span for name, span in self.spans.items()}
         values, least = dict(known), {name: int(low) for name, (low, _) in spans.items()}
         for name, (low, high) in spans.items():
             ends = [int(n) for n in (low, low + 1, high - 1, high) if math.isfinite(n)]
             options = [
-                n for n in (*_SMALL * 2, *ends * (low > 0 or high < math.inf), *_EDGES) if low <= n <= high
+                n
+                for n in (*_SMALL * 2, *(ends if low > 0 or high < math.inf else ()), *_EDGES)
+                if low <= n <= high
             ]
             values[name] = choose(options)
         budget = max(_BUDGET, 4 * _cost(graph, known | least))
@@ -352,14 +347,16 @@ class _Impossible(Error):
     """This example cannot be made; another may."""
 
 
-def _meeting(needs: list[tuple[Size, str]], values: Sizes, spans: Mapping[str, sizes.Interval]) -> Sizes:
+def _meeting(
+    needs: list[tuple[Size, str]], values: NamedSizes, spans: Mapping[str, sizes.Interval]
+) -> NamedSizes:
     """Sizes near `values` that make each of `needs` 0, or not negative, as its relation says."""
 
-    def broken(values: Sizes) -> list[Size]:
+    def broken(values: NamedSizes) -> list[Size]:
         margins = ((gap, _at(gap, values), relation) for gap, relation in needs)
         return [gap for gap, margin, relation in margins if margin < 0 or (margin and relation == "==")]
 
-    def neighbours(gap: Size) -> Iterator[Sizes]:
+    def neighbours(gap: Size) -> Iterator[NamedSizes]:
         names = sorted(s.name for s in sizes.symbols(gap) if s.name in spans)
         for distance, name, sign in itertools.product(range(1, _REACH), names, (1, -1)):
             if spans[name][0] <= values[name] + sign * distance <= spans[name][1]:
@@ -374,7 +371,7 @@ def _meeting(needs: list[tuple[Size, str]], values: Sizes, spans: Mapping[str, s
     return values
 
 
-def _cost(graph: Graph, values: Sizes) -> int:
+def _cost(graph: Graph, values: NamedSizes) -> int:
     total = 0
     for node in graph.nodes:
         inner = sum(_cost(body, values) + _STEP * len(body.nodes) for body in control.subgraphs(node))
@@ -382,7 +379,7 @@ def _cost(graph: Graph, values: Sizes) -> int:
     return total
 
 
-def _index_limits(traced: Traced, values: Sizes) -> dict[str, int]:
+def _index_limits(traced: Traced, values: NamedSizes) -> dict[str, int]:
     """For each integer argument that may be used as an index, the shortest axis that it may index."""
     graph, limits = traced.graph, dict[Node, int]()
     lengths = [_at(n, values) for x in graph.inputs if x.dtype.is_float for n in x.shape]

@@ -16,22 +16,20 @@ from tdsl.codegen.configs import Space
 from tdsl.fp16.tolerance import bounds
 from tdsl.function import arrays
 from tdsl.function.jit import Function
-from tdsl.ir import control, sizes
+from tdsl.ir import Graph, Location, Node, control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import CacheMiss, ConfigError, NumericsError
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.kernel import Flow, Kernel, Repeat
-from tdsl.ir.location import Location
+from tdsl.ir.kernel import Flow, Kernel, LibraryCall, Repeat
 from tdsl.ir.reference import Evaluator
 from tdsl.lang import pytree
 from tdsl.passes import pipeline
 from tdsl.passes.flow import plan_flow
 from tdsl.passes.gradients import expand_gradients
-from tdsl.runtime import choose
+from tdsl.runtime import choose, library
 from tdsl.runtime.built import Built
 from tdsl.testing import scripts
 from tdsl.testing.differences import check_gradients
-from tdsl.testing.verify import Expectation, Report, call, compare, copied, jitted
+from tdsl.testing.verify import Expectation, Report, call, compare, jitted
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Blame:
         if self.kind != "pass":
             return "\n".join([*lines, 'disable=["fuse"] or tune="off" may avoid it; backend="numpy" will.'])
         skippable = self.culprit in pipeline.optional_names()
-        return "\n".join([*lines, *[f"disable=[{self.culprit!r}] skips it."] * skippable])
+        return "\n".join([*lines, f"disable=[{self.culprit!r}] skips it."] if skippable else lines)
 
 
 class _Found(Exception):
@@ -116,17 +114,17 @@ def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwar
         for step in pipeline.PASSES:
             if step.name not in function.settings.disable:
                 with _blaming(step.name, "pass", _raised_at):
-                    stages.append((step.name, step.run(stages[-1][1])))
+                    stages.append((step.name, step(stages[-1][1], expected.hints)))
         with _blaming("fuse", "pass", _raised_at):
             donated = function.donations(expected.invocation.traced)
-            plan_flow(stages[-1][1], donated, "fuse" not in function.settings.disable)
+            plan_flow(stages[-1][1], donated, expected.hints, "fuse" not in function.settings.disable)
         with _blaming("memory", "memory", _raised_at):
-            copies = pytree.tree_map(copied, (tuple(args), kwargs))  # a faulty call may write anywhere
+            copies = pytree.tree_map(arrays.copied, (tuple(args), kwargs))  # a faulty call may write anywhere
             report = expected.compare(call(function, *copies), finite=False)
     except _Found as found:
         crash = found
     if not control.contains(expected.graph, "custom_vjp"):  # whose gradient is whatever its author says
-        with _blaming("lower_control", "pass", _raised_at):
+        with _blaming("expand_gradients", "pass", _raised_at):
             check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
     if crash is None:
         return report
@@ -140,7 +138,7 @@ def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation) -> N
     """Evaluates the graph with NumPy after each pass."""
     before: dict[Location, list[np.ndarray]] = {}
     for number, (name, graph) in enumerate(stages):
-        marks = _Marks(expand_gradients(graph))
+        marks = _Marks(expand_gradients(graph, expected.hints))
         widened = any(name == "widen" for name, _ in stages[: number + 1])
         evaluate = Evaluator(expected.invocation.sizes, not widened, observe=marks)
         with _blaming(name, "pass", lambda error: marks.first_changed(before) or _raised_at(error)):  # noqa: B023
@@ -187,7 +185,7 @@ class _OnData(Trial):
         self.flag.zero_()
 
     def _made_up(self, node: Node) -> torch.Tensor:
-        return arrays.to_torch(np.array(self.data[node], node.dtype.numpy).reshape(-1)).to(
+        return dtypes.to_torch(np.array(self.data[node], node.dtype.numpy).reshape(-1)).to(
             self.backend.device
         )
 
@@ -204,14 +202,15 @@ class _Kernels:
 
     def try_all(self) -> None:
         with _blaming("fuse", "pass", _raised_at):
-            flow = self.program.plan(self.sizes, self.tuner.backend.target.name).layout.flow
+            flow = self.program.plan(self.sizes, self.tuner.backend.target.name).storage.flow
         self._flow(flow, self.expected.inputs)
 
     def _flow(self, flow: Flow, inputs: Sequence[Any]) -> list[np.ndarray]:
         values = dict(zip(flow.inputs, inputs, strict=True))
         for step in flow.steps:
-            results = self._repeat(step, values) if isinstance(step, Repeat) else self._kernel(step, values)
-            values.update(zip(step.outputs, results))
+            run: Any = self._repeat if isinstance(step, Repeat) else self._kernel
+            run = self._call if isinstance(step, LibraryCall) else run
+            values.update(zip(step.outputs, run(step, values)))
         return [values[node] for node in flow.outputs]
 
     def _shape(self, node: Node) -> list[int]:
@@ -223,6 +222,19 @@ class _Kernels:
         for step in range(sizes.evaluate(loop.length, self.sizes))[:: -1 if loop.reverse else 1]:
             state = self._flow(loop.body, [np.asarray(step), *state, *(values[node] for node in loop.reads)])
         return state
+
+    def _call(self, call: LibraryCall, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
+        node, device = call.node, self.tuner.backend.device
+        wanted = bounds(Graph(call.inputs, call.outputs), [values[x] for x in call.inputs], self.sizes)
+        with _blaming(node.op, "kernel", lambda error: [node.location]):
+            given = [arrays.dense(np.array(values[x], x.dtype.numpy), device) for x in call.inputs]
+            given.append(torch.empty(self._shape(node), dtype=node.dtype.torch, device=device))
+            passed = (
+                x.item() if view.memory.by_value else x.data_ptr() for x, view in zip(given, call.views)
+            )
+            library.bind(call, self.sizes, device)(*passed)
+            compare(results := [dtypes.to_numpy(given[-1])], wanted, [node], ["its result"], finite=False)
+        return results
 
     def _kernel(self, kernel: Kernel, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         wanted = bounds(
@@ -238,7 +250,7 @@ class _Kernels:
             results = [
                 exact
                 if node.op == "require"
-                else arrays.to_numpy(trial.outputs[node]).reshape(self._shape(node))
+                else dtypes.to_numpy(trial.outputs[node]).reshape(self._shape(node))
                 for node, exact in zip(kernel.outputs, wanted.exact)
             ]
             config = " ".join(f"{key}={value}" for key, value in built.config.items())
@@ -255,7 +267,7 @@ def _with_casts(graph: Graph) -> Graph:
     """A widened graph in the terms that tolerances are derived in, where only `astype` rounds."""
 
     def cast(old: Node, node: Node) -> Node:
-        narrows = node.op == "convert" and node.dtype.is_half
+        narrows = node.op == "convert" and node.dtype.is_narrow
         return prims.astype(node.args[0], node.dtype) if narrows else control.map_subgraphs(node, _with_casts)
 
     return graph.rewrite(cast)

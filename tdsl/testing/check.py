@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.function import arrays
 from tdsl.function.jit import Function
 from tdsl.function.tracing import Array
+from tdsl.ir import dtypes
 from tdsl.ir.errors import CheckError, CompileError, ConfigError, NumericsError, ShapeError
 from tdsl.lang import pytree
 from tdsl.runtime.triton import triton_version
@@ -105,7 +105,7 @@ def check_examples(
             return
         on_cpu = example.device is not None and example.device.type == "cpu"
         interpreting = on_cpu and function.settings.backend == "auto" and triton_version() is not None
-        backends = [None, *["interpret"] * (interpreting and example.cost <= _INTERPRETED)]
+        backends = [None, "interpret"] if interpreting and example.cost <= _INTERPRETED else [None]
         for backend in backends:
             try:
                 report = _examine(
@@ -208,7 +208,7 @@ def _truth(
     """None where NumPy has no answer: it refuses some empty arrays, and even float64 can overflow."""
 
     def widened(x: Any) -> Any:
-        array = arrays.to_numpy(x) if isinstance(x, Array) else None
+        array = dtypes.to_numpy(x) if isinstance(x, Array) else None
         return x if array is None else array.astype(array.dtype if array.dtype.kind in "biu" else np.float64)
 
     args, kwargs = pytree.tree_map(widened, (tuple(args), kwargs))
@@ -220,7 +220,7 @@ def _truth(
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
             returned = pytree.tree_leaves(against(*args, **kwargs))
-        results = [widened(arrays.to_numpy(x)) for x in returned]
+        results = [widened(dtypes.to_numpy(x)) for x in returned]
     except Exception as error:
         if isinstance(error, ValueError | ZeroDivisionError) and any(x.size == 0 for x in given):
             return None

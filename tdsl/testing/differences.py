@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +16,12 @@ import torch
 
 from tdsl import lang
 from tdsl.function.jit import Function
-from tdsl.ir import control, sizes
+from tdsl.ir import Graph, Hints, Location, Node, Sizes, control, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import NumericsError
 from tdsl.ir.formulas import op, ordinals
-from tdsl.ir.graph import Graph, Node
-from tdsl.ir.location import Location, at
+from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator
-from tdsl.ir.sizes import Sym
 from tdsl.lang import pytree
 from tdsl.lang.specs import innermost
 from tdsl.lang.tensor import Tensor
@@ -84,7 +82,7 @@ def with_gradients(function: Function, constant: Collection[str] = ()) -> Functi
     return other
 
 
-def check_gradients(graph: Graph, inputs: Sequence[Any], known: Mapping[Sym, int]) -> None:
+def check_gradients(graph: Graph, inputs: Sequence[Any], known: Sizes) -> None:
     """Raises `NumericsError` at the first operation whose derivative is not what differences give."""
     for node in graph.nodes:
         if node.op != "gradient" or any(control.is_runtime(*arg.shape) for arg in node.args):
@@ -144,7 +142,7 @@ def _tagged(old: Node, node: Node) -> Node:
 class _Probe:
     graph: Graph
     inputs: Sequence[Any]
-    known: Mapping[Sym, int]
+    known: Sizes
 
     def mismatch(
         self, outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]
@@ -160,7 +158,7 @@ class _Probe:
         whole = replace(whole.rewrite(shifted), inputs=(*whole.inputs, *shifts.values()))
         count = len(outputs)
         points, backward, forward = (
-            expand_gradients(replace(whole, outputs=whole.outputs[part]))
+            expand_gradients(replace(whole, outputs=whole.outputs[part]), Hints(self.known))
             for part in (slice(-len(variables), None), slice(count, -len(variables)), slice(count))
         )
         frozen, random = _Frozen(), np.random.default_rng(0)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -18,10 +19,12 @@ import torch
 import tdsl
 from tdsl.function import arrays
 from tdsl.function.jit import Function, Options
+from tdsl.ir import dtypes
 from tdsl.ir import sizes as symbolic
 from tdsl.ir.errors import NumericsError
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim, wrap
+from tdsl.passes import pipeline
 from tdsl.runtime import choose
 from tdsl.runtime.triton import triton_version
 from tdsl.testing import plain
@@ -99,7 +102,10 @@ def _by_numpy(case: Case) -> list[np.ndarray]:
 @contextmanager
 def _strictly() -> Iterator[None]:
     """A pass that fails only warns users. Donations may be copied."""
-    with warnings.catch_warnings(action="error", category=UserWarning):
+    with (
+        warnings.catch_warnings(action="error", category=UserWarning),
+        patch.object(pipeline, "verifying", True),
+    ):
         warnings.filterwarnings("ignore", "tdsl: this update of the donated|.* copies what is donated")
         yield
 
@@ -118,13 +124,13 @@ def run_case(case: Case, backend: str, compiling: bool = True) -> Report:
                 raise NumericsError(message, at=node.location)
         if case.has_slopes:
             check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
-        results = [arrays.to_numpy(x) for x in _results(case, function, args, backend, compiling)]
+        results = [dtypes.to_numpy(x) for x in _results(case, function, args, backend, compiling)]
     expected.check_types(results)
     report = expected.compare(results, truth, finite=False)
     expected.compare(results, finite=False)
     for name, before, after in zip(case.arguments, case.values(), args):
         kept = isinstance(before, np.ndarray) and name not in case.donate
-        if kept and before.tobytes() != arrays.to_numpy(after).tobytes():
+        if kept and before.tobytes() != dtypes.to_numpy(after).tobytes():
             raise NumericsError(f"the call changed its argument {name}, which was not donated")
     return report
 

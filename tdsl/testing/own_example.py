@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tdsl.function.jit import Function
-from tdsl.ir.dtypes import DType, Spec
+from tdsl.ir import DType, Spec
 from tdsl.ir.errors import ConfigError
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim

@@ -78,7 +78,7 @@ class Case:
         yield from (replace(self, **{option.name: option.default}) for option in options)  # type: ignore[arg-type]
         returned = _mentions(self.source.splitlines()[-1])[1:]
         for name in re.findall(r"^    (v\d+) =", self.source, re.MULTILINE):
-            yield from [self._returning([name])] * ([name] != returned)
+            yield from [] if [name] == returned else [self._returning([name])]
         for n in range(len(returned) * (len(returned) > 1)):
             yield self._returning(returned[:n] + returned[n + 1 :])
 
@@ -166,7 +166,7 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     by_torch = int(order > 0 and w.one_in(3))
     # torch adds the parts of a second derivative in the argument's dtype, which must lose nothing.
     doubles = any("float64" in line for line in w.lines) or any(x.dtype.name == "float64" for x in floats)
-    narrow = any(x.dtype.is_half or (doubles and x.dtype.name != "float64") for x in floats)
+    narrow = any(x.dtype.is_narrow or (doubles and x.dtype.name != "float64") for x in floats)
     if by_torch and len(w.lines) < 6 and not narrow and w.one_in(2):
         order = by_torch = 2
     # Attention need not pass on what is not finite at a masked position.

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tdsl.autotune import vendor
 from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
 from tdsl.compiler import Program
 from tdsl.function.jit import Function
+from tdsl.ir import Graph, Sizes
 from tdsl.ir import sizes as symbolic
-from tdsl.ir.graph import Graph
-from tdsl.ir.sizes import Sym
 from tdsl.runtime import choose, cpu
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.binaries import Binaries
@@ -50,10 +48,10 @@ class Choices:
 class _RandomTuner(Tuner):
     choices = Choices()
 
-    def config(self, space: Space, sizes: Mapping[Sym, int]) -> Config:
+    def config(self, space: Space, sizes: Sizes) -> Config:
         return self._drawn(space, {s: sizes[s] for s in space.kernel.symbols}).config
 
-    def prepare(self, spaces: Sequence[Space], sizes: Mapping[Sym, int]) -> list[Built]:
+    def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
         drafts = [self._draft(space, {s: sizes[s] for s in space.kernel.symbols}) for space in spaces]
         builders = [self.binaries]
         if self.backend.name == "interpret" and self.settings.tune != "off":
@@ -63,9 +61,9 @@ class _RandomTuner(Tuner):
             results = build(drafts, binaries, save=False)
             if failure := next((x for x in results if isinstance(x, Exception)), None):
                 raise failure
-        return [vendor.substituted(x, self.backend.device) for x in results if isinstance(x, Built)]
+        return [x for x in results if isinstance(x, Built)]
 
-    def _drawn(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
+    def _drawn(self, space: Space, sizes: Sizes) -> Draft:
         chance = random.Random(f"{self.choices.seed} {space.kernel.family} {len(space.kernel.nodes)}")
         most = _MOST_GPU_TILES if self.settings.backend == "triton" else _MOST_INTERPRETED_TILES
         for _ in range(12 if self.choices.seed else 0):
@@ -76,11 +74,11 @@ class _RandomTuner(Tuner):
                 return one
         return draft(space, space.guess(sizes), sizes)
 
-    def _draft(self, space: Space, sizes: Mapping[Sym, int]) -> Draft:
+    def _draft(self, space: Space, sizes: Sizes) -> Draft:
         one = self._drawn(space, sizes)
-        if self.choices.vendor and self.backend.native and 1 in space.choices.get("dot", ()):
-            config = vendor.candidate(space, {**one.config, "dot": 1, "m": 16, "n": 16, "k": 16})
-            one = one if config is None else draft(space, config, sizes)
+        gemm = {**one.config, "dot": 1, "m": 16, "n": 16, "k": 16, "split": 1, "vendor": 1}
+        if self.choices.vendor and self.backend.native and space.admits(gemm):
+            one = other if (other := draft(space, gemm, sizes)).schedule.call else one
         if self.choices.seed % 8 == 7:
             launches = tuple(replace(launch, wide=True) for launch in one.schedule.launches)
             return replace(one, schedule=replace(one.schedule, launches=launches))
@@ -91,11 +89,12 @@ def _any_config(space: Space, chance: random.Random) -> Config:
     config = {}
     for name, values in space.choices.items():
         small = [x for x in values if x <= (_LARGEST_SPLIT if name in ("split", "warps") else _LARGEST_TILE)]
-        config[name] = chance.choice([*small, *values[:1] * (name == "split")] or values[:1])
+        if name != "vendor":
+            config[name] = chance.choice([*small, 1] if name == "split" else small or values[:1])
     return config
 
 
-def _tiles(one: Draft, sizes: Mapping[Sym, int]) -> int:
+def _tiles(one: Draft, sizes: Sizes) -> int:
     launch = one.schedule.launches[0]
     return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
 

@@ -22,11 +22,9 @@ import torch
 from tdsl.function import arrays
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
-from tdsl.ir import control, dtypes, sizes
-from tdsl.ir.dtypes import DType, Spec
-from tdsl.ir.graph import Condition, Graph, Node
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Sym
+from tdsl.ir import DType, Graph, Location, Node, Spec, Sym, control, dtypes, sizes
+from tdsl.ir.graph import Condition
+from tdsl.ir.rules import PRIMITIVES
 from tdsl.lang import pytree, trace
 from tdsl.lang.dims import wrap
 from tdsl.lang.tensor import Tensor
@@ -41,7 +39,7 @@ _LISTED, _PACKED = 64, 4 << 20
 
 def node(op: str, args: list[Node], spec: Spec, line: tuple[str, int], /, **params: Any) -> Node:
     assert spec.dtype is not None
-    return Node(op, tuple(args), spec.sizes, spec.dtype, params, Location(*line))
+    return Node(PRIMITIVES[op], tuple(args), spec.sizes, spec.dtype, params, Location(*line))
 
 
 def rebuilt(graph: Graph, symbols: Sequence[Sym], conditions: Sequence[Any], **options: Any) -> Function:
@@ -65,14 +63,14 @@ def rebuilt(graph: Graph, symbols: Sequence[Sym], conditions: Sequence[Any], **o
 
 
 def unpacked(text: str, dtype: DType, shape: tuple[int, ...]) -> torch.Tensor:
-    return arrays.to_torch(np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype.numpy).reshape(shape))
+    return dtypes.to_torch(np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype.numpy).reshape(shape))
 
 
 class _Unwritable(Exception):
     """A script could not get at this object."""
 
 
-class _Script:
+class _ScriptText:
     def __init__(self) -> None:
         self.folders: dict[str, None] = {}
         self.imports = dict.fromkeys(["import tdsl"])
@@ -83,7 +81,7 @@ class _Script:
 
     def __str__(self) -> str:
         paths = ["import sys", *(f"sys.path.insert(0, {folder!r})" for folder in self.folders)]
-        return "\n".join([*paths * bool(self.folders), *sorted(self.imports)[::-1], "", *self.lines, ""])
+        return "\n".join([*(paths if self.folders else ()), *sorted(self.imports)[::-1], "", *self.lines, ""])
 
     def need(self, module: str, name: str) -> str:
         self.imports[f"from {module} import {name}"] = None
@@ -143,7 +141,7 @@ class _Script:
 
     def _tensor(self, x: Any) -> str:
         self.imports["import torch"] = None
-        values, shape, device = arrays.to_numpy(x), tuple(x.shape), arrays.device_of(x)
+        values, shape, device = dtypes.to_numpy(x), tuple(x.shape), arrays.device_of(x)
         dtype, moved = dtypes.lookup(values.dtype), f".to({str(device)!r})" * (device.type != "cpu")
         assert dtype is not None
         if values.size <= _LISTED:
@@ -234,14 +232,14 @@ class _Script:
 
 def _defining(
     function: Function, args: Sequence[Any], kwargs: dict[str, Any], recipes: dict[int, Recipe]
-) -> tuple[_Script, bool]:
+) -> tuple[_ScriptText, bool]:
     """A script so far, and whether it imports the function."""
-    script = _Script()
+    script = _ScriptText()
     script.recipes = recipes
     try:
         script.function(function, args, kwargs)
     except _Unwritable:
-        script = _Script()
+        script = _ScriptText()
         script.recipes = recipes
         script.graph(function, function.prepare(args, kwargs))
         return script, False

@@ -8,9 +8,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from tdsl.ir import dtypes, sizes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.sizes import Shape, Size
+from tdsl.ir import DType, Shape, Size, dtypes, sizes
+from tdsl.ir.sizes import replaced
 from tdsl.testing.writer import (
     ANY,
     BOOL,
@@ -20,8 +19,8 @@ from tdsl.testing.writer import (
     INTS,
     LONG,
     NUMBER,
-    TooLarge,
-    Value,
+    Abandoned,
+    Variable,
     Writer,
     promoted,
 )
@@ -100,26 +99,22 @@ def write_statements(w: Writer, most: int) -> None:
             break
 
 
-def _with(shape: Shape, axis: int, *new: Size) -> Shape:
-    return (*shape[:axis], *new, *shape[axis + 1 :])
-
-
 def _on(axis: int, index: object) -> str:
     return "[" + ":, " * axis + f"{index}]"
 
 
 def _filled(w: Writer, *lengths: Size) -> None:
     if not all(map(w.number, lengths)):
-        raise TooLarge
+        raise Abandoned
 
 
-def _axes(w: Writer, x: Value) -> tuple[int, ...]:
+def _axes(w: Writer, x: Variable) -> tuple[int, ...]:
     if w.one_in(3):
         return tuple(axis for axis in range(x.ndim) if not w.one_in(3)) or (0,)
     return (x.ndim - 1 - w.below(x.ndim),)
 
 
-def _table(w: Writer, tables: dict[str, tuple[str, ...]], x: Value) -> str:
+def _table(w: Writer, tables: dict[str, tuple[str, ...]], x: Variable) -> str:
     return w.choose(tables["rare" if x.dtype.is_float and w.one_in(4) else x.dtype.kind])
 
 
@@ -231,10 +226,10 @@ def cut(w: Writer) -> None:
     x = w.pick(least=1)
     axis = w.below(x.ndim)
     if w.number(x.shape[axis]) and w.one_in(4):
-        w.let(f"{x}{_on(axis, w.choose((0, -1)))}", _with(x.shape, axis), x.dtype)
+        w.let(f"{x}{_on(axis, w.choose((0, -1)))}", replaced(x.shape, axis), x.dtype)
     else:
         text, size = _span(w, x.shape[axis])
-        w.let(f"{x}{_on(axis, text)}", _with(x.shape, axis, size), x.dtype)
+        w.let(f"{x}{_on(axis, text)}", replaced(x.shape, axis, size), x.dtype)
 
 
 @statement(1)
@@ -255,15 +250,15 @@ def extend(w: Writer) -> None:
         widths = [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]
         modes = ("", ", constant_values=1", ", mode='edge'", ", mode='wrap'")
         text = f"xp.pad({x}, {widths}{w.choose(modes[: 4 if w.number(size) > 1 else 2])})"
-        w.let(text, _with(x.shape, axis, size + before + after), x.dtype)
+        w.let(text, replaced(x.shape, axis, size + before + after), x.dtype)
     elif way < 4:
         more = w.size() if w.one_in(2) else size
-        y = w.beside(_with(x.shape, axis, more), [x.dtype.kind], whole=True)
-        w.let(f"xp.concat([{x}, {y}], axis={axis})", _with(x.shape, axis, size + more), promoted(x, y))
+        y = w.beside(replaced(x.shape, axis, more), [x.dtype.kind], whole=True)
+        w.let(f"xp.concat([{x}, {y}], axis={axis})", replaced(x.shape, axis, size + more), promoted(x, y))
     elif way == 4:
         w.let(f"xp.roll({x}, {w.choose((1, -2))}, axis={axis})", x.shape, x.dtype)
     else:
-        w.let(f"xp.repeat({x}, 2, axis={axis})", _with(x.shape, axis, 2 * size), x.dtype)
+        w.let(f"xp.repeat({x}, 2, axis={axis})", replaced(x.shape, axis, 2 * size), x.dtype)
 
 
 @statement(7)
@@ -352,12 +347,12 @@ def _allowed(w: Writer, masks: Sequence[str], m: Size, n: Size) -> str:
     return mask.format(rows=f"xp.arange({m})[:, None]", columns=f"xp.arange({n})", m=m, n=n, length=length)
 
 
-def _additive_mask(w: Writer, shape: Shape, dtype: DType) -> Value:
+def _additive_mask(w: Writer, shape: Shape, dtype: DType) -> Variable:
     w.masked = True
     return w.argument(w.choose((shape[-2:], shape, (shape[-2], 1))), dtype, "mask", w.choose(_FILLS)[1])
 
 
-def _finitely_masked(w: Writer, scores: Value) -> str:
+def _finitely_masked(w: Writer, scores: Variable) -> str:
     if (way := w.below(4)) == 3:
         return f"{scores} + {_additive_mask(w, scores.shape, scores.dtype)}"
     w.masked, fill = True, w.choose(_FILLS)[0].format(scores.dtype)
@@ -374,7 +369,7 @@ def attend(w: Writer) -> None:
     n, e = w.choose((m, w.size())), w.choose((d, w.size()))
     _filled(w, n, d)
     if max(w.number(d), w.number(e)) > min(LONG):
-        raise TooLarge  # each tile of a head computes the scores anew, so small tiles take minutes
+        raise Abandoned  # each tile of a head computes the scores anew, so small tiles take minutes
     shared = [*batch[:-1], 1] if batch and w.one_in(4) else batch  # grouped heads
     k = w.beside((*shared, n, d), FLOAT, whole=True, dtype=q.dtype)
     if w.masked:  # what comes of an earlier mask may be so large that its sum over the keys overflows
@@ -434,12 +429,12 @@ def window(w: Writer) -> None:
     w.let(text, (batch, channels, room // stride + 1), x.dtype)
 
 
-def _places(w: Writer, size: Size, distinct: bool = False) -> Value:
+def _places(w: Writer, size: Size, distinct: bool = False) -> Variable:
     """Indices into an axis."""
     _filled(w, size)
     found = w.known(lambda x: x.dtype.kind == "int" and x.ndim <= 2)
     if found and not distinct and w.one_in(2):
-        return Value(f"xp.astype({found}, xp.int64) % ({size})", found.shape, dtypes.int64)
+        return Variable(f"xp.astype({found}, xp.int64) % ({size})", found.shape, dtypes.int64)
     shape = [w.size() for _ in range(w.choose((1, 1, 0, 2)))]
     shape = [size] if distinct and w.number(sizes.product(shape)) > w.number(size) else shape
     return w.argument(shape, w.choose(INTS[:2]), "distinct" if distinct else "indices", w.number(size))
@@ -457,14 +452,16 @@ def gather(w: Writer) -> None:
         which = w.below(2)
         w.let(f"xp.top_k({x}, {k})[{which}]", (*x.shape[:-1], k), (x.dtype, dtypes.int64)[which])
     elif way == 4:
-        index = w.argument(_with(x.shape, axis, w.size()), dtypes.int64, "indices", w.number(size))
+        index = w.argument(replaced(x.shape, axis, w.size()), dtypes.int64, "indices", w.number(size))
         w.let(f"xp.take_along_axis({x}, {index}, axis={axis})", index.shape, x.dtype)
     elif way == 3:
         start = w.argument((), dtypes.int64, "bound", w.number(size - size // 2))
-        w.let(f"{x}{_on(axis, f'{start}:{start} + {size // 2}')}", _with(x.shape, axis, size // 2), x.dtype)
+        w.let(
+            f"{x}{_on(axis, f'{start}:{start} + {size // 2}')}", replaced(x.shape, axis, size // 2), x.dtype
+        )
     else:
         index = _places(w, size)
-        w.let(f"{x}{_on(axis, index)}", _with(x.shape, axis, *index.shape), x.dtype)
+        w.let(f"{x}{_on(axis, index)}", replaced(x.shape, axis, *index.shape), x.dtype)
 
 
 @statement(3)
@@ -474,10 +471,10 @@ def scatter(w: Writer) -> None:
     index: Any
     if w.one_in(2):
         index, size = _span(w, x.shape[axis])
-        shape = _with(x.shape, axis, size)
+        shape = replaced(x.shape, axis, size)
     else:
         index = _places(w, x.shape[axis], distinct=mode == "set")
-        shape = _with(x.shape, axis, *index.shape)
+        shape = replaced(x.shape, axis, *index.shape)
     w.fit(shape)
     value = w.scalar("int", x.dtype) if w.one_in(6) else w.beside(shape, NUMBER, dtype=x.dtype)
     w.let(f"at({x}){_on(axis, index)}.{mode}({value})", x.shape, x.dtype)
@@ -517,7 +514,7 @@ def run_time_size(w: Writer) -> None:
     w.let(w.choose(texts), x.shape, x.dtype)
 
 
-def _result(w: Writer, like: Value) -> str:
+def _result(w: Writer, like: Variable) -> str:
     """Writes a nested function's statements, and gives a value with the type of `like`."""
     if w.below(3):
         write_statements(w, 3)
@@ -531,9 +528,9 @@ def _result(w: Writer, like: Value) -> str:
 def loop(w: Writer) -> None:
     xs = w.pick(FLOAT, least=1)
     if w.depth > 1 or w.number(xs.shape[0]) > (3 if w.depth else 9):
-        raise TooLarge
+        raise Abandoned
     init = w.beside(xs.shape[1:], FLOAT, whole=True) if w.below(3) < 2 else w.pick(FLOAT)
-    carry, x = Value(w.name("c"), init.shape, init.dtype), Value(w.name("x"), xs.shape[1:], xs.dtype)
+    carry, x = Variable(w.name("c"), init.shape, init.dtype), Variable(w.name("x"), xs.shape[1:], xs.dtype)
     with w.function(carry, x) as name:
         if carry.shape == x.shape and carry.dtype is x.dtype and w.one_in(2):
             carry = w.let(f"{carry} + {x}", x.shape, x.dtype)

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tdsl.function import arrays
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
+from tdsl.ir import DType, dtypes
 
 #: Simplest first. The last three are far from 1, which one argument of an example is at most.
 PATTERNS = ("ordinary", "tied", "edges", "huge", "tiny", "offset")
@@ -46,7 +44,7 @@ class Recipe(NamedTuple):
         random = np.random.default_rng(self.seed)
         with np.errstate(all="ignore"):
             values = self._floats(random) if dtype.is_float else self._integers(random, dtype)
-            x = arrays.to_torch(np.array(values).astype(dtype.numpy)).to(device)
+            x = dtypes.to_torch(np.array(values).astype(dtype.numpy)).to(device)
         if self.layout == "misaligned":
             return torch.cat([x.new_zeros(1), x.reshape(-1)])[1:].view(x.shape)
         if not x.ndim or self.layout == "contiguous":
@@ -78,9 +76,8 @@ class Recipe(NamedTuple):
         x = np.clip(np.where((x >= low) & (x <= high), x, inside), low, high)
         if self.pattern != "edges":
             return x
-        edges = (
-            [low, high, *[math.nan] * (-low == high == math.inf)] if self.range else [0.0, -0.0, 1.0, -1.0]
-        )
+        edges = [low, high] if self.range else [0.0, -0.0, 1.0, -1.0]
+        edges += [math.nan] if self.range == (-math.inf, math.inf) else []
         return np.where(random.random(self.shape) < 0.3, random.choice(edges, self.shape), x)
 
     def _integers(self, random: np.random.Generator, dtype: DType) -> np.ndarray:

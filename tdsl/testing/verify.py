@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from tdsl.fp16.tolerance import Bounds, bounds, least_tolerance, resolution
-from tdsl.function import arrays
+from tdsl.fp16.tolerance import Tolerances, bounds, least_tolerance, resolution
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
-from tdsl.ir import control, dtypes
+from tdsl.ir import Graph, Hints, Node, control, dtypes
 from tdsl.ir.errors import NumericsError
-from tdsl.ir.graph import Node
 from tdsl.lang import pytree
 from tdsl.lang.tensor import Tensor
-from tdsl.passes.attention import recognise_attention
-from tdsl.passes.control import lower_control
+from tdsl.passes import pipeline
 
 #: The widest tolerance that still checks an element, as a share of its value.
 _WIDEST = 0.25
@@ -81,16 +78,10 @@ def jitted(fn: Callable[..., Any], backend: str | None = None) -> Function:
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
     """The tensors that a call returns. It gets copies of what it would overwrite."""
-    bound = function.signature.python.bind(*args, **kwargs)
-    for name in function.donated & bound.arguments.keys():
-        bound.arguments[name] = pytree.tree_map(copied, bound.arguments[name])
+    args, kwargs = function.spared(args, kwargs)
     with torch.no_grad():
-        results = pytree.tree_leaves(function(*bound.args, **bound.kwargs))
-    return [arrays.to_numpy(x) for x in results if isinstance(x, Array)]
-
-
-def copied(x: Any) -> Any:
-    return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
+        results = pytree.tree_leaves(function(*args, **kwargs))
+    return [dtypes.to_numpy(x) for x in results if isinstance(x, Array)]
 
 
 class Expectation:
@@ -100,11 +91,11 @@ class Expectation:
         self.invocation: Invocation = function.prepare(args, kwargs)
         traced = self.invocation.traced
         self.graph = traced.graph
-        self.inputs = [arrays.to_numpy(x) for x in self.invocation.inputs()]
+        self.inputs = [dtypes.to_numpy(x) for x in self.invocation.inputs()]
         self.truth = [x for x in pytree.tree_leaves(self.invocation.reference()) if isinstance(x, np.ndarray)]
         # Attention, and above all its gradient, rounds at other places than the operations that spell it.
-        plain = "recognise_attention" in function.settings.disable
-        lowered = lower_control(self.graph if plain else recognise_attention(self.graph))
+        self.hints = Hints(self.invocation.sizes)
+        lowered = self._lowered(function.settings.disable)
         self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
         if control.contains(lowered, "attend"):
             self._allow_for_cancelled_terms(function.options.tf32)
@@ -113,12 +104,17 @@ class Expectation:
         paths = pytree.paths(traced.structure, "the result")
         self.names = [path for path, result in zip(paths, traced.results) if result is Tensor]
 
+    def _lowered(self, disable: Collection[str]) -> Graph:
+        return pipeline.optimise(self.graph, self.hints, disable, last="pad_runtime_sizes")
+
     def _allow_for_cancelled_terms(self, tf32: bool) -> None:
         """Attention drops what is added to a whole row, where the reference leaves a rounding error."""
         triples = zip(self.truth, self.bounds.exact, self.bounds.tolerance)
         with np.errstate(all="ignore"):
             if any(a.dtype.kind == "f" and (np.abs(a - b) > room / 2).any() for a, b, room in triples):
-                spelled = bounds(lower_control(self.graph), self.inputs, self.invocation.sizes, tf32)
+                spelled = bounds(
+                    self._lowered({"recognise_attention"}), self.inputs, self.invocation.sizes, tf32
+                )
                 for tolerance, other in zip(self.bounds.tolerance, spelled.tolerance):
                     np.maximum(tolerance, other, out=tolerance)
 
@@ -138,7 +134,11 @@ class Expectation:
 
 
 def compare(
-    results: Sequence[np.ndarray], wanted: Bounds, nodes: Sequence[Node], names: Sequence[str], finite: bool
+    results: Sequence[np.ndarray],
+    wanted: Tolerances,
+    nodes: Sequence[Node],
+    names: Sequence[str],
+    finite: bool,
 ) -> Report:
     report = Report()
     for result, exact, tolerance, node, name in zip(

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from hypothesis import strategies as st
 
-from tdsl.ir import dtypes, sizes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.ir import DType, Shape, Size, Sym, dtypes, sizes
 
 T = TypeVar("T")
 
@@ -44,7 +42,7 @@ class Data(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Value:
+class Variable:
     """An expression. A Python number or a size has no dtype."""
 
     text: str
@@ -59,11 +57,11 @@ class Value:
         return len(self.shape)
 
 
-class TooLarge(Exception):
+class Abandoned(Exception):
     """The statement being written is given up."""
 
 
-def promoted(*values: Value) -> DType:
+def promoted(*values: Variable) -> DType:
     found = dtypes.lookup(reduce(torch.promote_types, [x.dtype.torch for x in values if x.dtype]))
     assert found is not None
     return found
@@ -82,8 +80,8 @@ class Writer:
         self.sizes: dict[Sym, int] = {symbol: self.choose(self.lengths) for symbol in _SYMBOLS}
         self.parameters: dict[str, tuple[str, Any]] = {}  # the annotation and the argument
         self.lines: list[str] = []
-        self.inputs: list[Value] = []
-        self.values: list[Value] = []
+        self.inputs: list[Variable] = []
+        self.values: list[Variable] = []
         self.depth = self.count = 0
         #: Whether attention has a large finite mask.
         self.masked = False
@@ -118,12 +116,12 @@ class Writer:
     def fit(self, shape: Sequence[Size]) -> Shape:
         most = max(MOST_ELEMENTS, max(_NARROW) * self.long)
         if len(shape) > MOST_AXES or math.prod(max(self.number(n), 1) for n in shape) > most:
-            raise TooLarge
+            raise Abandoned
         return tuple(shape)
 
-    def argument(self, shape: Sequence[Size], dtype: DType, kind: str = "", limit: float = 0) -> Value:
+    def argument(self, shape: Sequence[Size], dtype: DType, kind: str = "", limit: float = 0) -> Variable:
         """A new one."""
-        value = Value(self.name("x"), self.fit(shape), dtype)
+        value = Variable(self.name("x"), self.fit(shape), dtype)
         if self.offset and dtype.is_float and not kind and not self.one_in(3):
             kind, limit = "offset", self.offset
         kind = kind or self.choose(("normal", "normal", "normal", "tied"))
@@ -138,22 +136,22 @@ class Writer:
             return self.choose(FLOATS) if self.one_in(8) else self.float
         return self.choose(INTS) if kind == "int" else dtypes.bool
 
-    def known(self, suits: Callable[[Value], bool]) -> Value | None:
+    def known(self, suits: Callable[[Variable], bool]) -> Variable | None:
         """Mostly a recent one, so that programs are deep."""
         found = [x for x in (*self.inputs, *self.values)[::-1] if suits(x)]
         return None if not found else self.choose(found) if self.one_in(3) else found[0]
 
-    def pick(self, kinds: Sequence[str] = ANY, least: int = 0, most: int = MOST_AXES) -> Value:
+    def pick(self, kinds: Sequence[str] = ANY, least: int = 0, most: int = MOST_AXES) -> Variable:
         """A value with between `least` and `most` axes."""
         if found := self.known(lambda x: x.dtype.kind in kinds and least <= x.ndim <= most):
             return found
         rank = min(max(self.choose((2, 1, 3, 2)), least), most)
         return self.argument([self.size() for _ in range(rank)], self.dtype(kinds))
 
-    def beside(self, shape: Shape, kinds: Sequence[str], whole: bool = False, dtype: Any = None) -> Value:
+    def beside(self, shape: Shape, kinds: Sequence[str], whole: bool = False, dtype: Any = None) -> Variable:
         """A value that broadcasts to `shape`, or has all of it. Its axes may need reordering first."""
 
-        def suits(x: Value) -> bool:
+        def suits(x: Variable) -> bool:
             fits = all(x.shape.count(n) <= shape.count(n) for n in x.shape if n != 1)
             spans = not whole or all(x.shape.count(n) == shape.count(n) for n in shape if n != 1)
             return fits and spans and (x.dtype is dtype if dtype else x.dtype.kind in kinds)
@@ -176,28 +174,28 @@ class Writer:
         now = x.shape if text == x.text else tuple(x.shape[axis] for axis in order)
         if now != wanted and (whole or (1,) * (len(shape) - x.ndim) + now != wanted):
             text = f"xp.reshape({text}, {wanted})"
-        return Value(text, wanted, x.dtype)
+        return Variable(text, wanted, x.dtype)
 
-    def scalar(self, kind: str, dtype: DType = dtypes.int64) -> Value:
+    def scalar(self, kind: str, dtype: DType = dtypes.int64) -> Variable:
         """A literal, a size, or a float that is passed at run time. NumPy wants it to fit in `dtype`."""
         text = self.choose(
             ("2", "3", "1", "0", "A") if kind == "int" else ("0.5", "2", "0.1", "1", "0", "A", "s")
         )
         if text == "A" and dtype.kind == "int" and self.long > torch.iinfo(dtype.torch).max:
-            raise TooLarge
-        return Value(text, (), None)
+            raise Abandoned
+        return Variable(text, (), None)
 
     def write(self, line: str) -> None:
         self.lines.append("    " * (self.depth + 1) + line)
 
-    def let(self, text: str, shape: Sequence[Size], dtype: DType) -> Value:
-        value = Value(self.name("v"), self.fit(shape), dtype)
+    def let(self, text: str, shape: Sequence[Size], dtype: DType) -> Variable:
+        value = Variable(self.name("v"), self.fit(shape), dtype)
         self.write(f"{value} = {text}")
         self.values.append(value)
         return value
 
     @contextmanager
-    def function(self, *parameters: Value) -> Iterator[str]:
+    def function(self, *parameters: Variable) -> Iterator[str]:
         """Opens a nested `def`, whose values are forgotten after it."""
         name, count = self.name("f"), len(self.values)
         self.write(f"def {name}({', '.join(map(str, parameters))}):")
@@ -214,7 +212,7 @@ class Writer:
         lines, values, inputs = len(self.lines), len(self.values), len(self.inputs)
         try:
             statement(self)
-        except TooLarge:
+        except Abandoned:
             for value in self.inputs[inputs:]:
                 del self.parameters[value.text]
             del self.lines[lines:], self.values[values:], self.inputs[inputs:]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from differences import optimised
 from tuning import entries, forget_binaries, in_new_process, only_candidates
 
 import tdsl
@@ -14,7 +15,6 @@ from tdsl.autotune import timing, tuner, warm
 from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler
 from tdsl.autotune.trial import Trial
-from tdsl.codegen.configs import bucket_bounds
 from tdsl.ir.reference import Evaluator
 from tdsl.runtime.built import build, draft
 from tdsl.runtime.cpu import CpuBackend
@@ -154,7 +154,7 @@ def test_trial_data_is_signed_only_where_the_kernel_has_a_value_for_it(program, 
     plan = tdsl.jit(program, tune="off").lower(*[tdsl.float32[512, 512]] * 3)
     (step,) = plan.steps
     trial = Trial(step.space, {}, plan.backend)
-    assert [bool(trial.inputs[node].min() < 0) for node in plan.layout.flow.inputs] == signed
+    assert [bool(trial.inputs[node].min() < 0) for node in plan.storage.flow.inputs] == signed
     drafts = [draft(step.space, {**step.space.guess({}), "split": split}, {}) for split in (1, 2, 8)]
     assert [trial.fault(built) for built in build(drafts, plan.tuner.binaries)] == [None] * 3
     assert all(result.isfinite().all() for result in trial.outputs.values())
@@ -235,7 +235,7 @@ def test_a_race_spends_its_samples_on_the_fastest():
 def test_the_model_prefers_large_tiles_for_a_large_matmul_and_a_split_for_a_long_sum():
     def predicted(plan, **changes):
         step = plan.steps[0]
-        schedule = step.space.schedule({**step.config, **changes}, bucket_bounds(plan.sizes))
+        schedule = step.space.schedule({**step.config, **changes}, plan.sizes)
         return predict(schedule, plan.sizes, step.space.target)
 
     square = tdsl.jit(matmul).lower(*[tdsl.float16[4096, 4096]] * 2, target="cuda:90")
@@ -254,7 +254,7 @@ def test_a_sample_has_the_values_of_the_whole_reference():
         np.array([2, 0])
     ]
     jitted = tdsl.jit(function)
-    graph = jitted.program(jitted.prepare(arrays).traced).optimised
+    graph = optimised(jitted.trace(*arrays))
     (whole,) = Evaluator({})(graph, arrays)
     index = np.array([0, 9, 4]), np.array([4, 0, 2])
     sampled = Sampler(graph, {}, dict(zip(graph.inputs, arrays))).at(graph.outputs[0], index)

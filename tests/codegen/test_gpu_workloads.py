@@ -8,7 +8,6 @@ import torch
 
 import tdsl
 from benchmarks.workloads import WORKLOADS
-from tdsl.codegen.geometry import contraction
 from tdsl.codegen.target import gpu_target
 from tdsl.codegen.triton import kernel_source
 from tdsl.ir import dtypes
@@ -84,7 +83,7 @@ def test_compiled_code_fits_loads_widely_and_uses_tensor_cores(name, dtype, targ
         assert resources.spill_bytes == 0, kernel.name
         geometry = kernel.step.space.geometry
         for stage in getattr(geometry, "stages", [geometry]):
-            rows = min(stage.count({}, "m"), stage.count({}, "n")) if contraction(stage.kernel) else 0
+            rows = min(stage.count({}, "m"), stage.count({}, "n")) if stage.kernel.contraction else 0
             if dtype == "float16" and rows >= 16:
                 hopper = "wgmma" if rows >= 64 else "mma"
                 assert {"cuda:80": "mma.sync", "cuda:90": hopper}.get(target, "v_mfma") in resources.asm, (

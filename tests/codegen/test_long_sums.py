@@ -8,7 +8,6 @@ import torch
 from comparing import run, sample
 
 import tdsl
-from tdsl.autotune import vendor
 from tdsl.codegen import cascade
 from tdsl.codegen.configs import Space
 from tdsl.function.jit import Options
@@ -147,6 +146,8 @@ def test_a_variance_of_equal_values_is_zero_and_never_negative(backend, device, 
 def test_a_stored_choice_of_the_vendors_gemm_holds_for_any_depth(target, dtype, k):
     (depth,) = tdsl.dims("K")
     function = tdsl.jit(lambda a, b: a @ b, specs=(dtype[64, depth], dtype[depth, 64]))
-    (kernel,) = function.lower(dtype[64, 64], dtype[64, 64], target=target).kernels
-    admitted = vendor.admits(kernel.step.space, {**kernel.config, "k": k, "split": 1, "vendor": 1})
-    assert admitted == bool(kernel.config["dot"])
+    plan = function.lower(dtype[64, 64], dtype[64, 64], target=target)
+    (kernel,) = plan.kernels
+    config = {**kernel.config, "k": k, "split": 1, "vendor": 1}
+    assert kernel.step.space.admits(config)
+    assert bool(kernel.step.space.schedule(config, plan.sizes, bounded=False).call) == bool(config["dot"])

@@ -19,7 +19,7 @@ from tdsl.ir.tile import Buffer
 
 pytest.importorskip("triton")
 
-ARITHMETIC = [dtype for dtype in dtypes.ALL if not dtype.is_half]
+ARITHMETIC = [dtype for dtype in dtypes.ALL if not dtype.is_narrow]
 
 
 def awkward(dtype):

@@ -16,15 +16,14 @@ import triton
 from emulator import driver, memory, native
 from emulator.driver import Gpu
 from emulator.memory import Buffer
-from tdsl.autotune import vendor
 from tdsl.codegen.target import gpu_target
-from tdsl.runtime import choose
+from tdsl.runtime import choose, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.triton import TritonBackend, TritonBinary
 
 TARGETS = ("cuda:80", "cuda:86", "cuda:89", "cuda:90")
 _CPU = torch.device("cpu")
-_real_bind, _real_library, _real_choice = TritonBinary.bind, vendor._Gemm.bind, choose.backend_for_device
+_real_bind, _real_library, _real_choice = TritonBinary.bind, library.bind, choose.backend_for_device
 
 
 def _bind(
@@ -47,10 +46,10 @@ def _bind_library(*arguments: Any) -> Callable[..., None]:
     """The vendor's GEMM is the CPU's, but it moves the emulator's clocks."""
     real, cuda = _real_library(*arguments), triton.runtime.driver.active.cuda
 
-    def run(*given: Any) -> None:
-        real(*given)
+    def run(*given: Any) -> Any:
         cuda.clock += cuda.library_seconds
         cuda.host_clock += cuda.library_host_seconds
+        return real(*given)
 
     return run
 
@@ -94,7 +93,7 @@ def emulated_gpu(target: str = "cuda:90", devices: int = 1, most_threads: int = 
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", gpu))
         for name, replacement in {
             "tdsl.runtime.triton.TritonBinary.bind": _bind,
-            "tdsl.autotune.vendor._Gemm.bind": _bind_library,
+            "tdsl.runtime.library.bind": _bind_library,
             "tdsl.runtime.choose.backend_for_device": choice,
             "tdsl.runtime.choose.default_device": lambda name: _CPU,
             "tdsl.function.arrays.on_gpu": lambda device: True,

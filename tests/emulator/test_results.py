@@ -93,7 +93,7 @@ def test_a_real_gpu_gives_the_same_bits(gpu, program, arguments):
     function, given = tdsl.jit(program), [x.cuda() for x in arguments]
     plan, expected = function.lower(*given), function(*given).cpu()
     (kernel,), (resources,), found = plan.kernels, plan.compile(), torch.zeros_like(expected)
-    tensors = dict(zip(plan.layout.flow.inputs, arguments))
+    tensors = dict(zip(plan.storage.flow.inputs, arguments))
     used = [*(tensors[node] for node in kernel.step.space.kernel.inputs), found]
     buffers = {x.data_ptr(): Buffer(x.data_ptr(), x.nbytes) for x in used}
     addresses = [address.to_bytes(8, "little") for address in (*buffers, 0, 0)]  # Triton adds two for scratch

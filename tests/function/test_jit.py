@@ -10,7 +10,7 @@ import torch
 from comparing import assert_close, sample
 
 import tdsl
-from tdsl.function import jit as jitting
+from tdsl.function import definition
 
 N = tdsl.dim("N")
 jit = functools.partial(tdsl.jit, backend="numpy")
@@ -200,8 +200,8 @@ def test_an_operation_outside_a_trace_runs_at_once():
 
 
 def test_a_float_is_a_run_time_scalar_outside_a_trace_too(monkeypatch):
-    traces, trace_call = [], jitting.trace_call
-    monkeypatch.setattr(jitting, "trace_call", lambda *args: traces.append(args) or trace_call(*args))
+    traces, trace_call = [], definition.trace_call
+    monkeypatch.setattr(definition, "trace_call", lambda *args: traces.append(args) or trace_call(*args))
     x = torch.tensor([-2.0, 4.0])
     assert [tdsl.nn.leaky_relu(x, slope).tolist() for slope in (0.5, 0.25)] == [[-1, 4], [-0.5, 4]]
     assert len(traces) == 1

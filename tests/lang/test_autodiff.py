@@ -5,12 +5,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from differences import assert_trees_close, check_compiled, check_gradients, randn
+from differences import assert_trees_close, check_compiled, check_gradients, optimised, randn
 
 import tdsl
 from tdsl import nn
-from tdsl.passes import pipeline
-from tdsl.passes.gradients import expand_gradients
 
 N, M = tdsl.dims("N M")
 X = randn(4)
@@ -146,7 +144,9 @@ def test_gradient_nodes_keep_the_line_of_what_they_differentiate():
         return tdsl.sum(y)
 
     (cosine,) = (
-        node for node in expand_gradients(tdsl.jit(tdsl.grad(loss)).trace(X)).nodes if node.op == "cos"
+        node
+        for node in optimised(tdsl.jit(tdsl.grad(loss)).trace(X), "expand_gradients").nodes
+        if node.op == "cos"
     )
     assert cosine.location.text == "y = tdsl.sin(x)"
 
@@ -240,7 +240,7 @@ def test_checkpoint_lowers_peak_memory():
 
 def test_recomputed_values_survive_the_simplifier():
     def contractions(wrap):
-        graph = pipeline.optimise(tdsl.jit(layers(wrap, 1)).trace(randn(3, 4), randn(4, 5)))
+        graph = optimised(tdsl.jit(layers(wrap, 1)).trace(randn(3, 4), randn(4, 5)))
         return sum(node.op == "contract" for node in graph.nodes)
 
     assert (contractions(lambda f: f), contractions(tdsl.checkpoint)) == (6, 8)

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from differences import assert_trees_close, check_compiled, check_gradients, lowered, on, randn
+from differences import assert_trees_close, check_compiled, check_gradients, lowered, on, optimised, randn
 
 import tdsl
 from tdsl.ir import control
-from tdsl.passes import pipeline
 
 T, B, D = tdsl.dims("T B D")
 XS, H, W = randn(5, 2, 3), randn(2, 3), randn(3, 3) / 2
@@ -113,7 +112,7 @@ def test_memory_of_a_gradient_is_linear_in_the_length():
 
 
 def test_the_forward_loop_runs_once_and_weights_in_a_carry_are_not_stacked():
-    graph = pipeline.optimise(tdsl.jit(with_gradient(odd_carries)).trace(XS, H, W))
+    graph = optimised(tdsl.jit(with_gradient(odd_carries)).trace(XS, H, W))
     assert [node["reverse"] for node in graph.nodes if node.op == "scan"] == [False, True]
     assert not any(node.shape == (5, 3, 3) for node in graph.nodes if node.op == "pick")
 
@@ -176,7 +175,7 @@ def test_a_requirement_in_a_loop_holds_although_nothing_reads_the_loop(backend, 
 
 
 def test_no_cond_reaches_a_back_end():
-    assert not control.contains(pipeline.optimise(tdsl.jit(with_gradient(branching)).trace(XS, H, W)), "cond")
+    assert not control.contains(optimised(tdsl.jit(with_gradient(branching)).trace(XS, H, W)), "cond")
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import assert_close, name_of, run
+from differences import optimised
 
 import tdsl
 from tdsl import nn
-from tdsl.passes.pipeline import optimise
 
 N = tdsl.dim("N")
 HALVES = [torch.float16, torch.bfloat16]
@@ -118,7 +118,7 @@ def test_astype_parts_a_product_from_a_sum(disable, backend, device):
 
 def test_an_astype_that_parts_nothing_leaves_no_trace_in_the_graph():
     def operations(function):
-        return [node.op for node in optimise(tdsl.jit(function).trace(tdsl.float32[4])).nodes]
+        return [node.op for node in optimised(tdsl.jit(function).trace(tdsl.float32[4])).nodes]
 
     cast = operations(lambda x: tdsl.exp((x * x).astype(x.dtype)) + x.astype(x.dtype) * 3)
     assert cast == operations(lambda x: tdsl.exp(x * x) + x * 3)

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from differences import assert_trees_close, on, randn
+from differences import assert_trees_close, on, optimised, randn
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tdsl
 from tdsl import nn
-from tdsl.passes import pipeline
 
 B, H, W = tdsl.dims("B H W")
 
@@ -188,7 +187,7 @@ def test_every_derivative_of_a_convolution_is_a_contraction_that_stores_no_windo
 
     specs = tdsl.float16[8, 32, 32, 32], tdsl.float16[32, 32, 5, 5]
     function, image_size = tdsl.jit(tdsl.grad(penalty, (0, 1))), 8 * 32 * 32 * 32
-    products = [node for node in pipeline.optimise(function.trace(*specs)).nodes if node.op == "contract"]
+    products = [node for node in optimised(function.trace(*specs)).nodes if node.op == "contract"]
     assert all(node.size <= 1.1 * image_size and node.args[0].dtype is tdsl.float16 for node in products)
     for target in ("cpu", "cuda:90"):
         assert function.lower(*specs, target=target).peak_bytes < 25 / 4 * 2 * image_size * 1.5
@@ -199,7 +198,7 @@ def test_a_stride_does_not_multiply_the_work_of_a_gradient():
         return tdsl.sum(nn.conv2d(x, w, stride=8) ** 2) + tdsl.sum(nn.avg_pool2d(x, 8) ** 2)
 
     x, w = tdsl.float32[2, 3, 32, 32], tdsl.float32[5, 3, 8, 8]
-    nodes = pipeline.optimise(tdsl.jit(tdsl.grad(patches)).trace(x, w)).nodes
+    nodes = optimised(tdsl.jit(tdsl.grad(patches)).trace(x, w)).nodes
     products = [node for node in nodes if node.op == "contract"]
     assert [node.size * math.prod(node.args[1].shape[: node["inner"]]) for node in products] == [
         2 * 3 * 32 * 32 * 5

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from differences import assert_trees_close, lowered, randn
+from differences import assert_trees_close, lowered, optimised, randn
 
 import tdsl
 from tdsl import float32, nn
-from tdsl.passes import pipeline
 
 T, B, D = tdsl.dims("T B D")
 
@@ -53,7 +52,7 @@ def test_only_the_carries_are_kept(loss, specs):
 
     function = tdsl.jit(checkpointed, specs=specs)
     call = function.prepare(args)
-    forward, backward = function.differentiable(call.traced, (1,)).programs
+    forward, backward = function.differentiable(call.traced, (1,)).programs(call.sizes)
     assert forward.plan(call.sizes, "cpu").peak_bytes < 1.1 * carries
     assert backward.plan(call.sizes, "cpu").peak_bytes < 0.1 * carries
 
@@ -78,5 +77,5 @@ def test_torch_saves_the_carries_and_the_arguments():
 
 def test_without_a_gradient_work_still_leaves_the_loop():
     graph = tdsl.jit(lambda xs, w: part_of_a_step(tdsl.checkpoint, xs, w)).trace(randn(4, 2, 3), randn(12, 3))
-    (loop,) = (node for node in pipeline.optimise(graph).nodes if node.op == "scan")
+    (loop,) = (node for node in optimised(graph).nodes if node.op == "scan")
     assert not any(node.op == "contract" for node in loop["body"].nodes)

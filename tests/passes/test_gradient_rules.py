@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from differences import check_compiled, check_gradients, randn
+from differences import check_compiled, check_gradients, optimised, randn
 
 import tdsl
-from tdsl.ir import control, windows
+from tdsl.ir import control
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.passes.gradients import RULES
+from tdsl.ir.rules import PRIMITIVES
+from tdsl.passes.gradients import gradient_rule
 
 X, Y = randn(3, 4), randn(3, 4, seed=1)
 UNIT = 0.1 + 0.4 * (1 + np.tanh(X))
@@ -74,16 +75,18 @@ CASES = {
 }
 
 
-def test_every_primitive_has_a_rule():
-    markers = {*windows.LOWERINGS, "bind_size", *control.SEVERAL_RESULTS} - {"gradient"}
-    assert set(prims.MEANINGS) | markers <= set(RULES)
-
-
 def test_every_rule_that_can_give_a_gradient_has_a_case():
     """Loops, branches and attention have tests of their own."""
     met = {node.op for function, *args in CASES.values() for node in tdsl.jit(function).trace(*args).nodes}
-    elsewhere = {"mark", "saved", "attend", "attend_statistic", *control.SEVERAL_RESULTS}
-    assert {op for op, rule in RULES.items() if rule is not RULES["const"]} - elsewhere <= met
+    elsewhere = {
+        "mark",
+        "saved",
+        "attend",
+        "attend_statistic",
+        *(name for name, one in PRIMITIVES.items() if one.result),
+    }
+    rules = gradient_rule.named
+    assert {op for op, rule in rules.items() if rule is not rules["const"]} - elsewhere <= met
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -124,9 +127,7 @@ def test_second_derivative_is_right_where_the_cotangent_is_zero():
 
 def test_picking_one_element_of_each_row_needs_no_scatter():
     gradient = tdsl.jit(tdsl.grad(lambda x, i: tdsl.sum(x[tdsl.arange(3), i])))
-    assert not control.contains(
-        tdsl.passes.gradients.expand_gradients(gradient.trace(X, ROWS[:3])), "scatter"
-    )
+    assert not control.contains(optimised(gradient.trace(X, ROWS[:3]), "expand_gradients"), "scatter")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -2,18 +2,15 @@
 
 import numpy as np
 import pytest
-from differences import assert_trees_close, lowered, randn
+from differences import assert_trees_close, lowered, optimised, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tdsl
-from tdsl.passes import pipeline
-from tdsl.passes.control import lower_control
-from tdsl.passes.hoist import hoist_loops
 
 
 def loops(function, *args):
-    graph = hoist_loops(lower_control(tdsl.jit(function).trace(*args)))
+    graph = optimised(tdsl.jit(function).trace(*args), "hoist_loops")
     return [node for node in graph.nodes if node.op == "scan"]
 
 
@@ -45,7 +42,7 @@ def test_only_the_recurrence_stays_in_a_loop_and_in_its_gradient():
 
 
 def test_the_gradient_of_a_loop_repeats_no_contraction():
-    graph = pipeline.optimise(tdsl.jit(tdsl.value_and_grad(language_model)).trace(*MODEL))
+    graph = optimised(tdsl.jit(tdsl.value_and_grad(language_model)).trace(*MODEL))
     bodies = [graph, *(node["body"] for node in graph.nodes if node.op == "scan")]
     assert sum(node.op == "contract" for body in bodies for node in body.nodes) == 3 * 3
 
@@ -75,7 +72,7 @@ def test_a_loop_that_saves_memory_goes_on_saving_it(step):
     def function(w, xs):
         return tdsl.scan(lambda state, x: step(w, state, x), w[0], xs)
 
-    graph = hoist_loops(lower_control(tdsl.jit(function).trace(randn(2, 500), randn(100, 2))))
+    graph = optimised(tdsl.jit(function).trace(randn(2, 500), randn(100, 2)), "hoist_loops")
     assert max(node.size for node in graph.nodes) <= 1000
 
 

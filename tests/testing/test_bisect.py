@@ -55,7 +55,7 @@ def test_a_wrong_gradient_rule_is_blamed_at_its_operation(monkeypatch):
     found = bisect(
         tdsl.jit(tdsl.grad(lambda x, w: model(x, w).sum()), backend="numpy"), sample(5, 3), sample(3)
     )
-    assert (found.culprit, lines(found)) == ("lower_control", ["gap = h * w - x"])
+    assert (found.culprit, lines(found)) == ("expand_gradients", ["gap = h * w - x"])
 
 
 @pytest.mark.parametrize("disable", [[], ["fuse"]])

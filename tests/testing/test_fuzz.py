@@ -4,12 +4,12 @@ import operator
 import runpy
 
 import pytest
+from differences import optimised
 from faults import FAULTS, seed
 
 import tdsl
 from tdsl.ir import control
-from tdsl.ir.primitives import MEANINGS
-from tdsl.passes import pipeline
+from tdsl.ir.rules import PRIMITIVES
 from tdsl.testing import fuzz, statements
 from tdsl.testing.programs import cases
 from tdsl.testing.search import search
@@ -30,7 +30,7 @@ def operations(graph):
 
 
 def test_random_programs_use_every_primitive():
-    missing, tried = {*MEANINGS, "scan", "cond", "gradient", "checkpoint", "convolve", "bind_size"}, []
+    missing, tried = {*PRIMITIVES} - {"custom_vjp"}, []
 
     missing.remove("saved")  # only the bridge to torch's autograd makes it
     for table in (statements.UNARY, statements.BINARY):  # too many to wait for each to be drawn
@@ -45,7 +45,7 @@ def test_random_programs_use_every_primitive():
         tried.append(case)
         missing.difference_update(operations(graph))
         if missing & {"fma", "mul_zero", "barrier", "attend", "attend_statistic"}:
-            missing.difference_update(operations(pipeline.optimise(graph)))
+            missing.difference_update(operations(optimised(graph)))
 
     assert search(cases(), note, lambda: not missing or len(tried) > 2000, 0, 0) is None
     assert not missing

@@ -10,7 +10,7 @@ from comparing import sample
 import tdsl
 from examples import gpt2
 from tdsl.codegen.lower import Lowering
-from tdsl.ir import primitives
+from tdsl.ir.rules import PRIMITIVES
 from tdsl.testing import verify
 from tdsl.testing.verify import Expectation, call
 
@@ -69,22 +69,19 @@ def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, de
     params, heads = gpt2.load(dtype=dtype, device=device)
     args = params, torch.tensor([[464, 2068, 7586, 21831, 18045, 625, 262, 16931]], device=device), heads
     # The work of each matrix product, of which one in float32 is half.
-    products, contract = [], primitives.MEANINGS["contract"]
+    products, contract = [], PRIMITIVES["contract"]
     with monkeypatch.context() as patch:
-        patch.setitem(
-            primitives.MEANINGS, "contract", lambda *a: products.append(a[1].itemsize / 8) or contract(*a)
-        )
+        meaning = contract.meaning
+        patch.setitem(vars(contract), "meaning", lambda *a: products.append(a[1].itemsize / 8) or meaning(*a))
         expected = Expectation(gpt2.logits, args, {})
     results = call(gpt2.logits, args, {})
     assert expected.compare(results).unchecked == 0
     assert np.median(expected.bounds.tolerance[0] / np.abs(results[0] - expected.truth[0])) < 100
     assert sum(products) <= 10 * sum(node.op == "contract" for node in expected.graph.nodes)
 
-    apply, spoiled = Lowering._apply, gpt2.logits.with_options()
-    program = spoiled.program(spoiled.prepare(args).traced)
-    kernel = next(
-        k for k in program.flow.steps if any(".down.weight" in x.params.get("name", "") for x in k.inputs)
-    )
+    apply, spoiled = Lowering._compute, gpt2.logits.with_options()
+    steps = spoiled.lower(*args).storage.kernels
+    kernel = next(k for k in steps if any(".down.weight" in x.params.get("name", "") for x in k.inputs))
     vars(kernel)["key"] = "the first MLP"  # so that the other blocks do not share it
 
     def scaled(self, node, index, valid):
@@ -93,7 +90,7 @@ def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, de
             return self.builder.op("mul", value, self.builder.const(factor, value.dtype))
         return value
 
-    monkeypatch.setattr(Lowering, "_apply", scaled)
+    monkeypatch.setattr(Lowering, "_compute", scaled)
     with pytest.raises(tdsl.NumericsError):
         expected.compare(call(spoiled, args, {}))
 

@@ -11,9 +11,8 @@ from pathlib import Path
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.c.nest import Context
-from tdsl.codegen.c.printer import Printer
-from tdsl.ir import sizes, tile
-from tdsl.ir.sizes import Sym
+from tdsl.codegen.c.printer import CPrinter
+from tdsl.ir import Sym, sizes, tile
 from tdsl.ir.tile import Axis, Buffer, Launch, Loop
 
 HEADERS = Path(__file__).parent
@@ -42,7 +41,7 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
     for symbol in body.symbols:
         names[symbol] = syntax.identifier("n" if anonymous else symbol.name, "size", taken)
     name = syntax.identifier("unnamed" if anonymous else launch.name.removesuffix("_kernel"), "kernel", taken)
-    printer = Printer(body, Context(instructions.width, names, anonymous), instructions.registers)
+    printer = CPrinter(body, Context(instructions.width, names, anonymous), instructions.registers)
     _locate_tiles(body, printer)
     printer.statements(body.body)
 
@@ -92,21 +91,26 @@ def _run_programs(
         passed = [f"a->{names[b]}" for b in launch.buffers]
         passed += (f"a->job.call->sizes[{position}]" for position in range(len(launch.symbols)))
         return [loop, f"  {name}({', '.join(['program', 'scratch', *passed])});"]
-    rows = ([job.first, job.length, *(f"a->{names[b]}" for b in job.buffers.values())] for job in launch.jobs)
-    passed = [f"now->{names[b]}" for b in launch.one_job.buffers]
+    given = {symbol: f"a->job.call->sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
+    rows = (
+        [syntax.index(job.length, given.__getitem__), *(f"a->{names[b]}" for b in job.buffers.values())]
+        for job in launch.jobs
+    )
+    passed, step = [f"now->{names[b]}" for b in launch.one_job.buffers], launch.grid[0].tile
     return [
-        f"const struct {{ i64 first, length; {'; '.join(fields)}; }} jobs[] = {{",
-        *(f"  {{{', '.join(map(str, row))}}}," for row in rows),
-        f"  {{{launch.programs}}},",
+        f"const struct {{ i64 length; {'; '.join(fields)}; }} jobs[] = {{",
+        *(f"  {{{', '.join(row)}}}," for row in rows),
         "}, *now = jobs;",
+        "i64 first = 0;",
         f"{loop} {{",
-        "  while (program >= now[1].first) now++;",
-        f"  {name}({', '.join(['program - now->first', 'scratch', *passed, 'now->length'])});",
+        f"  while ((program - first) * {step} >= now->length)",
+        f"    first += (now++->length + {step - 1}) / {step};",
+        f"  {name}({', '.join(['program - first', 'scratch', *passed, 'now->length'])});",
         "}",
     ]
 
 
-def _locate_tiles(launch: Launch, printer: Printer) -> None:
+def _locate_tiles(launch: Launch, printer: CPrinter) -> None:
     """Declares where the tiles of the grid's axes, and of the whole ones, begin."""
     looped = {item.axis for item in tile.walk(launch.body) if isinstance(item, Loop)}
     used: set[Axis] = {axis for value in launch.values for axis in value.scope}

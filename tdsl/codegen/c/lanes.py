@@ -6,9 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from tdsl.codegen.c.nest import Array, Context
+from tdsl.codegen.c.nest import Context, ScratchTile
 from tdsl.ir import tile
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.graph import ancestors
 from tdsl.ir.tile import Axis, Launch, Loop, Store, Value
 
 #: Operations that need loops of their own, and leave their result in scratch.
@@ -20,15 +21,7 @@ _WORTH_KEEPING = 8
 
 def cone(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
     """The values that a nest computes or reads for `roots`, in order."""
-    seen: set[Value] = set()
-    pending = list(roots)
-    while pending:
-        value = pending.pop()
-        if value not in seen:
-            seen.add(value)
-            if value not in known and value.op not in OWN_NEST:
-                pending += value.args
-    return sorted(seen, key=lambda value: value.serial)
+    return ancestors(roots, follow=lambda value: () if value in known or value.op in OWN_NEST else value.args)
 
 
 def work(value: Value) -> int:
@@ -52,7 +45,7 @@ def crossing(context: Context, load: Value, lane: Axis | None) -> Axis | None:
     return next((a for a in load.axes if a.tile >= 8 and _step(context, load.args[0], a) == 1), None)
 
 
-def turnable(array: Array, lane: Axis) -> bool:
+def turnable(array: ScratchTile, lane: Axis) -> bool:
     """Whether `array`, which is not contiguous along `lane`, is worth transposing."""
     return lane in array.axes[:-1] and array.dtype.itemsize == 4 and min(lane.tile, array.axes[-1].tile) >= 8
 
@@ -60,11 +53,11 @@ def turnable(array: Array, lane: Axis) -> bool:
 def best_lane(
     context: Context,
     values: Sequence[Value],
-    arrays: Mapping[Value, Array],
+    arrays: Mapping[Value, ScratchTile],
     kept: Sequence[Axis],
     reduced: Sequence[Axis] = (),
     stores: Sequence[Store] = (),
-    into: Array | None = None,
+    into: ScratchTile | None = None,
 ) -> Axis | None:
     def access(offset: Value, lane: Axis) -> int:
         step = _step(context, offset, lane)
@@ -100,7 +93,7 @@ def repeated(values: Sequence[Value], known: Container[Value], order: Sequence[A
     found: dict[Value, None] = {}
     for value in values:
         args = () if value in known else value.args
-        own = 3 if value.op == "load" and value.dtype.is_half else work(value)
+        own = 3 if value.op == "load" and value.dtype.is_narrow else work(value)
         costs[value] = 0 if value in known else own + sum(costs[arg] for arg in args)
         for arg in args:
             around = order[: max((order.index(axis) for axis in arg.axes), default=0)]

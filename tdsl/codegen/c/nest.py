@@ -14,15 +14,12 @@ from typing import cast
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
-from tdsl.ir import dtypes, sizes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes
 from tdsl.ir.tile import Axis, Buffer, Store, Value
 
 
 @dataclass(frozen=True)
-class Array:
+class ScratchTile:
     """A tile in scratch memory, contiguous along its last axis, which is padded to whole vectors.
 
     With a `panel`, that axis is cut into strips so many elements wide, each of them stored whole.
@@ -110,7 +107,7 @@ class Context:
 
 
 @dataclass
-class _Level:
+class _NestLoop:
     axis: Axis | None
     partial: bool = False  # some lanes are past the end
     lines: list[str] = field(default_factory=list)
@@ -121,23 +118,23 @@ class _Level:
 class Nest:
     """`arrays` holds the values that are in scratch; `keep` may give an array to copy a new value to.
 
-    `early` says how far ahead of an access to prefetch, if at all.
+    `prefetch_distance` says how far ahead of an access to prefetch, if at all.
     """
 
     def __init__(
         self,
         context: Context,
         lane: Axis | None,
-        arrays: Mapping[Value, Array],
-        keep: Callable[[Value], Array | None] = lambda value: None,
-        early: Callable[[Value], Size | None] = lambda offset: None,
+        arrays: Mapping[Value, ScratchTile],
+        keep: Callable[[Value], ScratchTile | None] = lambda value: None,
+        prefetch_distance: Callable[[Value], Size | None] = lambda offset: None,
     ) -> None:
         self.context = context
         self.lane = lane
         self.arrays = arrays
         self.keep = keep
-        self.levels = [_Level(None)]
-        self.early = early
+        self.levels = [_NestLoop(None)]
+        self.prefetch_distance = prefetch_distance
         self.branches = False
 
     @property
@@ -146,7 +143,7 @@ class Nest:
 
     @contextmanager
     def block(self, header: str, axis: Axis | None = None, partial: bool = False) -> Iterator[None]:
-        self.levels.append(_Level(axis, partial))
+        self.levels.append(_NestLoop(axis, partial))
         if axis is not None:
             self.lines.append(f"const i64 {axis.name} = {axis.start.name} + {axis.name}_i;")
         if axis is not None and partial:
@@ -309,7 +306,7 @@ class Nest:
             text = f"load_one_{dtype}({address})"
             return f"(({mask})[0] ? {text} : {syntax.constant(0, dtype)})" if mask else text
         if step == 1:
-            self._fetch_early(value.param, offset, writing=False)
+            self._prefetch(value.param, offset, writing=False)
             return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
         if step == 0 and not mask:
             return f"load_one_{dtype}({address})"
@@ -320,18 +317,18 @@ class Nest:
             )
         return f"gather_{dtype}({pointer}, {self._offsets(offset)}, {mask or 'splat_i(-1)'})"
 
-    def _read(self, array: Array) -> str:
+    def _read(self, array: ScratchTile) -> str:
         if self.lane not in array.axes:
             return f"load_one_{array.dtype}({array.address})"
         if self.lane is array.axes[-1]:
             return f"load_{array.dtype}({array.address})"
         return f"gather_{array.dtype}({self._strided(array)}, {self.live(array.axes) or 'splat_i(-1)'})"
 
-    def _strided(self, array: Array) -> str:
+    def _strided(self, array: ScratchTile) -> str:
         assert self.lane is not None
         return f"{array.address}, LANE * {array.stride(self.lane)}"
 
-    def write(self, array: Array, vector: str) -> None:
+    def write(self, array: ScratchTile, vector: str) -> None:
         if self.lane not in array.axes:
             self.lines.append(f"store_one_{array.dtype}({array.address}, {vector});")
         elif self.lane is array.axes[-1]:
@@ -343,7 +340,7 @@ class Nest:
     def store(self, store: Store) -> str:
         """Computes what `store` needs, and gives the statement that does it."""
         value, dtype, pointer = store.value, store.buffer.dtype, self.context.names[store.buffer]
-        if value.op == "convert" and dtype.is_half and value.args[0].dtype is dtypes.float32:
+        if value.op == "convert" and dtype.is_narrow and value.args[0].dtype is dtypes.float32:
             value = value if value in self.arrays else value.args[0]  # storing rounds
         vector, mask = self.vector(value), self._mask(store.axes, store.operands[2:])
         first, step = self.context.along(store.offset, self.lane) or (0, None)
@@ -354,13 +351,13 @@ class Nest:
         if step != 1:
             call = "scatter_add" if store.mode == "add" else f"scatter_{dtype}"
             return f"{call}({pointer}, {self._offsets(store.offset)}, {vector}, {mask or 'splat_i(-1)'});"
-        self._fetch_early(store.buffer, store.offset, writing=True)
+        self._prefetch(store.buffer, store.offset, writing=True)
         form, more = ("if_", f", {mask}") if mask else ("", "")
         vector = f"load_{form}{dtype}({address}{more}) + {vector}" if store.mode == "add" else vector
         return f"store_{form}{dtype}({address}, {vector}{more});"
 
-    def _fetch_early(self, buffer: Buffer, offset: Value, writing: bool) -> None:
-        if not self.live(offset.axes) and (ahead := self.early(offset)) is not None:
+    def _prefetch(self, buffer: Buffer, offset: Value, writing: bool) -> None:
+        if not self.live(offset.axes) and (ahead := self.prefetch_distance(offset)) is not None:
             self.prefetch(buffer, offset, ahead, writing)
 
     def prefetch(self, buffer: Buffer, offset: Value, ahead: Size, writing: bool) -> None:

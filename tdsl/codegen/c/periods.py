@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tdsl.codegen.c.lanes import cone
 from tdsl.codegen.geometry import slope
-from tdsl.ir import sizes
-from tdsl.ir.sizes import Size
+from tdsl.ir import Size, sizes
 from tdsl.ir.tile import Axis, Value
 
 _LONGEST = 64

@@ -10,27 +10,25 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from tdsl.codegen.c import lanes, periods, syntax
-from tdsl.codegen.c.nest import Array, Context, Nest
-from tdsl.codegen.c.totals import IN_A_ROW, Total
+from tdsl.codegen.c.nest import Context, Nest, ScratchTile
+from tdsl.codegen.c.totals import IN_A_ROW, Accumulator
 from tdsl.codegen.geometry import slope
+from tdsl.ir import DType, Size, sizes
 from tdsl.ir import primitives as prims
-from tdsl.ir import sizes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.sizes import Size
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
 
 
 @dataclass
-class _Block:
+class _Body:
     """The program's body, or a loop's."""
 
     axis: Axis | None
     lines: list[str] = field(default_factory=list)
-    arrays: dict[Value, Array] = field(default_factory=dict)
-    packed: dict[tuple[Value, Axis, Axis], Array] = field(default_factory=dict)
-    results: dict[Loop, list[Array]] = field(default_factory=dict)
+    arrays: dict[Value, ScratchTile] = field(default_factory=dict)
+    packed: dict[tuple[Value, Axis, Axis], ScratchTile] = field(default_factory=dict)
+    results: dict[Loop, list[ScratchTile]] = field(default_factory=dict)
     fetched: set[Value] = field(default_factory=set)
 
 
@@ -38,14 +36,14 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-class Printer:
+class CPrinter:
     """`registers` is the number of vector registers, which bounds the micro-kernel's tile."""
 
     def __init__(self, launch: Launch, context: Context, registers: int) -> None:
         self.launch = launch
         self.context = context
         self.registers = registers
-        self.blocks = [_Block(None)]
+        self.blocks = [_Body(None)]
         self.declarations: list[str] = []
         self.micro_kernels: dict[str, str] = {}
         self.scratch_bytes = 0
@@ -61,7 +59,7 @@ class Printer:
         return self.blocks[-1].lines
 
     @property
-    def arrays(self) -> ChainMap[Value, Array]:
+    def arrays(self) -> ChainMap[Value, ScratchTile]:
         return ChainMap(*(block.arrays for block in reversed(self.blocks)))
 
     def enter_tile(self, axis: Axis) -> None:
@@ -91,7 +89,7 @@ class Printer:
 
         return min((s for s in shapes if (s[0] + 1) * s[1] < self.registers), key=cycles)
 
-    def _allocate(self, axes: Sequence[Axis], dtype: DType, panel: int = 0) -> Array:
+    def _allocate(self, axes: Sequence[Axis], dtype: DType, panel: int = 0) -> ScratchTile:
         lengths = [axis.tile for axis in axes]
         for m, _, n in (dot.param for dot in self.dots if tuple(axes) == dot.param[::2]):
             rows, _, columns = self._micro_tile(m, n, syntax.held(dtype))
@@ -100,7 +98,9 @@ class Printer:
             lengths[-1] = _round_up(lengths[-1], panel or self.context.width)
             # Rows a large power of two apart would fight over the same cache sets.
             lengths[-1] += 16 if len(lengths) > 1 and not panel and lengths[-1] % 256 == 0 else 0
-        array = Array(self.context.fresh("tile"), syntax.held(dtype), tuple(axes), tuple(lengths), panel)
+        array = ScratchTile(
+            self.context.fresh("tile"), syntax.held(dtype), tuple(axes), tuple(lengths), panel
+        )
         self.declarations.append(f"{array.dtype}_t *{array.name} = (void *)(scratch + {self.scratch_bytes});")
         self.scratch_bytes += _round_up(math.prod(lengths) * array.dtype.itemsize, 64)
         return array
@@ -134,19 +134,19 @@ class Printer:
                     array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
                     self._transpose(value, array, across)
                     self.blocks[-1].arrays[value] = array
-        kept: dict[Value, Array] = {}
+        kept: dict[Value, ScratchTile] = {}
 
-        def keep(value: Value) -> Array | None:
+        def keep(value: Value) -> ScratchTile | None:
             if value in self.shared and value not in kept and (keeping or value not in roots):
                 kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
             return kept.get(value)
 
-        nest = Nest(self.context, lane, {**self.arrays, **cycles}, keep, self._early)
+        nest = Nest(self.context, lane, {**self.arrays, **cycles}, keep, self._prefetch_distance)
         yield nest
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
         self.blocks[-1].arrays.update(kept)
 
-    def _one_period(self, mask: Value, axis: Axis, period: int, lane: Axis | None) -> Array:
+    def _one_period(self, mask: Value, axis: Axis, period: int, lane: Axis | None) -> ScratchTile:
         """A table of `mask`, for a nest that has `lane` in its lanes."""
         phase = Axis(self.context.fresh("phase"), period, period, axis.order)
         first = periods.moved_to(mask, axis, phase)
@@ -156,7 +156,7 @@ class Printer:
             self._fill([(array, first)], keeping=False)
         return replace(array, cycle=(phase, axis))
 
-    def _early(self, offset: Value) -> Size | None:
+    def _prefetch_distance(self, offset: Value) -> Size | None:
         """How far past `offset` to fetch: to the next tile of the loop, or of the grid. Once is enough.
 
         The processor foresees neither the jumps from row to row, nor those from page to page.
@@ -169,7 +169,7 @@ class Printer:
         block.fetched.add(offset)
         return step * max(axis.tile, 4 if block.axis else 1)
 
-    def _fill(self, pairs: Sequence[tuple[Array, Value]], keeping: bool = True) -> None:
+    def _fill(self, pairs: Sequence[tuple[ScratchTile, Value]], keeping: bool = True) -> None:
         """Computes values into arrays that have the same axes."""
         (array, value), axes = pairs[0], pairs[0][0].axes
         roots = [value for _, value in pairs]
@@ -196,10 +196,10 @@ class Printer:
 
             return nest.loops(axes, body)
 
-    def _transpose(self, value: Value, array: Array, across: Axis) -> None:
+    def _transpose(self, value: Value, array: ScratchTile, across: Axis) -> None:
         """Computes `value` with `across` in the lanes, in square blocks, and turns each to fit the array."""
         last = array.axes[-1]
-        nest = Nest(self.context, across, dict(self.arrays), early=self._early)
+        nest = Nest(self.context, across, dict(self.arrays), prefetch_distance=self._prefetch_distance)
         count, corner = self.context.count(last), f"{last.name}_block"
 
         def block() -> None:
@@ -219,7 +219,7 @@ class Printer:
         nest.loops([axis for axis in array.axes[:-1] if axis is not across], strips)
         self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
 
-    def _reduce(self, value: Value) -> Array:
+    def _reduce(self, value: Value) -> ScratchTile:
         """A sum of the squares of the same terms shares its nest, as a variance has one."""
         (x,), (kind, reduced) = value.args, value.param
         values = self._prepare([x])
@@ -231,7 +231,8 @@ class Printer:
         together = [value, *(v for v in squares if v.args[0].args == (x, x) and v not in self.arrays)]
         arrays = {one: self._allocate(kept, one.dtype) for one in together}
         totals = {
-            one: Total(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced) for one in arrays
+            one: Accumulator(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced)
+            for one in arrays
         }
         with self._nest([one.args[0] for one in together], order, lane) as nest:
 
@@ -274,7 +275,7 @@ class Printer:
             if here and step not in (None, 0) and nest.lane and slope(offset.param[0], nest.lane.index) == 1:
                 nest.prefetch(buffer, offset, 0 if writing else step * row.tile, writing)
 
-    def _prefix(self, value: Value) -> Array:
+    def _prefix(self, value: Value) -> ScratchTile:
         (x,), (kind, axis) = value.args, value.param
         values = self._prepare([x])
         others = [other for other in value.axes if other is not axis]
@@ -308,7 +309,7 @@ class Printer:
             nest.loops(lanes.loop_order(others, (), lane), one_row)
         return array
 
-    def _packed(self, value: Value, first: Axis, last: Axis, panel: int = 0) -> Array:
+    def _packed(self, value: Value, first: Axis, last: Axis, panel: int = 0) -> ScratchTile:
         """An operand of a dot, in scratch."""
         with self._hoisted(value.scope | {first, last}):
             packed = self.blocks[-1].packed
@@ -321,7 +322,7 @@ class Printer:
                     self.blocks[-1].arrays.setdefault(value, array)
             return packed[value, first, last]
 
-    def _clear_tail(self, array: Array) -> None:
+    def _clear_tail(self, array: ScratchTile) -> None:
         """A dot multiplies whole panels, and would be slow on stale subnormals."""
         last, strip = array.axes[-1], array.panel * array.lengths[0]
         count, size = self.context.count(last), strip * array.dtype.itemsize
@@ -346,7 +347,7 @@ class Printer:
             array = self._packed(a, *((k, m) if lane is m else (m, k)))
         return f"{array.name}, {array.stride(m)}, {array.stride(k)}"
 
-    def _coming(self, b: Value, k: Axis, n: Axis) -> str:
+    def _next_panel(self, b: Value, k: Axis, n: Axis) -> str:
         """The tile of `b` that will be packed next, by this program or the one after it."""
         loads = [
             v for v in lanes.cone([b]) if v.op == "load" and set(v.axes) == {k, n} and not v.args[0].args
@@ -356,7 +357,7 @@ class Printer:
         along, down = (n, k) if steps[n] == 1 else (k, n)
         stride = steps[down]
         if n is not [None, *self.launch.grid][-1] or steps[along] != 1 or stride is None:
-            return "(struct coming){0}"
+            return "(struct next_panel){0}"
         self.blocks[-1].fetched.add(loads[0].args[0])
         further, onward = (
             self.context.scalar(sizes.substitute(offset, {k.index: k_start, n.index: n_start}))
@@ -365,15 +366,15 @@ class Printer:
         more, size = self.context.scalar(k.extent - k.start - k.tile), loads[0].dtype.itemsize
         corner = f"{self.context.names[loads[0].param]} + ({more} > 0 ? {further} : {onward})"
         shape = f"{self.context.scalar(stride * size)}, {along.tile * size}, {down.tile}"
-        return f"(struct coming){{(const char *)({corner}), {shape}}}"
+        return f"(struct next_panel){{(const char *)({corner}), {shape}}}"
 
-    def _dot(self, value: Value, out: Array | None = None) -> Array:
+    def _dot(self, value: Value, out: ScratchTile | None = None) -> ScratchTile:
         (a, b, acc), (m, k, n) = value.args, value.param
         rows, vectors, columns = self._micro_tile(m, n, value.dtype)
         name = f"dot_{rows}x{vectors}_{value.dtype}"
         types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
         self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors})"
-        coming = self._coming(b, k, n)
+        next_panel = self._next_panel(b, k, n)
         left, right = self._left_operand(a, m, k), self._packed(b, k, n, columns)
         self._prepare([acc])
         out = out or self._allocate((m, n), value.dtype)
@@ -387,22 +388,22 @@ class Printer:
             self.lines.append(syntax.comment(value.location))
         panels = f"{right.name}, {columns * right.lengths[0]}"
         self.lines.append(
-            f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts}, {coming});"
+            f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts}, {next_panel});"
         )
         return out
 
-    def _result(self, value: Value) -> Array:
+    def _result(self, value: Value) -> ScratchTile:
         loop, position = value.param
         if not any(loop in block.results for block in self.blocks):
             self._loop(loop)
         return next(block.results[loop] for block in self.blocks if loop in block.results)[position]
 
-    def _fill_all(self, pairs: Sequence[tuple[Array, Value]]) -> None:
+    def _fill_all(self, pairs: Sequence[tuple[ScratchTile, Value]]) -> None:
         for axes in dict.fromkeys(array.axes for array, _ in pairs):
             self._fill([pair for pair in pairs if pair[0].axes == axes])
 
     def _loop(self, loop: Loop) -> None:
-        axis, block = loop.axis, _Block(loop.axis)
+        axis, block = loop.axis, _Body(loop.axis)
         arrays = [self._allocate(carry.axes, carry.dtype) for carry in loop.carries]
         self._fill_all(list(zip(arrays, loop.inits)))
         self.blocks.append(block)

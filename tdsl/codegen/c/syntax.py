@@ -9,10 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tdsl.ir import dtypes, sizes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes
 
 #: Any other elementwise operation is the function `{op}_{suffix}` of elementwise.h.
 _OPERATORS = {

@@ -55,9 +55,9 @@ INLINE void store_transposed(void *target, i64 stride, const vf *block, i64 coun
 }
 
 /* Memory to fetch a line at a time while the multipliers are busy: `rows` of `width` bytes, `stride` apart. */
-struct coming { const char *row; i64 stride, width, rows, done; };
+struct next_panel { const char *row; i64 stride, width, rows, done; };
 
-INLINE void fetch_line(struct coming *c) {
+INLINE void fetch_line(struct next_panel *c) {
   if (c->rows <= 0) return;
   __builtin_prefetch(c->row + c->done, 0, 2);
   if ((c->done += 64) >= c->width) c->done = 0, c->row += c->stride, c->rows--;
@@ -70,7 +70,7 @@ INLINE void fetch_line(struct coming *c) {
 #define DEPTH 256
 #define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS) \
   static __attribute__((noinline)) void name(element *out, const element *start, i64 stride, const element *a, \
-      i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct coming coming) { \
+      i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct next_panel next_panel) { \
     enum { lanes = sizeof(vector) / sizeof(element) }; \
     for (i64 i = 0; i < m; i += ROWS) { \
       const element *rows[ROWS]; \
@@ -82,7 +82,7 @@ INLINE void fetch_line(struct coming *c) {
         do { \
           vector sums[ROWS][VECTORS] = {0}; \
           for (i64 end = least(p + DEPTH, k); p < end; p++, at += a_step, column += VECTORS) { \
-            if (p % 4 == 0) fetch_line(&coming); \
+            if (p % 4 == 0) fetch_line(&next_panel); \
             UNROLLED for (int r = 0; r < ROWS; r++) { \
               vector x = rows[r][at] - (vector){0}; \
               UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \

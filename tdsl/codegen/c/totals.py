@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tdsl.codegen.c import syntax
+from tdsl.ir import DType
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
 IN_A_ROW = 32  # terms that one of them takes before it is emptied into a double
 
 
-class Total:
+class Accumulator:
     """Takes `terms` vectors. With `across`, their lanes are combined at the end."""
 
     def __init__(self, name: str, kind: str, dtype: DType, terms: int, across: bool) -> None:

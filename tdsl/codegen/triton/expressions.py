@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
+from tdsl.ir import DType, dtypes
 from tdsl.ir.tile import Axis
 
 Axes = tuple[Axis, ...]
@@ -70,7 +69,7 @@ def constant(value: float, dtype: DType, shape: str = "()") -> Expr:
     if number == 0 and math.copysign(1, number) < 0:  # Triton drops the sign of a zero
         text = f"tl.full({shape}, -(2**31), tl.int32).to(tl.float32, bitcast=True).to({type_name(dtype)})"
         return Expr(text)
-    if dtype.is_half:
+    if dtype.is_narrow:
         return Expr(f"tl.full({shape}, {_literal(number)}, tl.float32).to({type_name(dtype)})", number=number)
     if number == 0 and shape != "()":
         return Expr(f"tl.zeros({shape}, {type_name(dtype)})", number=number)
@@ -99,7 +98,7 @@ def cast(x: Expr, dtype: DType, options: str = "") -> Expr:
 def convert(x: Expr, source: DType, dtype: DType) -> Expr:
     if source.is_float and dtype.kind == "int" and dtype.itemsize < 4:
         x = cast(x, dtypes.int32)  # wraps where the GPU's own conversion would saturate
-    elif dtype.is_half and source.kind != "float" and source.itemsize < 4:
+    elif dtype.is_narrow and source.kind != "float" and source.itemsize < 4:
         x = cast(x, dtypes.float32)
     return cast(x, dtype)
 

@@ -7,7 +7,7 @@ import os
 import re
 
 from tdsl.codegen.triton.helpers import HELPERS
-from tdsl.ir.location import Location
+from tdsl.ir import Location
 
 #: Names that generated code needs, and those that Triton's launcher and interpreter put beside them.
 _RESERVED = frozenset(

@@ -16,9 +16,8 @@ from tdsl.codegen.triton.expressions import ATOM, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, assigned_at, identifier
 from tdsl.codegen.triton.neighbours import side_by_side
 from tdsl.codegen.triton.scopes import Indexer, Scope
-from tdsl.ir import dtypes
-from tdsl.ir.dtypes import DType
-from tdsl.ir.location import Location
+from tdsl.ir import DType, Location, dtypes, sizes
+from tdsl.ir.graph import ancestors
 from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value, walk
 
@@ -38,7 +37,7 @@ class Source:
 
 def kernel_source(launch: Launch, anonymous: bool = False, name: str | None = None) -> Source:
     name = name or ("kernel" if anonymous else identifier(launch.name).removesuffix("_kernel") + "_kernel")
-    return _Printer(launch, anonymous, name).source()
+    return _TritonPrinter(launch, anonymous, name).source()
 
 
 def module_text(kernels: Sequence[Source], imports: Sequence[str] = ()) -> str:
@@ -55,11 +54,14 @@ def print_triton(launch: Launch, anonymous: bool = False) -> str:
     return module_text([kernel_source(launch, anonymous)])
 
 
-class _Printer:
+class _TritonPrinter:
     def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
         self.launch, self.anonymous, self.name = launch, anonymous, name
         self.names = names = Names(name)
-        buffers, symbols = dict.fromkeys((*launch.one_job.buffers, *launch.buffers)), launch.one_job.symbols
+        buffers, symbols = (
+            dict.fromkeys((*launch.one_job.buffers, *launch.buffers)),
+            dict.fromkeys((*launch.one_job.symbols, *launch.symbols)),
+        )
         self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(buffers)}
         self.buffers = {
             b: names.fresh(identifier(s) + "_ptr" * (not b.by_value)) for b, s in self.stems.items()
@@ -101,14 +103,23 @@ class _Printer:
         """Points the body's names at this program's job, and gives its number within that."""
         if not self.launch.jobs:
             return None
-        first, (length,) = self.names.fresh("first"), self.symbols.values()
-        for job in self.launch.jobs:
-            pairs = [(first, job.first), (length, job.length)]
-            lines = [f"{name} = tl.full((), {number}, tl.int32)" for name, number in pairs]
-            lines += (f"{self.buffers[own]} = {self.buffers[given]}" for own, given in job.buffers.items())
-            for line in [f"if tl.program_id(0) >= {job.first}:", *_indented(lines)] if job.first else lines:
+        program, rest, (own,) = (
+            self.names.fresh("program"),
+            self.names.fresh("rest"),
+            self.launch.one_job.symbols,
+        )
+        kind = "tl.int64" if self.launch.wide else "tl.int32"
+        scope.write(f"{rest} = tl.program_id(0).to({kind})")
+        for number, job in enumerate(self.launch.jobs):
+            length = self.indexer.size(job.length, scope).text
+            lines = [f"{program} = {rest}", f"{self.symbols[own]} = tl.full((), {length}, {kind})"]
+            lines += (f"{self.buffers[b]} = {self.buffers[given]}" for b, given in job.buffers.items())
+            for line in [f"if {rest} >= 0:", *_indented(lines)] if number else lines:
                 scope.write(line)
-        return Expr(f"tl.program_id(0) - {first}", (), SUM)
+            if job is not self.launch.jobs[-1]:
+                tiles = self.indexer.size(sizes.ceildiv(job.length, self.launch.grid[0].tile), scope)
+                scope.write(f"{rest} -= {tiles.text}")
+        return Expr(program)
 
     def where(self, item: Value | Store) -> Location | None:
         return None if self.anonymous else item.location
@@ -256,14 +267,8 @@ class _Printer:
 
     def need(self, values: Iterable[Value], scope: Scope) -> None:
         """Prints those of `values` and of what they need that are not yet in scope."""
-        missing: set[Value] = set()
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in missing and value not in scope.home(value.scope).known:
-                missing.add(value)
-                pending += value.args
-        for value in sorted(missing, key=lambda value: (value.op != "result", value.serial)):
+        missing = ancestors(values, stop=lambda value: value in scope.home(value.scope).known)
+        for value in sorted(missing, key=lambda value: value.op != "result"):
             home = scope.home(value.scope)
             if value in home.known:  # a loop printed meanwhile has needed it
                 continue
@@ -377,7 +382,7 @@ class _Printer:
         x = self.operand(value, scope)
         mask = self.indexer.mask(tuple(a for a in axes if fill != 0 or a not in x.zero_tails), scope)
         if mask is not None:
-            other = Expr("0.0") if value.dtype.is_half else ex.constant(fill, value.dtype)
+            other = Expr("0.0") if value.dtype.is_narrow else ex.constant(fill, value.dtype)
             x = ex.elementwise("where", value.dtype, mask, x, other)
         return self.filled(x, value.dtype, ex.union(x.axes, axes))
 
@@ -410,7 +415,7 @@ class _Printer:
         arguments = [matrix(a, m, k), matrix(b, k, n)]
         if (start := self.operand(acc, scope)).number != 0:
             arguments.append(self.filled(start, value.dtype, (m, n)).text)
-        if not a.dtype.is_half:
+        if not a.dtype.on_tensor_cores:
             tf32 = self.launch.tf32 and a.dtype is dtypes.float32
             arguments.append(f'input_precision="{"tf32" if tf32 else "ieee"}"')
         if a.dtype is dtypes.float64:

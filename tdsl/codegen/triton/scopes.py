@@ -10,9 +10,7 @@ from dataclasses import dataclass, field, replace
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton.expressions import ATOM, BITWISE, COMPARISON, PRODUCT, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, comment
-from tdsl.ir import sizes
-from tdsl.ir.location import Location
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir import Location, Size, Sym, sizes
 from tdsl.ir.tile import Axis, Barrier, Launch, Loop, Value, walk
 
 

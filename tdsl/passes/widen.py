@@ -10,14 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from tdsl.ir import control, dtypes
+from tdsl.ir import DType, Graph, Node, control, dtypes
 from tdsl.ir import primitives as prims
-from tdsl.ir.dtypes import DType
 from tdsl.ir.formulas import op
-from tdsl.ir.graph import Graph, Node
 from tdsl.ir.location import at
+from tdsl.ir.rules import PRIMITIVES
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class _Forms:
 
 
 def _from_wide(wide: Node, dtype: DType) -> _Forms:
-    return _Forms(wide, prims.convert(wide, dtype), not dtype.is_half)
+    return _Forms(wide, prims.convert(wide, dtype), not dtype.is_narrow)
 
 
 def _from_narrow(narrow: Node) -> _Forms:
@@ -68,7 +65,7 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
         if node.op == "convert":
             return forms
         if dtype.is_float and forms.narrow is args[0].wide:  # it stays, to part a product from a sum
-            return _from_narrow(replace(node, op="convert", args=(forms.narrow,)))
+            return _from_narrow(replace(node, primitive=PRIMITIVES["convert"], args=(forms.narrow,)))
         return _from_narrow(forms.narrow)
     if node.op == "bitcast":
         return _from_narrow(node.on(args[0].narrow))
@@ -79,16 +76,18 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
         return _from_wide(wide.on(wide.args[0], args[1].narrow, *wide.args[2:]), dtype)
     if node.op == "scatter" and node["mode"] == "add":
         return _widen_add(node, wide, args)
-    if not (dtype.is_half and node.op in {*prims.VIEWS, "barrier", "const", "gather", "scatter", "where"}):
+    if not (dtype.is_narrow and (node.primitive.moves or node.op in ("const", "scatter", "where"))):
         return _from_wide(wide, dtype)
     # These only move elements, so they can round first, which stores and loads half the bytes.
     narrow = node.on(*(arg.narrow for arg in args))
-    if all(arg.exact for arg in args) and _representable(node.params.get("value", 0), dtype):
+    fill = node.params.get("value", 0)
+    rounded = dtypes.rounded(dtypes.rounded(fill, wide_dtype), dtype)
+    if all(arg.exact for arg in args) and fill == rounded:
         return _from_narrow(narrow)
     if node.op in ("const", "where"):
         return _from_wide(wide, dtype)
     if node.op == "pad":
-        narrow = replace(narrow, params={**node.params, "value": _rounded(node["value"], dtype)})
+        narrow = replace(narrow, params={**node.params, "value": rounded})
     return _Forms(wide, narrow, False)
 
 
@@ -103,15 +102,6 @@ def _to_odd(x: Node) -> Node:
     return prims.bitcast(op("or", op("sub", prims.bitcast(near, dtypes.int32), past), inexact), near.dtype)
 
 
-def _rounded(value: float, dtype: DType) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.asarray(value).astype(np.float32).astype(dtype.numpy))
-
-
-def _representable(value: float, dtype: DType) -> bool:
-    return _rounded(value, dtype) == value
-
-
 def _widen_add(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
     base, updates, *indices = wide.args
     if not node["unique"] and wide.dtype.itemsize < 4:  # no GPU adds these atomically
@@ -119,7 +109,7 @@ def _widen_add(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
         return _from_wide(
             prims.convert(replace(wide.on(*operands, *indices), dtype=dtypes.int32), node.dtype), node.dtype
         )
-    if not (node.dtype.is_half and node["unique"] and args[0].exact):
+    if not (node.dtype.is_narrow and node["unique"] and args[0].exact):
         return _from_wide(wide, node.dtype)
     # Rounding only the updated elements lets a donated 16-bit buffer be updated in place.
     old = prims.convert(prims.gather(args[0].narrow, node["axes"], indices), wide.dtype)

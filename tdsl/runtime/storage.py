@@ -5,19 +5,16 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 
-from tdsl.ir import sizes
-from tdsl.ir.graph import Node
-from tdsl.ir.kernel import Aliases, Flow, Kernel, Repeat
-from tdsl.ir.sizes import Size, Sym
+from tdsl.ir import Node, Size, Sizes, sizes
+from tdsl.ir.kernel import Aliases, Flow, Kernel, LibraryCall, Repeat
 
 ALIGNMENT = 256
 LARGE_RESULT = 4 << 20
 _HUGE_PAGE = 2 << 20
-_TYPICAL = 256  # stands for every symbolic size when slots are shared out
 
 
 def aligned(count: int) -> int:
@@ -28,14 +25,14 @@ def byte_size(node: Node) -> Size:
     return node.size * node.dtype.itemsize
 
 
-class Layout:
+class Storage:
     """Each value has an *owner*, the first value in its memory: an input, result, flag or intermediate."""
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         self.owners: dict[Node, Node] = {node: node for node in flow.inputs}
         #: In the order in which they first run.
-        self.kernels: list[Kernel] = []
+        self.steps: list[Kernel | LibraryCall] = []
         #: The `require` nodes, each of which has one word that it sets on failure.
         self.flags: list[Node] = []
         self._lives: dict[Node, list[int]] = {}
@@ -44,18 +41,14 @@ class Layout:
             node for node in map(self.owners.__getitem__, flow.outputs) if node not in flow.inputs
         ]
         elsewhere = {*flow.inputs, *self.results, *self.flags}
-        intermediates = [node for node in self._lives if node not in elsewhere and node.op != "input"]
-        self.slots = self._share(intermediates)
-        self.slot_sizes: list[list[Size]] = [[] for _ in set(self.slots.values())]
-        for node, slot in self.slots.items():
-            if byte_size(node) not in self.slot_sizes[slot]:
-                self.slot_sizes[slot].append(byte_size(node))
+        self.intermediates = [node for node in self._lives if node not in elsewhere and node.op != "input"]
+        self.kernels = [step for step in self.steps if isinstance(step, Kernel)]
 
     def _touch(self, nodes: Sequence[Node], flow: Flow) -> None:
         for node in nodes:
-            home = flow.home(node)
+            home = flow.storage_of(node)
             owner = self.owners[node] = self.owners.get(home, home)
-            self._lives.setdefault(owner, [len(self.kernels)] * 2)[1] = len(self.kernels)
+            self._lives.setdefault(owner, [len(self.steps)] * 2)[1] = len(self.steps)
 
     def _visit(self, flow: Flow) -> None:
         for step in flow.steps:
@@ -63,39 +56,42 @@ class Layout:
             if isinstance(step, Repeat):
                 for start, carry in zip(step.starts, step.outputs):
                     self.owners[start.outputs[0]] = self.owners[carry]
-                    self.kernels.append(start)
+                    self.steps.append(start)
                 outside = (self.owners[node] for node in (*step.outputs, *step.reads))
                 self.owners.update(zip(step.body.inputs[1:], outside))
                 self._visit(step.body)
                 self._touch((*step.inputs, *step.outputs), flow)
             else:
-                self.kernels.append(step)
+                self.steps.append(step)
                 self.flags += [node for node in step.outputs if node.op == "require"]
 
-    def _share(self, nodes: Sequence[Node]) -> dict[Node, int]:
-        """Gives each node, as it is born, the free slot that fits it best."""
-        slots: dict[Node, int] = {}
+    def share(self, counts: Sequence[int]) -> tuple[list[int], int]:
+        """For intermediates of so many bytes: their offsets in one block, the *arena*, and its size.
+
+        Each gets, as it is born, the free slot that fits it best.
+        """
+        slots = []
         room: list[int] = []
         free: set[int] = set()
         freed_after: dict[int, list[int]] = defaultdict(list)
         now = 0
-        for node in nodes:
+        for node, count in zip(self.intermediates, counts):
             first, last = self._lives[node]
             for time in range(now, first):
                 free.update(freed_after.pop(time, ()))
             now = first
-            needed = max(
-                sizes.evaluate(byte_size(node), dict.fromkeys(sizes.symbols(node.size), _TYPICAL)), 1
-            )
+            needed = max(count, 1)
             slot = min(
                 free, key=lambda s: (max(room[s] / needed, 2 * needed / room[s]), s), default=len(room)
             )
             if slot == len(room):
                 room.append(needed)
             free.discard(slot)
-            slots[node], room[slot] = slot, max(room[slot], needed)
+            slots.append(slot)
+            room[slot] = max(room[slot], needed)
             freed_after[last].append(slot)
-        return slots
+        starts = list(accumulate(map(aligned, room), initial=0))
+        return [starts[slot] for slot in slots], starts[-1]
 
     def aliases(self, kernel: Kernel) -> Aliases:
         readers = defaultdict(list)
@@ -105,14 +101,14 @@ class Layout:
             (n, read) for n, node in enumerate(kernel.outputs) for read in readers[self.owners[node]]
         )
 
-    def peak_bytes(self, values: Mapping[Sym, int]) -> int:
+    def peak_bytes(self, values: Sizes) -> int:
         """The most that intermediates and results hold at one time."""
-        changes = [0] * (len(self.kernels) + 2)
-        for node in (*self.slots, *self.results):
+        changes = [0] * (len(self.steps) + 2)
+        for n, node in enumerate((*self.intermediates, *self.results)):
             first, last = self._lives[node]
             count = sizes.evaluate(byte_size(node), values)
             changes[first] += count
-            changes[last + 1 if node in self.slots else -1] -= count
+            changes[last + 1 if n < len(self.intermediates) else -1] -= count
         return max(accumulate(changes))
 
 

@@ -1,0 +1,56 @@
+"""What decisions know of a call's sizes: each symbol's bucket. They choose among plans that are all right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+from tdsl.ir import sizes
+from tdsl.ir.sizes import Size, Sizes, Sym
+
+T = TypeVar("T")
+
+
+def bucket(size: float) -> int:
+    """The least power of two that is at least `size`."""
+    return 1 << (max(int(size), 1) - 1).bit_length()
+
+
+def nominal(symbol: Sym) -> int:
+    """What stands for a size that is not given."""
+    least, most = sizes.interval(symbol)
+    return int(min(max(1024, least), most))
+
+
+class Hints:
+    def __init__(self, values: Sizes) -> None:
+        self.buckets = {symbol: bucket(size) for symbol, size in values.items()}
+        self.answers: dict[tuple[Any, ...], bool] = {}
+
+    def __call__(self, size: Size) -> int:
+        """`size`, with each symbol at the top of its bucket."""
+        return sizes.evaluate(size, {s: self.buckets.get(s) or nominal(s) for s in sizes.symbols(size)})
+
+    def ask(self, question: Callable[..., bool], *about: Hashable) -> bool:
+        """`question(self, *about)`. A pass learns of sizes only in this way."""
+        if (key := (question, *about)) not in self.answers:
+            self.answers[key] = question(self, *about)
+        return self.answers[key]
+
+
+class ByHints(Generic[T]):
+    """What `make` gives for a call's sizes. It runs again only if one of its questions has a new answer.
+
+    So there are few results, and which of them a call gets does not depend on the calls before it.
+    """
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Hints, T]] = []
+
+    def get(self, values: Sizes, make: Callable[[Hints], T]) -> T:
+        hints = Hints(values)
+        for old, made in self._made:
+            if all(question(hints, *about) == answer for (question, *about), answer in old.answers.items()):
+                return made
+        self._made.append((hints, made := make(hints)))
+        return made

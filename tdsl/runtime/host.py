@@ -1,0 +1,82 @@
+"""What the host does in one call. The launcher prints it over addresses, and `export` over tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from tdsl.codegen.schedule import Schedule
+from tdsl.ir import Node
+from tdsl.ir.kernel import Kernel, LibraryCall, Repeat, Step
+from tdsl.ir.tile import Buffer
+from tdsl.runtime.storage import Storage
+
+#: The owner of some memory, a kernel's scratch, or a loop's counter.
+Place = Node | Buffer
+
+
+class Instruction(NamedTuple):
+    """
+    kind      subject          places                  body
+    clear                      the checks' flags
+    allocate                   one, at its first use
+    launch    (kernel, launch) its arguments
+    call      a LibraryCall    one for each view       what to do if it declines
+    repeat    a Repeat         its counter             one step
+    free                       those no longer needed
+    check                      the flags
+    """
+
+    kind: Literal["clear", "allocate", "launch", "call", "repeat", "free", "check"]
+    subject: Any
+    places: Sequence[Place]
+    body: Sequence[Instruction] = ()
+
+
+def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list[Instruction]:
+    def owners(nodes: Iterable[Node]) -> list[Node]:
+        return [storage.owners[node] for node in nodes]
+
+    def run(step: Step) -> Iterator[Instruction]:
+        if isinstance(step, Repeat):
+            yield from (one for start in step.starts for one in run(start))
+            body = [one for inner in step.body.steps for one in run(inner)]
+            yield Instruction("repeat", step, step.body.inputs[:1], body)
+        elif isinstance(step, LibraryCall):
+            yield Instruction("call", step, owners((*step.inputs, *step.outputs)))
+        else:
+            made = schedules[step]
+            places: dict[Place, Place] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
+            launches = [
+                Instruction("launch", (step, x), [places.get(b, b) for b in x.buffers]) for x in made.launches
+            ]
+            if made.call is None:
+                yield from launches
+            else:
+                yield Instruction(
+                    "call", made.call, [places[view.memory] for view in made.call.views], launches
+                )
+
+    def used(instructions: Iterable[Instruction]) -> list[Place]:
+        return [x for one in instructions for x in (*one.places, *used(one.body))]
+
+    results, own = set(storage.results), {*storage.results, *storage.intermediates}
+    steps = [(step, list(run(step))) for step in storage.flow.steps]
+    needs = [dict.fromkeys([*owners(step.outputs), *used(work)]) for step, work in steps]
+    first = {place: n for n in reversed(range(len(steps))) for place in needs[n]}
+    last = {place: n for n in range(len(steps)) for place in needs[n] if place not in results}
+    program = [Instruction("clear", None, storage.flags)] if storage.flags else []
+    for n, (_, work) in enumerate(steps):
+        held = [place for place in needs[n] if place in own or isinstance(place, Buffer)]
+        program += [*(Instruction("allocate", None, [place]) for place in held if first[place] == n), *work]
+        if dead := [place for place in held if last.get(place) == n]:
+            program.append(Instruction("free", None, dead))
+    return [*program, Instruction("check", None, storage.flags)] if storage.flags else program
+
+
+def printed(program: Sequence[Instruction], spell: Callable[[Instruction], Iterable[str]]) -> Iterator[str]:
+    """The lines that `spell` gives for each instruction, with its body under them."""
+    for one in program:
+        yield from spell(one)
+        if one.body or one.kind == "repeat":
+            yield from (f"    {line}".rstrip() for line in [*printed(one.body, spell)] or ["pass"])

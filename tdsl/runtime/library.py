@@ -1,0 +1,72 @@
+"""The routines that library calls run through torch, on memory that the plan has placed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tdsl.ir import Sizes
+from tdsl.ir.kernel import LibraryCall
+from tdsl.ir.primitives import DEEPEST_PRODUCT
+from tdsl.ir.rules import Rules
+from tdsl.ir.sizes import byte_count, evaluate
+from tdsl.runtime import forks
+
+#: A rule takes the arguments, the result to fill, and the node's parameters by name. `export` copies its
+#: source, so it uses only torch. One that has a kernel behind it may decline, by returning a true value.
+library_rule: Rules[Callable[..., Any]] = Rules("library", lambda primitive: primitive.library)
+_SLOPPY_SUMS = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+_switching = forks.lock()
+
+
+def bind(call: LibraryCall, sizes: Sizes, device: torch.device) -> Callable[..., Any]:
+    """A function of the address of each view, or of its number if it goes by value."""
+    routine = library_rule[call.node.primitive]
+    params = call.node.map_sizes(lambda size: evaluate(size, sizes)).params
+
+    @lru_cache(maxsize=768)  # the same addresses come again and again, and a view owns nothing
+    @torch.inference_mode(False)  # or they could serve only such calls
+    def tensor(position: int, address: int) -> torch.Tensor:
+        place, *layout, offset = call.views[position]
+        shape, strides = ([evaluate(size, sizes) for size in part] for part in layout)
+        if 0 in shape:
+            return torch.empty(shape, dtype=place.dtype.torch, device=device)
+        memory = torch._C._construct_storage_from_data_pointer(address, device, byte_count([place], sizes))
+        view = torch.empty(0, dtype=place.dtype.torch, device=device)
+        return view.set_(memory, evaluate(offset, sizes), shape, strides)
+
+    numbers = [view.memory.by_value for view in call.views]
+    return lambda *given: routine(*[x if numbers[n] else tensor(n, x) for n, x in enumerate(given)], **params)
+
+
+@library_rule("contract")
+def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bool:
+    flags = (torch.backends.cuda if a.is_cuda else torch.backends.mkldnn).matmul
+    if a.itemsize == 4 and not tf32 and flags.fp32_precision not in ("none", "ieee"):
+        return True  # the user has told torch to round float32 operands
+    multiply, add_to = (torch.mm, torch.addmm) if a.ndim == 2 else (torch.bmm, torch.baddbmm)
+    if a.itemsize == 2:  # by default torch lets cuBLAS add partial sums in 16 bits
+        with _switching:
+            raised = [name for name in _SLOPPY_SUMS if getattr(torch.backends.cuda.matmul, name)]
+            try:
+                for name in raised:
+                    setattr(torch.backends.cuda.matmul, name, False)
+                multiply(a, b, out=out)
+            finally:
+                for name in raised:
+                    setattr(torch.backends.cuda.matmul, name, True)
+    elif a.shape[-1] <= DEEPEST_PRODUCT:
+        multiply(a, b, out=out)
+    else:
+        parts = zip(a.split(DEEPEST_PRODUCT, -1), b.split(DEEPEST_PRODUCT, -2))
+        multiply(*next(parts), out=out)
+        for left, right in parts:
+            add_to(out, left, right, out=out)
+    return False

@@ -104,7 +104,7 @@ class LoopGeometry:
         )
 
 
-def _stage_config(stage: Geometry, config: Config, rows: int, build: Builder, target: Target) -> Config:
+def _stage_config(stage: Geometry, config: Config, rows: int, target: Target) -> Config:
     budget = max(config["inner"] // rows, 16)
     if stage.kernel.contraction is None:
         reducing = stage.kernel.family != "map"
@@ -112,11 +112,10 @@ def _stage_config(stage: Geometry, config: Config, rows: int, build: Builder, ta
     if target.is_gpu:
         side = config["side"]
         return {"dot": config["dot"], "m": side, "n": side, "k": side, "d": side}
-    # One tile for each whole side lets the weights be packed once, before the first step.
-    most = (
-        max((build.most(run.extent) for run in stage.of(role)), default=1) for role in ("m", "inner", "n")
-    )
-    m, k, n = (min(bucket(min(count, 1024)), 1024) for count in most)
+    # One tile for each whole side lets the weights be packed once, before the first step. A symbolic
+    # side gets the longest, so that its sizes share one binary.
+    sides = ([sizes.interval(run.extent)[1] for run in stage.of(role)] for role in ("m", "inner", "n"))
+    m, k, n = (bucket(min(max(side, default=1), 1024)) for side in sides)
     return {"dot": config["dot"], "m": m, "k": k, "n": n, "d": 64}
 
 
@@ -137,7 +136,7 @@ def schedule_loop(
     def stage(number: int, part: Geometry) -> Stage:
         shared = {(rows[number],): axis for rows, axis in zip(geometry.rows, grid)}
         given = {run: shared[run.axes] for run in part.runs if run.axes in shared}
-        settings = _stage_config(part, config, grid[-1].tile if grid else 1, build, target)
+        settings = _stage_config(part, config, grid[-1].tile if grid else 1, target)
         tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
         made = Stage(build, part, buffers, tiles, settings, target, tf32, given)
         made.lowering.known[counter] = build.index(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
@@ -239,30 +241,26 @@ class Lowering:
 
     @lowering_rule("reduce")
     def _short_reduction(self, node: Node, index: Shape, valid: Value | None) -> Value:
-        """It is written out term by term, or is a loop if their number is symbolic."""
+        """It is written out for the most terms that there can be, or is a loop if sizes have no bound."""
         (x,), build, kind = node.args, self.builder, node["kind"]
         shape = tuple(x.shape[axis] for axis in node["axes"])
+        most, empty = [build.most(size) for size in shape], prims.identity_of(kind, node.dtype)
 
         def term_at(place: Shape) -> Value:
             kept, reduced = iter(index), iter(place)
-            return self.value(
-                x, tuple(next(reduced if a in node["axes"] else kept) for a in range(x.ndim)), valid
-            )
+            there = build.all_of(*(build.inside(*pair) for pair in zip(place, shape)))
+            at = tuple(next(reduced if axis in node["axes"] else kept) for axis in range(x.ndim))
+            term = self.value(x, at, build.all_of(valid, there))
+            return build.op("where", there, term, build.const(empty, node.dtype)) if there else term
 
-        if not isinstance(count := sizes.product(shape), int):
-            axis = build.axis("term", count, 1)
-            term = term_at(self._unflattened(axis.index, shape))
-            # An exported module keeps this plan however many terms there are.
-            wide = dtypes.float64 if node.dtype.is_float and build.most(count) > 128 else node.dtype
-            empty = build.const(prims.identity_of(kind, node.dtype), wide)
-            (total,) = build.loop(
-                axis,
-                lambda old: [self.combine(kind, old[0], build.convert(term, wide))],
-                [empty],
-                [term.scope - {axis}],
-            )
+        if not 0 < math.prod(most) <= 128:  # as in an exported module, whose sums must not drift either
+            axis = build.axis("term", sizes.product(shape), 1)
+            wide = dtypes.float64 if node.dtype.is_float else node.dtype
+            term = build.convert(term_at(self._unflattened(axis.index, shape)), wide)
+            start, scope = [build.const(empty, wide)], [term.scope - {axis}]
+            (total,) = build.loop(axis, lambda old: [self.combine(kind, old[0], term)], start, scope)
             return build.convert(total, node.dtype)
-        terms = [term_at(sizes.unflatten(number, shape)) for number in range(count)]
+        terms = [term_at(place) for place in itertools.product(*(range(int(n)) for n in most))]
         chains = 1 + len(terms) // 8  # so that few additions wait for one another
         totals = terms[:chains]
         for number, term in enumerate(terms[chains:]):

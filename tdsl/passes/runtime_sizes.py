@@ -121,7 +121,7 @@ class Padder:
         return padding_rule[old.primitive](self, old, *new.args)
 
     @padding_rule("const", "iota", "permute", "broadcast", "cumulate", "barrier", trait="pointwise")
-    def _as_it_is(self, old: Node, *args: Node) -> Node:
+    def as_it_is(self, old: Node, *args: Node) -> Node:
         """For an operation in which the surplus cannot reach a true element."""
         if len(args) > 1:
             args = tuple(_fit(x, arg.shape, old.shape) for x, arg in zip(args, old.args))

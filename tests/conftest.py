@@ -107,3 +107,15 @@ def gpu(request):
 def device(request):
     """Where the tensors for `backend` belong. For "triton" this also sets up the GPU."""
     return request.getfixturevalue("gpu").device if _on_triton(request.node) else torch.device("cpu")
+
+
+@pytest.fixture
+def own_primitives():
+    """Forgets the primitives and rules that a test adds."""
+    from tdsl.ir.rules import PRIMITIVES, Rules
+
+    before = set(PRIMITIVES)
+    yield
+    for name in set(PRIMITIVES) - before:
+        for table in (PRIMITIVES, *(rules.named for rules in Rules.tables)):
+            table.pop(name, None)

@@ -50,7 +50,7 @@ def check_names(text):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_code_block_runs(page, tmp_path, monkeypatch):
+def test_every_code_block_runs(page, tmp_path, monkeypatch, own_primitives):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TDSL_TUNING_CACHE", str(tmp_path / "tuning_cache"))
     monkeypatch.syspath_prepend(tmp_path)

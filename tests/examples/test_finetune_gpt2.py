@@ -48,6 +48,7 @@ def tiny_model(tmp_path):
     return [str(tmp_path / "text.txt"), "--model", str(tmp_path / "tiny"), "--device", "cpu", "--length", "4"]
 
 
+@pytest.mark.long
 def test_float16_training_on_a_file_lowers_the_loss_and_saves_a_model(tiny_model, tmp_path, capsys):
     finetune_gpt2.main([*tiny_model, "--steps", "20", "--lr", "0.05", "--save", str(tmp_path / "tuned")])
     first, _, last = capsys.readouterr().out.split("Loss ")[1].split(";")[0].split()

@@ -53,6 +53,7 @@ def test_float16_picks_the_same_tokens_and_updates_its_cache_in_place(truth, ste
         step(params, prompt.to(device), heads, updated, 15)
 
 
+@pytest.mark.long
 def test_tuned_kernels_give_transformers_scores(truth, device, tmp_path, monkeypatch):
     monkeypatch.setenv("TDSL_CACHE_DIR", str(tmp_path))  # other tests must not find these results
     prompt, logits, _ = truth

@@ -113,6 +113,7 @@ def seeded():
     ("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2)], ids=["32", "16"]
 )
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.long
 def test_loss_and_gradients_are_pytorchs(name, dtype, tolerance, backend, device):
     ours, theirs, make = PROGRAMS[name]
     args = on(device, make(), dtype)

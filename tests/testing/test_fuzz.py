@@ -17,6 +17,7 @@ from tdsl.testing.search import search
 PROGRAMS = {"cpu": 120, "interpret": 16, "triton": 20}
 
 
+@pytest.mark.long
 def test_random_programs_give_what_numpy_gives(backend):
     outcome = fuzz.fuzz_here(PROGRAMS[backend], 0, backend)
     assert outcome.case is None, f"{outcome.failure}\n\n{fuzz.script(outcome.case, backend)}"

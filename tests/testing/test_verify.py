@@ -65,6 +65,7 @@ def test_what_the_reference_rejects_is_the_callers_error():
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float16, 1.05), (torch.float32, 1.001)])
+@pytest.mark.long
 def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, device, monkeypatch):
     params, heads = gpt2.load(dtype=dtype, device=device)
     args = params, torch.tensor([[464, 2068, 7586, 21831, 18045, 625, 262, 16931]], device=device), heads

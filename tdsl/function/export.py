@@ -108,7 +108,7 @@ class _Module:
             raise ConfigError(f"an exported module needs the name {min(clash)} itself", "Rename yours.")
         self.device, self.flags = self.names.fresh("device"), self.names.fresh("failed")
         self.symbols = {symbol: self.names.fresh(symbol.name) for symbol in self.traced.symbols.values()}
-        self.places: dict[host.Memory, str] = {}
+        self.places: dict[host.Owner, str] = {}
         self.kernels: dict[str, Source] = {}
         self.definitions = [_CHECKED]
         self.routines: dict[str, str] = {}

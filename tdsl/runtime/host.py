@@ -12,7 +12,7 @@ from tdsl.ir.tile import Buffer
 from tdsl.runtime.storage import Storage
 
 #: The owner of some memory, a kernel's scratch, or a loop's counter.
-Memory = Node | Buffer
+Owner = Node | Buffer
 
 
 class Instruction(NamedTuple):
@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
     kind: Literal["clear", "allocate", "launch", "call", "repeat", "free", "check"]
     subject: Any
-    places: Sequence[Memory]
+    places: Sequence[Owner]
     body: Sequence[Instruction] = ()
 
 
@@ -46,7 +46,7 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list
             yield Instruction("call", step, owners((*step.inputs, *step.outputs)))
         else:
             made = schedules[step]
-            places: dict[Memory, Memory] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
+            places: dict[Owner, Owner] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
             launches = [
                 Instruction("launch", (step, x), [places.get(b, b) for b in x.buffers]) for x in made.launches
             ]
@@ -57,7 +57,7 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list
                     "call", made.call, [places[view.memory] for view in made.call.views], launches
                 )
 
-    def used(instructions: Iterable[Instruction]) -> list[Memory]:
+    def used(instructions: Iterable[Instruction]) -> list[Owner]:
         return [x for one in instructions for x in (*one.places, *used(one.body))]
 
     results, own = set(storage.results), {*storage.results, *storage.intermediates}

@@ -31,10 +31,8 @@ from tdsl.runtime.launcher import Executable, Launcher
 from tdsl.runtime.settings import Settings
 from tdsl.runtime.storage import Storage
 
-
-class _Planned(NamedTuple):
-    flow: Flow
-    loops: dict[Repeat, LoopGeometry]  # the scans that could each be one kernel
+#: The scans that could each be one kernel.
+Loops = dict[Repeat, LoopGeometry]
 
 
 class _Arrangement(NamedTuple):
@@ -59,7 +57,7 @@ class Program:
         pipeline.check_names(settings.disable)
         self.graph, self.name, self.settings, self.counts = graph, name, settings, counts
         self.donated, self.checks, self.tf32 = donated, checks, tf32
-        self._flows: ByHints[_Planned] = ByHints()
+        self._flows: ByHints[tuple[Flow, Loops]] = ByHints()
         self._arrangements: dict[object, _Arrangement] = {}
         self._graphs: ByHints[Graph] = ByHints()  # for NumPy
         self._tuners: dict[object, Tuner] = {}
@@ -70,7 +68,7 @@ class Program:
         graph = pipeline.optimise(self.graph, hints, self.settings.disable)
         return graph if self.checks else control.everywhere(graph, lambda one: replace(one, effects=()))
 
-    def _fused(self, hints: Hints) -> _Planned:
+    def _fused(self, hints: Hints) -> tuple[Flow, Loops]:
         flow = pipeline.fused(self._optimised(hints), self.donated, hints, self.settings.disable)
         for node in flow.copied:
             place = node.location
@@ -80,9 +78,7 @@ class Program:
             )
             warnings.warn_explicit(message, UserWarning, place.file, place.line)
         allowed = flow.loops if "fuse" not in self.settings.disable else []
-        return _Planned(
-            flow, {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
-        )
+        return flow, {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
 
     def _arranged(self, values: Sizes, target: Target) -> _Arrangement:
         with self._lock:

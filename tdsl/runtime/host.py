@@ -47,15 +47,12 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list
         else:
             made = schedules[step]
             places: dict[Owner, Owner] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
-            launches = [
+            work = [
                 Instruction("launch", (step, x), [places.get(b, b) for b in x.buffers]) for x in made.launches
             ]
-            if made.call is None:
-                yield from launches
-            else:
-                yield Instruction(
-                    "call", made.call, [places[view.memory] for view in made.call.views], launches
-                )
+            if call := made.call:
+                work = [Instruction("call", call, [places[view.memory] for view in call.views], work)]
+            yield from work
 
     def used(instructions: Iterable[Instruction]) -> list[Owner]:
         return [x for one in instructions for x in (*one.places, *used(one.body))]

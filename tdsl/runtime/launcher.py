@@ -141,6 +141,8 @@ class Launcher:
             yield f"    arena = {f'reserve({size})' if memory else 0}"
         yield f"    context = {'stream()' if on_gpu else f'arena + offset{offsets - 2}'}"
         program = host.host_program(storage, dict(zip(storage.kernels, (schedules[n] for n in self.shared))))
+        # Results come first, so that running out of memory leaves what was donated as it is.
+        program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
         yield from (f"    {line}" for line in host.printed(program, spell))
         if memory == "pool":
             yield f"    give_back(block, {size})"

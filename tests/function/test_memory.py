@@ -250,3 +250,20 @@ def test_a_recorded_graph_refuses_tensors_that_its_kernels_would_misread():
         graph(torch.ones(4).half())
     with pytest.raises(tdsl.ShapeError, match=r"needs the shape \(4,\)"):
         graph(torch.ones(1))
+
+
+def test_running_out_of_memory_for_a_result_leaves_what_was_donated(monkeypatch):
+    def step(weights, x):
+        weights = weights + 1
+        return weights, (x @ weights).sum(0)
+
+    function, weights, x = tdsl.jit(step, donate="weights"), torch.zeros(4, 4), torch.ones(3, 4)
+    function(weights.clone(), x)
+
+    def no_room(*args, **options):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch, "empty", no_room)
+        function(weights, x)
+    assert not weights.any()

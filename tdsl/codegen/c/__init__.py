@@ -49,7 +49,7 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
         return [
             f"{b.dtype}_t {names[b]}"
             if b.by_value
-            else f"{'const ' * (b not in one.written)}{b.dtype}_t *{names[b]}"
+            else f"{'' if b in one.written else 'const '}{b.dtype}_t *{names[b]}"
             for b in one.buffers
         ]
 
@@ -61,9 +61,7 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
         '#include "tdsl.h"',
         *printer.micro_kernels.values(),
         "",
-        f"INLINE void {name}({', '.join(parameters)}) {{",
-        *(f"  {line}" for line in (*printer.declarations, *printer.lines)),
-        "}",
+        *syntax.braced(f"INLINE void {name}({', '.join(parameters)})", printer.declarations + printer.lines),
         "",
         f"const i64 tdsl_scratch_bytes = {printer.scratch_bytes};",
         f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared(launch))} }};",
@@ -87,11 +85,10 @@ def _run_programs(
 ) -> list[str]:
     """The worker's loop. With several jobs, each program finds its own in a table."""
     loop = "for (i64 program, end; claim_programs(&a->job, &program, &end);) for (; program < end; program++)"
+    given = {symbol: f"a->job.call->sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
     if not launch.jobs:
         passed = [f"a->{names[b]}" for b in launch.buffers]
-        passed += (f"a->job.call->sizes[{position}]" for position in range(len(launch.symbols)))
-        return [loop, f"  {name}({', '.join(['program', 'scratch', *passed])});"]
-    given = {symbol: f"a->job.call->sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
+        return [loop, f"  {name}({', '.join(['program', 'scratch', *passed, *given.values()])});"]
     rows = (
         [syntax.index(job.length, given.__getitem__), *(f"a->{names[b]}" for b in job.buffers.values())]
         for job in launch.jobs

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tdsl.codegen.c.nest import Context, ScratchTile
-from tdsl.ir import tile
+from tdsl.codegen.geometry import slope
+from tdsl.ir import Size, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import ancestors
 from tdsl.ir.tile import Axis, Launch, Loop, Store, Value
@@ -17,6 +19,7 @@ OWN_NEST = frozenset({"reduce", "prefix", "dot", "carry", "result"})
 
 _GATHER, _TRANSPOSE, _FOLD = 24, 5, 12  # the cost of each for one vector, in additions
 _WORTH_KEEPING = 8
+_LONGEST_PERIOD = 64
 
 
 def cone(roots: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
@@ -32,17 +35,13 @@ def loop_order(kept: Sequence[Axis], reduced: Sequence[Axis], lane: Axis | None)
     return [*sorted(kept, key=lambda a: a is lane), *sorted(reduced, key=lambda a: a is lane)]
 
 
-def _step(context: Context, offset: Value, lane: Axis) -> object:
-    return (context.along(offset, lane) or (0, None))[1]
-
-
 def crossing(context: Context, load: Value, lane: Axis | None) -> Axis | None:
     """The other axis along which `load` is contiguous, if it is best read that way and then transposed."""
     if load.op != "load" or lane not in load.axes or load.dtype.itemsize == 8 or lane is None:
         return None
-    if lane.tile < 8 or _step(context, load.args[0], lane) in (0, 1, 2):
+    if lane.tile < 8 or context.step(load.args[0], lane) in (0, 1, 2):
         return None
-    return next((a for a in load.axes if a.tile >= 8 and _step(context, load.args[0], a) == 1), None)
+    return next((a for a in load.axes if a.tile >= 8 and context.step(load.args[0], a) == 1), None)
 
 
 def turnable(array: ScratchTile, lane: Axis) -> bool:
@@ -60,7 +59,7 @@ def best_lane(
     into: ScratchTile | None = None,
 ) -> Axis | None:
     def access(offset: Value, lane: Axis) -> int:
-        step = _step(context, offset, lane)
+        step = context.step(offset, lane)
         return 1 if step in (0, 1) else 3 if step == 2 else _GATHER
 
     def each(value: Value, lane: Axis) -> int:
@@ -128,3 +127,41 @@ def shared_values(launch: Launch) -> set[Value]:
         and costs[value] >= _WORTH_KEEPING
         and revisited.isdisjoint(value.scope)
     }
+
+
+def _period(tests: Sequence[Size], axis: Axis) -> int | None:
+    """The least, if a tile holds it at least twice."""
+    if axis.start in sizes.symbols(*tests) or any(slope(test, axis.index) not in (0, None) for test in tests):
+        return None
+    for period in range(2, min(axis.tile // 2, _LONGEST_PERIOD) + 1):
+        if all(sizes.substitute(test, {axis.index: axis.index + period}) == test for test in tests):
+            return period
+    return None
+
+
+def periodic_masks(
+    values: Sequence[Value], known: Container[Value], lane: Axis | None
+) -> dict[Value, tuple[Axis, int]]:
+    """The loads' masks that vary along `lane` and repeat along another axis, with that and their period.
+
+    A convolution's padding does so from channel to channel.
+    """
+    found = {}
+    for mask in (v.args[1] for v in values if v.op == "load" and len(v.args) > 1 and v not in known):
+        parts = cone([mask])
+        if mask not in known and lane in mask.axes and all(part.op in ("test", "and") for part in parts):
+            tests = [part.param[0] for part in parts if part.op == "test"]
+            for axis in mask.axes:
+                if axis is not lane and (period := _period(tests, axis)):
+                    found[mask] = axis, period
+    return found
+
+
+def moved_to(mask: Value, axis: Axis, other: Axis) -> Value:
+    return replace(
+        mask,
+        args=tuple(moved_to(arg, axis, other) for arg in mask.args),
+        axes=tuple(other if one is axis else one for one in mask.axes),
+        scope=mask.scope - {axis},
+        param=mask.param and (sizes.substitute(mask.param[0], {axis.index: other.index}), ()),
+    )

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import cast
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes
+from tdsl.ir.graph import ancestors
 from tdsl.ir.tile import Axis, Buffer, Store, Value
 
 
@@ -83,27 +83,30 @@ class Context:
         within = sizes.symbol("lane", 0, self.width - 1, "index")
         return sizes.substitute(expression, {lane.index: vector * self.width + within}), within
 
+    def step(self, offset: Value, lane: Axis | None) -> Size | None:
+        return self.along(offset, lane)[1]
+
     def uniform(self, test: Value, lane: Axis | None) -> Size | None:
         """An expression that is >= 0 just where `test` holds, if all the lanes of a vector agree on that."""
         if lane is None or lane not in test.axes:
-            return cast(Size, test.param[0])
+            return test.param[0]
         split = None if test.args else self._by_lane(test.param[0], lane)
         if split is None or split[1] in sizes.symbols(split[0] // self.width):
             return None
         return split[0] // self.width if split[1] in sizes.symbols(split[0]) else split[0]
 
-    def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size] | None:
-        """An index as its value in the first lane and its step from lane to lane, if it has one."""
+    def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size | None]:
+        """An index as its value in the first lane and its step from lane to lane, or else (0, None)."""
         expression = offset.param[0]
         if lane is None:
             return expression, 0
         if any(lane in arg.axes for arg in offset.args):
-            return None
+            return 0, None
         if (step := slope(expression, lane.index)) is not None:
             return expression, step
         split = self._by_lane(expression, lane)
         step = None if split is None else slope(*split)
-        return None if split is None or step is None else (split[0] - step * split[1], step)
+        return (0, None) if split is None or step is None else (split[0] - step * split[1], step)
 
 
 @dataclass
@@ -150,15 +153,10 @@ class Nest:
             self.lines.append(f"const vi live = IOTA < (i32)({self.context.count(axis)} - {axis.name}_i);")
         yield
         inner = self.levels.pop().lines
-        if (
-            self.branches
-            and axis
-            and axis is self.lane
-            and not axis.has_tail
-            and axis.tile <= 8 * self.context.width
-        ):
+        short = axis and not axis.has_tail and axis.tile <= 8 * self.context.width
+        if self.branches and short and axis is self.lane:
             header = f"UNROLLED {header}"  # which decides the branches
-        self.lines.extend([f"{header} {{".lstrip(), *(f"  {line}" for line in inner), "}"])
+        self.lines.extend(syntax.braced(header, inner))
 
     def loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
         """Emits `body` inside loops over `axes`: twice, if the lanes' axis can end in part of a vector."""
@@ -187,11 +185,8 @@ class Nest:
 
     def _split(self, value: Value) -> tuple[list[str], list[Value]]:
         """A bool as C conditions, for the tests in it on which all lanes agree, and the masks that remain."""
-        if (
-            value.op == "and"
-            and value not in self.arrays
-            and {arg.op for arg in value.args} <= {"test", "and"}
-        ):
+        of_tests = value.op == "and" and {arg.op for arg in value.args} <= {"test", "and"}
+        if of_tests and value not in self.arrays:
             (first, masks), (second, more) = map(self._split, value.args)
             return first + second, masks + more
         agreed = self.context.uniform(value, self.lane) if value.op == "test" else None
@@ -220,17 +215,12 @@ class Nest:
 
     def _unnamed_behind(self, value: Value) -> list[Value]:
         """The operations that `value` waits for, in order, so that a long chain needs no deep recursion."""
-        found: set[Value] = set()
-        pending = [] if value in self.arrays else list(value.args)
-        while pending:
-            arg = pending.pop()
+
+        def is_at_hand(arg: Value) -> bool:
             named = any(arg in level.names for level in self.levels)
-            if not (
-                named or arg in found or arg in self.arrays or arg.op in ("index", "test", "load", "const")
-            ):
-                found.add(arg)
-                pending += arg.args
-        return sorted(found, key=lambda arg: arg.serial)
+            return named or arg in self.arrays or arg.op in ("index", "test", "load", "const")
+
+        return [] if value in self.arrays else ancestors(value.args, is_at_hand)
 
     def mention(self, location: Location | None) -> None:
         if location is not None and location != self.levels[-1].location and not self.context.anonymous:
@@ -252,9 +242,8 @@ class Nest:
             return f"{' && '.join(conditions)} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
         args = [self.vector(arg) for arg in value.args]
         if value.op in ("convert", "bitcast"):
-            return (syntax.conversion if value.op == "convert" else syntax.bitcast)(
-                args[0], x.dtype, value.dtype
-            )
+            change = syntax.conversion if value.op == "convert" else syntax.bitcast
+            return change(args[0], x.dtype, value.dtype)
         return syntax.operation(value.op, args, value.args[-1].dtype)
 
     def _spell(self, expression: Size, value: Value, lanes: bool = False) -> str:
@@ -275,11 +264,11 @@ class Nest:
 
     def _offsets(self, value: Value) -> str:
         """An index as a vindex."""
-        affine = self.context.along(value, self.lane)
-        if affine is None:
+        first, step = self.context.along(value, self.lane)
+        if step is None:
             return self._spell(value.param[0], value, lanes=True)
-        first, step = (self._spell(part, value) for part in affine)
-        return f"LANE * (index_t)({step}) + {'saturate' if value.args else '(index_t)'}({first})"
+        start, stride = self._spell(first, value), self._spell(step, value)
+        return f"LANE * (index_t)({stride}) + {'saturate' if value.args else '(index_t)'}({start})"
 
     def _integer(self, value: Value, dtype: DType) -> str:
         if self.lane not in value.axes:
@@ -300,7 +289,7 @@ class Nest:
     def _masked_load(self, value: Value, valid: Sequence[Value]) -> str:
         offset = value.args[0]
         pointer, dtype, mask = self.context.names[value.param], value.dtype, self._mask(value.axes, valid)
-        first, step = self.context.along(offset, self.lane) or (0, None)
+        first, step = self.context.along(offset, self.lane)
         address = f"{pointer} + {self._spell(first, offset)}"
         if self.lane not in value.axes:
             text = f"load_one_{dtype}({address})"
@@ -343,7 +332,7 @@ class Nest:
         if value.op == "convert" and dtype.is_narrow and value.args[0].dtype is dtypes.float32:
             value = value if value in self.arrays else value.args[0]  # storing rounds
         vector, mask = self.vector(value), self._mask(store.axes, store.operands[2:])
-        first, step = self.context.along(store.offset, self.lane) or (0, None)
+        first, step = self.context.along(store.offset, self.lane)
         address = f"{pointer} + {self._spell(first, store.offset)}"
         if self.lane not in store.axes:
             vector = f"load_one_{dtype}({address}) + {vector}" if store.mode == "add" else vector

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from tdsl.codegen.c import lanes, periods, syntax
+from tdsl.codegen.c import lanes, syntax
 from tdsl.codegen.c.nest import Context, Nest, ScratchTile
 from tdsl.codegen.c.totals import IN_A_ROW, Accumulator
 from tdsl.codegen.geometry import slope
@@ -105,6 +105,9 @@ class CPrinter:
         self.scratch_bytes += _round_up(math.prod(lengths) * array.dtype.itemsize, 64)
         return array
 
+    def _room_for(self, value: Value, lane: Axis | None) -> ScratchTile:
+        return self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+
     def _prepare(self, roots: Sequence[Value]) -> list[Value]:
         """Emits the nests that must come before one that computes `roots`; gives what that one touches."""
         for value in lanes.cone(roots, self.arrays):
@@ -118,12 +121,12 @@ class CPrinter:
         self, roots: Sequence[Value], order: Sequence[Axis], lane: Axis | None, keeping: bool = True
     ) -> Iterator[Nest]:
         """First puts into scratch what the nest would read across the grain, or compute many times."""
-        found = periods.periodic_masks(lanes.cone(roots, self.arrays), self.arrays, lane)
+        found = lanes.periodic_masks(lanes.cone(roots, self.arrays), self.arrays, lane)
         cycles = {mask: self._one_period(mask, *along, lane) for mask, along in found.items()}
         known = self.arrays.new_child(cycles)
         for value in lanes.repeated(lanes.cone(roots, known), known, order):
             with self._hoisted(value.scope):
-                array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+                array = self._room_for(value, lane)
                 self._fill([(array, value)], keeping=False)
                 self.blocks[-1].arrays[value] = array
         for value in lanes.cone(roots, self.arrays) if lane else ():
@@ -131,28 +134,28 @@ class CPrinter:
             turned = old.axes[-1] if old and lane and lanes.turnable(old, lane) else None
             if across := turned if old else lanes.crossing(self.context, value, lane):
                 with self._hoisted(value.scope | ({self.blocks[-1].axis} if old else set())):
-                    array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+                    array = self._room_for(value, lane)
                     self._transpose(value, array, across)
                     self.blocks[-1].arrays[value] = array
         kept: dict[Value, ScratchTile] = {}
 
         def keep(value: Value) -> ScratchTile | None:
             if value in self.shared and value not in kept and (keeping or value not in roots):
-                kept[value] = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+                kept[value] = self._room_for(value, lane)
             return kept.get(value)
 
         nest = Nest(self.context, lane, {**self.arrays, **cycles}, keep, self._prefetch_distance)
         yield nest
-        self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
+        self.lines.extend(syntax.braced("", nest.lines))
         self.blocks[-1].arrays.update(kept)
 
     def _one_period(self, mask: Value, axis: Axis, period: int, lane: Axis | None) -> ScratchTile:
         """A table of `mask`, for a nest that has `lane` in its lanes."""
         phase = Axis(self.context.fresh("phase"), period, period, axis.order)
-        first = periods.moved_to(mask, axis, phase)
+        first = lanes.moved_to(mask, axis, phase)
         with self._hoisted(first.scope):
             self.lines.append(f"const i64 {phase.start.name} = 0;")
-            array = self._allocate(lanes.loop_order(first.axes, (), lane), mask.dtype)
+            array = self._room_for(first, lane)
             self._fill([(array, first)], keeping=False)
         return replace(array, cycle=(phase, axis))
 
@@ -176,17 +179,12 @@ class CPrinter:
         values = self._prepare(roots)
         lane = axes[-1] if axes else None
         across = lanes.best_lane(self.context, values, self.arrays, axes, into=array)
-        if (
-            len(pairs) == 1
-            and across
-            and across is not lane
-            and array.dtype.itemsize == 4
-            and across.tile >= 8
-        ):
+        turnable = len(pairs) == 1 and array.dtype.itemsize == 4
+        if turnable and across and across is not lane and across.tile >= 8:
             return self._transpose(value, array, across)
         # Dividing a vector of positions is dear, and need not be repeated for each row.
-        divides = any(v.op == "test" and not v.args and self.context.along(v, lane) is None for v in values)
-        if divides and not periods.periodic_masks(values, self.arrays, lane):
+        divides = any(v.op == "test" and not v.args and self.context.step(v, lane) is None for v in values)
+        if divides and not lanes.periodic_masks(values, self.arrays, lane):
             axes = (*axes[-1:], *axes[:-1])
         with self._nest(roots, axes, lane, keeping) as nest:
 
@@ -217,7 +215,7 @@ class CPrinter:
                 nest.loops([across], block)
 
         nest.loops([axis for axis in array.axes[:-1] if axis is not across], strips)
-        self.lines.extend(["{", *(f"  {line}" for line in nest.lines), "}"])
+        self.lines.extend(syntax.braced("", nest.lines))
 
     def _reduce(self, value: Value) -> ScratchTile:
         """A sum of the squares of the same terms shares its nest, as a variance has one."""
@@ -280,7 +278,7 @@ class CPrinter:
         values = self._prepare([x])
         others = [other for other in value.axes if other is not axis]
         lane = lanes.best_lane(self.context, values, self.arrays, others, [axis])
-        array = self._allocate(lanes.loop_order(value.axes, (), lane), value.dtype)
+        array = self._room_for(value, lane)
         combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
         zero = syntax.constant(0, value.dtype)
         steps = axis.tile // (self.context.width if lane is axis else 1)
@@ -415,23 +413,18 @@ class CPrinter:
         following = []
         for array, carry, update in zip(arrays, loop.carries, loop.updates):
             readers = sum(carry in value.args for value in self.launch.values) + loop.updates.count(carry)
-            if (
-                update.op == "dot"
-                and update not in self.arrays
-                and readers == 1
-                and update.axes == array.axes
-            ):
-                block.arrays[update] = self._dot(
-                    update, array if carry in lanes.cone(update.args[2:]) else None
-                )
+            fresh = update.op == "dot" and update not in self.arrays
+            if fresh and readers == 1 and update.axes == array.axes:
+                adds = carry in lanes.cone(update.args[2:])
+                block.arrays[update] = self._dot(update, array if adds else None)
             if self.arrays.get(update) is not array:
                 following.append((array, self._allocate(array.axes, array.dtype), update))
         self._fill_all([(new, update) for _, new, update in following])
         self.lines.extend(f"swap({old.name}, {new.name});" for old, new, _ in following)
         self.blocks.pop()
         start, (lo, hi) = axis.start.name, map(self.context.scalar, (loop.lo, loop.hi))
-        self.lines.append(f"for (i64 {start} = {lo}; {start} < {hi}; {start} += {axis.tile}) {{")
-        self.lines.extend([*(f"  {line}" for line in block.lines), "}"])
+        header = f"for (i64 {start} = {lo}; {start} < {hi}; {start} += {axis.tile})"
+        self.lines.extend(syntax.braced(header, block.lines))
         self.blocks[-1].results[loop] = arrays
 
     def _stores(self, stores: Sequence[Store]) -> None:

@@ -119,6 +119,10 @@ def index(expression: Size, name: Callable[[Sym], str], vectors: frozenset[Sym] 
     return sizes.render(expression, spell)
 
 
+def braced(header: str, lines: Sequence[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
+
+
 def identifier(text: str, ending: str, taken: set[str]) -> str:
     """Users' text, with an ending that no keyword and none of our own names has."""
     stem = "_".join(re.findall(r"[A-Za-z0-9]+", text))[:48]

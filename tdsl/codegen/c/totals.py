@@ -14,7 +14,7 @@ class Accumulator:
     """Takes `terms` vectors. With `across`, their lanes are combined at the end."""
 
     def __init__(self, name: str, kind: str, dtype: DType, terms: int, across: bool) -> None:
-        self.name, self.dtype, self.across = name, dtype, across
+        self.name, self.across = name, across
         self.combine, self.suffix = syntax.combiner(prims.COMBINERS[kind], dtype), syntax.suffix(dtype)
         self.identity = syntax.constant(prims.identity_of(kind, dtype), dtype)
         long = terms >= (8 if across else 32) and dtype.itemsize < 8

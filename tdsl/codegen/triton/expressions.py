@@ -104,15 +104,14 @@ def convert(x: Expr, source: DType, dtype: DType) -> Expr:
 
 
 _OPERATORS = {
-    **{op: (sign, SUM) for op, sign in (("add", "+"), ("sub", "-"))},
-    **{op: (sign, BITWISE) for op, sign in (("and", "&"), ("or", "|"), ("xor", "^"))},
+    **{"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT)},
+    **{"and": ("&", BITWISE), "or": ("|", BITWISE), "xor": ("^", BITWISE)},
     **{op: (sign, COMPARISON) for op, sign in (("eq", "=="), ("ne", "!="), ("lt", "<"), ("le", "<="))},
-    "mul": ("*", PRODUCT),
 }
+_BUILT_IN = "abs floor ceil sqrt exp log sigmoid erf sin cos where fma"
 _LIBDEVICE = "expm1 log1p tanh tan asin acos atan sinh cosh asinh acosh atanh fmod pow atan2 hypot copysign"
 _FUNCTIONS = {
-    **{op: f"tl.{op}" for op in ("abs", "floor", "ceil", "sqrt", "exp", "log", "sigmoid", "erf")},
-    **{op: f"tl.{op}" for op in ("sin", "cos", "where", "fma")},
+    **{op: f"tl.{op}" for op in _BUILT_IN.split()},
     **{op: f"libdevice.{op}" for op in _LIBDEVICE.split()},
     **{op: op for op in ("maximum", "minimum", "mul_zero", "philox")},
     "round": "libdevice.nearbyint",
@@ -127,7 +126,7 @@ _FLOAT32_FUNCTIONS = {
     **{"exp": "precise_exp", "tanh": "tanh", "log2": "exact_log2", "log10": "exact_log10"},
 }
 _INTEGER_FUNCTIONS = {"maximum": "tl.maximum", "minimum": "tl.minimum", "pow": "int_pow"}
-_TAKE_BARE_NUMBERS = {*_OPERATORS, "div", "where", "fma", "maximum", "minimum"}
+_TAKE_BARE_NUMBERS = {*_OPERATORS, "where", "fma", "maximum", "minimum"}
 
 
 def infix(a: Expr, sign: str, b: Expr, binding: int) -> Expr:
@@ -170,8 +169,6 @@ def _spell(op: str, dtype: DType, *args: Expr) -> Expr:
         return infix(a, "^", Expr("255"), BITWISE)
     if op in ("neg", "not"):
         return Expr(f"{'-' if op == 'neg' else '~'}{a.bound(ATOM)}", a.axes, PRODUCT)
-    if op == "div":
-        return infix(a, "/", b, PRODUCT)
     if op == "sigmoid" and dtype is dtypes.float32:
         below = infix(Expr("1.0"), "+", _spell("exp", dtype, _spell("neg", dtype, a)), SUM)
         return infix(Expr("1.0"), "/", below, PRODUCT)

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import textwrap
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -58,13 +58,12 @@ class _TritonPrinter:
     def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
         self.launch, self.anonymous, self.name = launch, anonymous, name
         self.names = names = Names(name)
-        buffers, symbols = (
-            dict.fromkeys((*launch.one_job.buffers, *launch.buffers)),
-            dict.fromkeys((*launch.one_job.symbols, *launch.symbols)),
-        )
+        self.size_type = "tl.int64" if launch.wide else "tl.int32"
+        buffers = dict.fromkeys((*launch.one_job.buffers, *launch.buffers))
+        symbols = dict.fromkeys((*launch.one_job.symbols, *launch.symbols))
         self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(buffers)}
         self.buffers = {
-            b: names.fresh(identifier(s) + "_ptr" * (not b.by_value)) for b, s in self.stems.items()
+            b: names.fresh(identifier(s) + ("" if b.by_value else "_ptr")) for b, s in self.stems.items()
         }
         self.symbols = {s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(symbols)}
         self.indexer = Indexer(launch, names, self.symbols)
@@ -87,11 +86,10 @@ class _TritonPrinter:
         self.indexer.enter_grid(root, self.choose_job(root))
         self.statements(self.launch.body, root)
         body = self.indexer.constants("\n".join(root.lines)) + root.lines or ["pass"]
-        size_type = "tl.int64" if self.launch.wide else "tl.int32"
         buffers = {buffer: self.buffers[buffer] for buffer in self.launch.buffers}
         symbols = [self.symbols[symbol] for symbol in self.launch.symbols]
         parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in buffers.items()]
-        parameters += (f"{name}: {size_type}" for name in symbols)
+        parameters += (f"{name}: {self.size_type}" for name in symbols)
         listed = ", ".join(parameters)
         if len(self.name) + len(listed) > 100:
             lines = textwrap.wrap(listed.replace(": ", ":"), 96, break_long_words=False)
@@ -103,12 +101,8 @@ class _TritonPrinter:
         """Points the body's names at this program's job, and gives its number within that."""
         if not self.launch.jobs:
             return None
-        program, rest, (own,) = (
-            self.names.fresh("program"),
-            self.names.fresh("rest"),
-            self.launch.one_job.symbols,
-        )
-        kind = "tl.int64" if self.launch.wide else "tl.int32"
+        program, rest = map(self.names.fresh, ("program", "rest"))
+        (own,), kind = self.launch.one_job.symbols, self.size_type
         scope.write(f"{rest} = tl.program_id(0).to({kind})")
         for number, job in enumerate(self.launch.jobs):
             length = self.indexer.size(job.length, scope).text
@@ -154,7 +148,7 @@ class _TritonPrinter:
 
     def store(self, store: Store, scope: Scope) -> None:
         axes = ex.union(store.axes)
-        pointer, mask = self.access(store.buffer, store.offset, store.valid, axes, scope)
+        pointer, mask = self.access(store.buffer, (store.offset, *store.operands[2:]), axes, scope)
         value = self.operand(store.value, scope)
         if len(f"{pointer}{value}{mask or ''}") > 84 and not value.text.isidentifier():
             value = scope.assign(self.names.fresh(self.stems[store.buffer]), value, self.where(store))
@@ -165,16 +159,17 @@ class _TritonPrinter:
         scope.write(line, self.where(store))
 
     def access(
-        self, buffer: Buffer, offset: Value, valid: Value | None, axes: Axes, scope: Scope
+        self, buffer: Buffer, at: Sequence[Value], axes: Axes, scope: Scope
     ) -> tuple[Expr, Expr | None]:
-        """The pointers of a load or store over `axes`, and its mask if it needs one."""
-        index, text = self.get(offset, scope), self.buffers[buffer]
+        """The pointers over `axes` and any mask, for an offset and perhaps a test of where it is valid."""
+        index, *valid = (self.get(value, scope) for value in at)
+        text = self.buffers[buffer]
         if index.number != 0:
             text = f"{text} + {index.over(axes).bound(SUM)}"
         pointer = Expr(text, axes if index.axes else (), SUM)
         if index.axes != axes:
             pointer = Expr(f"tl.broadcast_to({pointer}, {self.indexer.shape(axes)})", axes)
-        mask = self.indexer.mask(axes, scope, *([] if valid is None else [self.get(valid, scope)]))
+        mask = self.indexer.mask(axes, scope, *valid)
         return pointer, mask and mask.over(axes)
 
     def loop(self, loop: Loop, scope: Scope) -> None:
@@ -285,7 +280,7 @@ class _TritonPrinter:
         first, where = loads[0], self.where(loads[0])
         self.need(first.args, scope)
         self.unsettled.update(loads)
-        pointer, mask = self.access(first.param, first.args[0], _valid(first), first.axes, scope)
+        pointer, mask = self.access(first.param, first.args, first.axes, scope)
         widen = f"[{':, ' * len(first.axes)}None]"
         pointers = f"{pointer.bound(ATOM)}{widen} + tl.arange(0, {len(loads)})"
         text = _load(first.dtype, pointers, Expr(mask.bound(ATOM) + widen) if mask and mask.axes else mask)
@@ -325,9 +320,8 @@ class _TritonPrinter:
         if value.op in ("index", "test"):
             return "offsets" if value.op == "index" else "inside"
         others = (user for user in self.users[value] if isinstance(user, Value))
-        if all(user.location != value.location for user in others) and (
-            name := assigned_at(self.where(value))
-        ):
+        name = assigned_at(self.where(value))
+        if name and all(user.location != value.location for user in others):
             return name
         return _STEMS[value.param[0]] if value.op == "reduce" else "v"
 
@@ -347,7 +341,7 @@ class _TritonPrinter:
                 )
             case "load":
                 self.unsettled.add(value)
-                pointer, mask = self.access(value.param, args[0], _valid(value), value.axes, scope)
+                pointer, mask = self.access(value.param, args, value.axes, scope)
                 text = _load(value.dtype, pointer.text, mask)
                 return Expr(text, value.axes, zero_tails=frozenset(value.axes))
             case "convert":
@@ -370,11 +364,10 @@ class _TritonPrinter:
             case "dot":
                 return self.dot(value, scope)
             case "result":
-                if not any(value.param in outer.known for outer in scope.outwards()):
+                known = ChainMap(*(outer.known for outer in scope.outwards()))
+                if value.param not in known:
                     self.loop(value.param[0], scope)
-                return next(
-                    outer.known[value.param] for outer in scope.outwards() if value.param in outer.known
-                )
+                return known[value.param]
         return ex.elementwise(op, args[-1].dtype, *(self.operand(arg, scope) for arg in args))
 
     def masked(self, value: Value, axes: Axes, fill: float, scope: Scope) -> Expr:
@@ -421,10 +414,6 @@ class _TritonPrinter:
         if a.dtype is dtypes.float64:
             arguments.append("out_dtype=tl.float64")
         return Expr(f"tl.dot({', '.join(arguments)})", (m, n))
-
-
-def _valid(load: Value) -> Value | None:
-    return load.args[1] if len(load.args) > 1 else None
 
 
 def _load(dtype: DType, pointers: str, mask: Expr | None) -> str:

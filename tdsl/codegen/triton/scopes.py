@@ -61,6 +61,7 @@ class Indexer:
             isinstance(item, Barrier) or (isinstance(item, Value) and item.op == "dot")
             for item in walk(launch.body)
         )
+        self.widening = ".to(tl.int64)" if launch.wide else ""
         self.variables: dict[tuple[Axis, str], str] = {}
         pending = [value.param[0] for value in launch.values if value.op in ("index", "test")]
         pending += (bound for loop in loops for bound in (loop.lo, loop.hi))
@@ -90,15 +91,12 @@ class Indexer:
             self.variables[axis, suffix] = self.names.fresh(stem) if suffix else stem
         return self.variables[axis, suffix]
 
-    def _arange(self, axis: Axis) -> str:
-        return f"tl.arange(0, {self.blocks[axis]}){'.to(tl.int64)' * self.launch.wide}"
-
     def enter_grid(self, scope: Scope, program: Expr | None = None) -> None:
         """Gives each grid axis its tile, from the program's number."""
         axes = [axis for axis in self.launch.grid if axis.tiles != 1]
         if not axes:
             return
-        program = program or Expr(f"tl.program_id(0){'.to(tl.int64)' * self.launch.wide}")
+        program = program or Expr(f"tl.program_id(0){self.widening}")
         if len(axes) > 1:
             program = scope.assign(self.names.fresh("pid"), program)
         group = self.launch.options.get("group", 1) if axes[-2:] == list(self.launch.grid[-2:]) else 1
@@ -149,15 +147,14 @@ class Indexer:
     def enter_loop(self, loop: Loop, parent: Scope) -> tuple[str, Scope]:
         """The `for` line, and the scope of its body."""
         axis, scope = loop.axis, Scope(parent, loop.axis)
-        counter = self._variable(axis, "_start" * (axis.tile > 1), scope)
+        counter = self._variable(axis, "_start" if axis.tile > 1 else "", scope)
         scope.known[axis.start] = Expr(counter)
         lo, hi = (self.size(bound, parent).text for bound in (loop.lo, loop.hi))
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
-        if self.launch.options.get("stages", 1) > 1 and self.loads_may_run_ahead:
-            bounds.append(f"num_stages={self.launch.options['stages']}")
-            return f"for {counter} in tl.range({', '.join(bounds)}):", scope
-        return f"for {counter} in range({', '.join(bounds)}):", scope
+        stages = self.launch.options.get("stages", 1) if self.loads_may_run_ahead else 1
+        bounds += [f"num_stages={stages}"] if stages > 1 else []
+        return f"for {counter} in {'tl.range' if stages > 1 else 'range'}({', '.join(bounds)}):", scope
 
     def position(self, axis: Axis, scope: Scope) -> Expr:
         """The indices of the axis's current tile."""
@@ -166,7 +163,8 @@ class Indexer:
             if axis.tile == 1:
                 return Expr("0")
             start = scope.known.get(axis.start)
-            text = self._arange(axis) if start is None else f"{start} + {self._arange(axis)}"
+            text = f"tl.arange(0, {self.blocks[axis]}){self.widening}"
+            text = text if start is None else f"{start} + {text}"
             scope.known[axis.index] = scope.assign(self._variable(axis, "", scope), Expr(text, (axis,)))
         return scope.known[axis.index]
 

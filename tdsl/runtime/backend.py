@@ -31,12 +31,9 @@ class Variant:
 
 
 class Binary(Protocol):
-    @property
-    def resources(self) -> Resources: ...
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The private memory that each CPU thread needs; 0 on a GPU."""
+    resources: Resources
+    #: The private memory that each CPU thread needs; 0 on a GPU.
+    scratch_bytes: int
 
     def bind(
         self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
@@ -70,6 +67,8 @@ class Backend(Protocol):
 
     def stream(self) -> Any:
         """The current stream's handle on a GPU, else None."""
+        return None
 
     def capturing(self) -> bool:
         """Whether that stream is recording a CUDA graph, so that nothing may wait for it."""
+        return False

@@ -27,6 +27,7 @@ MOST_BYTES = 2 << 30
 _MOST_IN_MEMORY = 1024
 
 Files = dict[str, bytes]
+Failure = CompileError | CacheMiss
 
 
 @dataclass
@@ -49,8 +50,7 @@ class _Claim:
 _held: OrderedDict[tuple[Path, str], _Held] = OrderedDict()
 _claims: dict[tuple[Path, str], _Claim] = {}
 _lock = forks.lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_claims.clear)
+forks.in_child.append(_claims.clear)
 #: For each folder, what this process may still write before it measures the folder again.
 _allowance: dict[Path, int] = {}
 
@@ -108,7 +108,7 @@ class Binaries:
         key = hashlib.sha256(f"{self.backend.fingerprint(variant)}\n{source}".encode()).hexdigest()
         return self.folder / f"{key[:40]}.zip"
 
-    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | CompileError | CacheMiss]:
+    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | Failure]:
         """Compiles in parallel. Without `save`, new binaries reach the disk only if asked for again."""
         paths = [self.path(variant) for variant in variants]
         distinct = dict(zip(paths, variants))
@@ -116,7 +116,7 @@ class Binaries:
         found = {path: self._find(path, variant) for path, variant in distinct.items()}
         while not self.frozen and (missing := [path for path, held in found.items() if held is None]):
             found |= self._compile_once({path: distinct[path] for path in missing})
-        results: dict[Path, Binary | CompileError | CacheMiss] = {}
+        results: dict[Path, Binary | Failure] = {}
         for path, variant in distinct.items():
             held = found[path] or CacheMiss(f"{variant.launch.name} has no binary")
             if isinstance(held, _Held):

@@ -7,7 +7,6 @@ calls that need them keep coming.
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 import weakref
@@ -60,8 +59,7 @@ def _forget() -> None:
     _idle, _sweeping = (), False
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+forks.in_child.append(_forget)
 
 
 def _drop(keeper: int | None = None) -> None:

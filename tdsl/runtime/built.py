@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config, Schedule
 from tdsl.ir import Sizes, Sym
-from tdsl.ir.errors import CacheMiss, CompileError
 from tdsl.ir.sizes import evaluator
 from tdsl.runtime.backend import Binary, Variant
-from tdsl.runtime.binaries import Binaries
+from tdsl.runtime.binaries import Binaries, Failure
 
 #: The work, in additions, below which waking a CPU's other threads costs more than it saves.
 _WORTH_THREADS = 200_000
@@ -46,11 +46,8 @@ def draft(space: Space, config: Config, sizes: Sizes) -> Draft:
 
 
 @dataclass(frozen=True)
-class Built:
-    space: Space
-    config: Config
-    schedule: Schedule
-    binaries: tuple[Binary, ...]
+class Built(Draft):
+    binaries: tuple[Binary, ...] = ()
 
     @cached_property
     def _evaluate(self) -> Callable[..., tuple[int, ...]]:
@@ -75,15 +72,12 @@ class Built:
         ]
 
 
-def build(
-    drafts: Sequence[Draft], binaries: Binaries, save: bool = True
-) -> list[Built | CompileError | CacheMiss]:
+def build(drafts: Sequence[Draft], binaries: Binaries, save: bool = True) -> list[Built | Failure]:
     """Compiles all of them at once."""
     results = iter(binaries.get([variant for one in drafts for variant in one.variants], save))
-    built: list[Built | CompileError | CacheMiss] = []
+    built: list[Built | Failure] = []
     for one in drafts:
-        parts = [next(results) for _ in one.schedule.launches]
-        failure = next((part for part in parts if isinstance(part, CompileError | CacheMiss)), None)
-        loaded = tuple(part for part in parts if not isinstance(part, CompileError | CacheMiss))
-        built.append(failure or Built(one.space, one.config, one.schedule, loaded))
+        parts: list[Any] = [next(results) for _ in one.schedule.launches]
+        failures = [part for part in parts if isinstance(part, Failure)]
+        built.append(failures[0] if failures else Built(**vars(one), binaries=tuple(parts)))
     return built

@@ -42,6 +42,6 @@ def backend_for_target(name: str) -> Backend:
     target = gpu_target(name)
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
-        if device_target(device).name == name:
-            return TritonBackend(device_target(device), device)
+        if (found := device_target(device)).name == name:
+            return TritonBackend(found, device)
     return TritonBackend(target, torch.device("meta"))

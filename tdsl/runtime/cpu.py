@@ -23,20 +23,12 @@ from tdsl.codegen.target import Target
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Launch
 from tdsl.runtime import forks, jobs, leases
-from tdsl.runtime.backend import Resources, Variant
+from tdsl.runtime.backend import Backend, Resources, Variant
 
 # No -ffast-math: loading such a library makes the whole process flush subnormals. Products are
 # fused into sums only where the source says so, so that a value computed twice is the same twice.
-FLAGS: tuple[str, ...] = (
-    "-O2",
-    "-std=gnu11",
-    "-fPIC",
-    "-pipe",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fwrapv",
-)
-FLAGS += ("-fno-strict-aliasing", "-Wno-psabi")
+FLAGS: tuple[str, ...] = ("-O2", "-std=gnu11", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno")
+FLAGS += ("-fwrapv", "-fno-strict-aliasing", "-Wno-psabi")
 # A short inner loop that lies across two cache lines can take twice as long.
 FLAGS += ("-falign-loops=64",)
 
@@ -70,11 +62,11 @@ def _headers_digest() -> str:
 _parallel = ctypes.c_void_p()
 if hasattr(forks.openmp, "GOMP_parallel") and not forks.is_child:
     _parallel.value = ctypes.cast(forks.openmp.GOMP_parallel, ctypes.c_void_p).value
-if hasattr(os, "register_at_fork"):  # forked workers share the cores among them
-    os.register_at_fork(after_in_child=lambda: setattr(_parallel, "value", None))
+# Forked workers share the cores among them.
+forks.in_child.append(lambda: setattr(_parallel, "value", None))
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
     native = True
     device = torch.device("cpu")
@@ -108,12 +100,6 @@ class CpuBackend:
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> CpuBinary:
         return CpuBinary(variant.launch, files["kernel.so"])
-
-    def stream(self) -> Any:
-        return None
-
-    def capturing(self) -> bool:
-        return False
 
 
 def _open(code: bytes) -> ctypes.CDLL:

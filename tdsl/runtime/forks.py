@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,8 @@ _PAUSE_SOFT = 1
 #: Finds the symbols of the OpenMP runtime that torch loaded, if it has one.
 openmp = ctypes.CDLL(torch._C.__file__)
 is_child = False
+#: What other modules do in a new child.
+in_child: list[Callable[[], None]] = []
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _door = threading.RLock()
@@ -88,6 +90,8 @@ def _in_child() -> None:
     _door._at_fork_reinit()  # type: ignore[attr-defined]
     if hasattr(openmp, "GOMP_parallel") and not hasattr(openmp, "omp_pause_resource_all"):
         torch.set_num_threads(1)  # a runtime from before OpenMP 5 cannot end its team
+    for reset in in_child:
+        reset()
 
 
 if hasattr(os, "register_at_fork"):

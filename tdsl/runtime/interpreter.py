@@ -14,7 +14,7 @@ from tdsl.codegen.target import gpu_target
 from tdsl.codegen.triton import print_triton
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Buffer, Launch
-from tdsl.runtime.backend import Resources, Variant
+from tdsl.runtime.backend import Backend, Resources, Variant
 from tdsl.runtime.triton import argument_types, internals
 
 #: The elements loaded so far from buffers of each name, for tests of how often data is read.
@@ -24,14 +24,12 @@ loads: Counter[str] = Counter()
 _SPACING = 48
 
 
-class InterpretBackend:
+class InterpretBackend(Backend):
     name = "interpret"
     native = False
     target = gpu_target("cuda:90")
     device = torch.device("cpu")
-
-    def source(self, launch: Launch, anonymous: bool = False) -> str:
-        return print_triton(launch, anonymous)
+    source = staticmethod(print_triton)
 
     def fingerprint(self, variant: Variant) -> str:
         return f"interpret {argument_types(variant.launch)} {sorted(variant.aligned)}"
@@ -41,12 +39,6 @@ class InterpretBackend:
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> InterpretedBinary:
         return InterpretedBinary(variant, files["kernel.py"].decode())
-
-    def stream(self) -> Any:
-        return None
-
-    def capturing(self) -> bool:
-        return False
 
 
 class InterpretedBinary:

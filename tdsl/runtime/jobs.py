@@ -47,8 +47,7 @@ class _Current(threading.local):
 _current = _Current()
 #: What each of this process's jobs would leave behind, with how to remove it.
 _litter: dict[Any, Callable[[Any], None]] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_litter.clear)
+forks.in_child.append(_litter.clear)
 
 
 def _remove(thing: Any) -> None:

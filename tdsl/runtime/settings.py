@@ -9,6 +9,7 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,10 @@ def suggestion(word: Any, options: Iterable[str]) -> str:
     return f"{meant}The choices are {', '.join(options)}."
 
 
-def _one_of(options: tuple[str, ...]) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        if not isinstance(value, str) or value not in options:
-            raise ValueError(suggestion(value, options))
-        return value
-
-    return parse
+def _one_of(options: tuple[str, ...], value: Any) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(suggestion(value, options))
+    return value
 
 
 def _names(value: Any) -> frozenset[str]:
@@ -76,8 +74,8 @@ def _bytes(value: Any) -> int | None:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "backend": _one_of(BACKENDS),
-    "tune": _one_of(TUNE_POLICIES),
+    "backend": partial(_one_of, BACKENDS),
+    "tune": partial(_one_of, TUNE_POLICIES),
     "disable": _names,
     "tuning_cache": _folder,
     "cache_dir": _folder,
@@ -102,9 +100,8 @@ def _from_project(path: Path) -> dict[str, Any]:
     table = tools.get("tdsl", {})
     misplaced = [name for name in project if name.lower() == "tdsl"]
     misplaced += [f"tool.{name}" for name in tools if name.lower() == "tdsl" and name != "tdsl"]
-    misplaced += (
-        ["tools.tdsl"] if isinstance(project.get("tools"), dict) and "tdsl" in project["tools"] else []
-    )
+    if isinstance(project.get("tools"), dict) and "tdsl" in project["tools"]:
+        misplaced.append("tools.tdsl")
     if not isinstance(table, dict):
         raise ConfigError(f"{path}: tool.tdsl must be a table", "Put the settings under [tool.tdsl].")
     misplaced += [f"tool.tdsl.{name}" for name, value in table.items() if isinstance(value, dict)]
@@ -164,10 +161,8 @@ def resolve(**arguments: Any) -> Settings:
     }
     sources = dict.fromkeys(values, "the default")
     environment = _from_environment()
-    given = [
-        (name, value, str(project), root)
-        for name, value in (_from_project(project) if project else {}).items()
-    ]
+    table = _from_project(project) if project else {}
+    given = [(name, value, str(project), root) for name, value in table.items()]
     given += [(name, value, f"TDSL_{name.upper()}", working) for name, value in environment.items()]
     given += [(name, value, "an argument", working) for name, value in arguments.items() if value is not None]
     if environment.get("tune") == "frozen":

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -30,13 +30,18 @@ _TENSOR_MEMORY_COLUMNS = 512
 _MOST_UNUSED = 32
 
 
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 @cache
 def triton_version() -> str | None:
     """Found without importing triton, which is slow."""
-    for distribution in ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            return importlib.metadata.version(distribution)
-    return None
+    packages = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+    return next(filter(None, map(installed_version, packages)), None)
 
 
 @cache
@@ -52,7 +57,7 @@ def internals() -> ModuleType:
 
 
 def argument_types(launch: Launch) -> list[str]:
-    types = ["*" * (not buffer.by_value) + _TYPES[buffer.dtype.name] for buffer in launch.buffers]
+    types = [("" if buffer.by_value else "*") + _TYPES[buffer.dtype.name] for buffer in launch.buffers]
     return types + ["i64" if launch.wide else "i32"] * len(launch.symbols)
 
 
@@ -78,7 +83,6 @@ def _all_options(launch: Launch) -> dict[str, Any]:
 
 
 def device_target(device: torch.device) -> Target:
-    """The target for a GPU that torch can see."""
     found = torch.cuda.get_device_properties(device)
     name = (
         f"hip:{found.gcnArchName.split(':')[0]}" if torch.version.hip else f"cuda:{found.major}{found.minor}"
@@ -95,18 +99,16 @@ def gpu_name(device: torch.device) -> str | None:
 class TritonBackend:
     name = "triton"
     native = True
+    source = staticmethod(print_triton)
 
     def __init__(self, target: Target, device: torch.device) -> None:
         self.target, self.device, self.index = target, device, device.index or 0
-
-    def source(self, launch: Launch, anonymous: bool = False) -> str:
-        return print_triton(launch, anonymous)
 
     def fingerprint(self, variant: Variant) -> str:
         launch = variant.launch
         facts = argument_types(launch), _aligned(variant), _all_options(launch)
         may_be_rewritten = self.target.name == "cuda:90" and sum(x.op == "dot" for x in launch.values) > 1
-        revision = f" ptx {ptx.REVISION}" * may_be_rewritten
+        revision = f" ptx {ptx.REVISION}" if may_be_rewritten else ""
         return f"triton {triton_version()} {self.target.name} {facts}{revision}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
@@ -123,7 +125,6 @@ class TritonBackend:
             raise CompileError(
                 f"Triton could not compile kernel {launch.name} for {self.target.name}", str(error)
             ) from error
-        self._check_room(launch, metadata)
         facts = {"metadata": metadata, "registers": registers, "spill_bytes": spill_bytes}
         return {
             "kernel.bin": binary,
@@ -133,32 +134,29 @@ class TritonBackend:
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> TritonBinary:
         binary = TritonBinary(self, variant.launch, files)
-        self._check_room(variant.launch, binary.metadata)  # GPUs of one architecture differ in this
-        return binary
-
-    def _check_room(self, launch: Launch, metadata: dict[str, Any]) -> None:
-        for needed, limit, what in (
-            (metadata["shared"], self.target.shared_bytes, "bytes of shared memory"),
-            (metadata.get("tmem_size") or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
+        for needed, limit, what in (  # GPUs of one architecture differ in these
+            (binary.metadata["shared"], self.target.shared_bytes, "bytes of shared memory"),
+            (binary.metadata.get("tmem_size") or 0, _TENSOR_MEMORY_COLUMNS, "columns of tensor memory"),
         ):
             if needed > limit:
                 raise CompileError(
-                    f"kernel {launch.name} needs {needed} {what}, but {self.target.name} has {limit}"
+                    f"kernel {variant.launch.name} needs {needed} {what}, but {self.target.name} has {limit}"
                 )
+        return binary
 
     def stream(self) -> Any:
         return internals().driver().get_current_stream(self.index)
 
     def capturing(self) -> bool:
         with self.current():
-            return bool(internals().driver().get_device_interface().is_current_stream_capturing())
+            return bool(internals().gpus().is_current_stream_capturing())
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this device the current one, which the driver needs to load and to launch.
 
         Unlike `set_device`, going back makes no context on a device that the process has never used.
         """
-        return internals().driver().get_device_interface().device(self.index)
+        return internals().gpus().device(self.index)
 
 
 class _Use:
@@ -174,7 +172,7 @@ def _unload_unused(backend: TritonBackend) -> None:
     """On the current device. Not when a module's last use ends, which may be during a graph's capture."""
     unused = [x for x in _on_devices if x.backend.index == backend.index and not (x.pinned or x.use())]
     if len(unused) >= _MOST_UNUSED and not backend.capturing():
-        internals().driver().get_device_interface().synchronize()
+        internals().gpus().synchronize()
         modules = [binary.loaded.module for binary in unused]
         _on_devices.difference_update(unused)
         internals().unload(modules)
@@ -187,10 +185,8 @@ class TritonBinary:
         self.backend, self.launch, self.code = backend, launch, files["kernel.bin"]
         facts = json.loads(files["kernel.json"])
         self.metadata = facts["metadata"]
-        assembly = files["kernel.asm"].decode()
-        self.resources = Resources(
-            facts["registers"], facts["spill_bytes"], self.metadata["shared"], assembly
-        )
+        needs = facts["registers"], facts["spill_bytes"], self.metadata["shared"]
+        self.resources = Resources(*needs, files["kernel.asm"].decode())
         self.loaded: Any = None
         self.use: Callable[[], _Use | None] = lambda: None
         #: Whether it has run on a stream that can be captured. A CUDA graph may then launch it at any time.
@@ -225,7 +221,7 @@ class TritonBinary:
             )
         use, backend = self._on_device(), self.backend
         launch, handles, _ = self.loaded
-        gpus, index = internals().driver().get_device_interface(), backend.index
+        gpus, index = internals().gpus(), backend.index
 
         def run(stream: Any, *buffers: Any) -> None:
             if stream:

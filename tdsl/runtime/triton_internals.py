@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -41,6 +41,10 @@ _language = forks.lock()
 
 def driver() -> Any:
     return triton.runtime.driver.active
+
+
+def gpus() -> Any:
+    return driver().get_device_interface()
 
 
 @contextmanager
@@ -166,20 +170,6 @@ def unload(modules: Iterable[Any]) -> None:
         driver().utils.unload_module(module)
 
 
-class Memory(Protocol):
-    """Serves the interpreter's accesses. `addresses` holds only those that are not masked off."""
-
-    def enter(self, program: int) -> None: ...
-
-    def barrier(self) -> None: ...
-
-    def load(self, addresses: np.ndarray) -> np.ndarray: ...
-
-    def store(self, addresses: np.ndarray, values: np.ndarray) -> None: ...
-
-    def add(self, addresses: np.ndarray, values: np.ndarray) -> None: ...
-
-
 class Interpreted:
     """The last function of a module, on Triton's interpreter with its faults mended."""
 
@@ -190,7 +180,9 @@ class Interpreted:
         self.kernel = self.bodies[functions[-1].fn]
         self.kernel.__globals__["range"] = _counters
 
-    def run(self, programs: int, arguments: Sequence[float], memory: Memory) -> None:
+    def run(self, programs: int, arguments: Sequence[float], memory: Any) -> None:
+        """`memory` is a `CheckedMemory`, which gets only the addresses that are not masked off."""
+
         def call(function: Any, *args: Any, **options: Any) -> Any:
             body = self.bodies.get(function.fn) or interpreter.InterpretedFunction(function.fn).rewrite()
             return body(*args, **options)
@@ -211,9 +203,7 @@ class Interpreted:
                     patch(builder, name, method)
                 for op, entry in ELEMENTWISE.items():
                     patch(libdevice, "nearbyint" if op == "round" else op, _from_numpy(entry.meaning))
-                values = [
-                    _scalar(argument, kind) for argument, kind in zip(arguments, self.types, strict=True)
-                ]
+                values = [_scalar(*pair) for pair in zip(arguments, self.types, strict=True)]
                 builder.set_grid_dim(programs, 1, 1)
                 for program in range(programs):
                     builder.set_grid_idx(program, 0, 0)
@@ -228,7 +218,7 @@ _Handle = interpreter.TensorHandle
 
 
 def _scalar(number: float, kind: Any) -> Any:
-    return tl.tensor(_Handle(np.array([number], interpreter._get_np_dtype(kind)), kind), kind)
+    return _tensor(np.array(number, interpreter._get_np_dtype(kind)), kind, ())
 
 
 def _tensor(data: np.ndarray, kind: Any, shape: Sequence[int]) -> Any:
@@ -312,7 +302,7 @@ _ARITHMETIC = {
 }
 
 
-def _accesses(memory: Memory) -> dict[str, Callable[..., Any]]:
+def _accesses(memory: Any) -> dict[str, Callable[..., Any]]:
     def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
         kind = pointers.get_element_ty()
         data = np.empty(pointers.data.shape, interpreter._get_np_dtype(kind))

@@ -17,7 +17,7 @@ from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ConfigError, DTypeError, TraceError
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import need_same_type
-from tdsl.lang.operands import as_node, as_tensor, fit, to_dtype
+from tdsl.lang.operands import Array, as_node, as_tensor, fit, to_dtype
 from tdsl.lang.tensor import Tensor
 
 __all__ = ["adadelta", "adam", "adamw", "sgd"]
@@ -57,7 +57,7 @@ class Optimiser:
         """The state before the first step: zeros of at least float32, where the parameters are."""
         leaves, structure = pytree.flatten(params)
         for leaf, name in zip(leaves, pytree.paths(structure, "params")):
-            if not isinstance(leaf, Tensor | torch.Tensor | np.ndarray) or not to_dtype(leaf.dtype).is_float:
+            if not isinstance(leaf, Tensor | Array) or not to_dtype(leaf.dtype).is_float:
                 found = getattr(leaf, "dtype", repr(leaf))
                 raise DTypeError.here(f"only float tensors can be optimised, but {name} is {found}")
         slots = {
@@ -118,10 +118,10 @@ def _for_each_leaf(option: Any, params: Any) -> list[Any]:
 
 
 def _check(name: str, value: Any, below: float = math.inf) -> None:
-    if isinstance(value, Tensor | torch.Tensor | np.ndarray) and name in ("lr", "weight_decay"):
+    if isinstance(value, Tensor | Array) and name in ("lr", "weight_decay"):
         return
     if not isinstance(value, Real) or not 0 <= float(value) < below:
-        wanted = "at least 0" + f" and below {below}" * (below < math.inf)
+        wanted = f"at least 0 and below {below}" if below < math.inf else "at least 0"
         raise ConfigError.here(f"{name} must be a number {wanted}, not {value!r}")
 
 

@@ -18,7 +18,6 @@ from tdsl.ir import DType, Node, Shape, dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.formulas import op, ordinals, positions
-from tdsl.ir.location import here
 from tdsl.lang import trace
 from tdsl.lang.operands import as_float, as_node, describe, fit, need_kind, to_dtype, to_length, to_shape
 from tdsl.lang.tensor import Tensor
@@ -57,10 +56,9 @@ def _integer(value: Any, what: str) -> Node:
 def _philox(key: Any, counter: Node, half: Node | int = 0, purpose: int = 0) -> Node:
     node = as_node(key)
     if node.dtype is not dtypes.int64 or node.shape != (2,):
-        raise (ShapeError if node.dtype is dtypes.int64 and node.ndim else DTypeError)(
+        raise (ShapeError if node.dtype is dtypes.int64 and node.ndim else DTypeError).here(
             f"a key is an int64[2] tensor, not {describe(node)}",
             "Make one with tdsl.random.key(seed), or take one row of tdsl.random.split(key).",
-            at=here(),
         )
     first, second = (prims.reshape(prims.slice_axis(node, 0, index, 1), ()) for index in (0, 1))
     return op("philox", op("xor", first, purpose) if purpose else first, counter, second, half)
@@ -99,9 +97,8 @@ def _fold_in(key: Any, i: Any) -> Tensor:
 def fold_in(key: Any, i: Any) -> Any:
     """An independent key for each integer `i`, such as a step's number."""
     if trace.active.get() is None and isinstance(i, int) and abs(i) < 2**63:
-        i = (
-            np.array(i) if isinstance(key, np.ndarray) else torch.tensor(i, device="cpu")
-        )  # one kernel for all
+        # One kernel for all.
+        i = np.array(i) if isinstance(key, np.ndarray) else torch.tensor(i, device="cpu")
     return _fold_in(key, i)
 
 
@@ -144,7 +141,7 @@ def randint(key: Any, shape: Any, low: Any, high: Any) -> Tensor:
     span = span - least
     message = "randint needs low < high, less than 2**63 apart"
     if isinstance(low, int) and isinstance(high, int):
-        trace.need(1, "<=", (high - low) * (high - low < 2**63), f"{message}, not {low} and {high}")
+        trace.need(1, "<=", high - low if high - low < 2**63 else 0, f"{message}, not {low} and {high}")
     else:
         lang.require(span > 0, message)
     draws = Tensor(op("and", _bits(key, shape), 2**63 - 1))

@@ -51,17 +51,13 @@ def ls() -> Result:
     rows.sort(key=lambda row: (row["kernel"], row["device"]))
     cells = (
         (
-            *(
-                row["kernel"],
-                row["device"],
-                " ".join(map(str, row["sizes"])),
-                duration(row["microseconds"] / 1e6),
-            ),
-            *(
-                f"{row['untuned_microseconds'] / row['microseconds']:.2f}×",
-                row["in"],
-                output.assigned(row["config"]),
-            ),
+            row["kernel"],
+            row["device"],
+            " ".join(map(str, row["sizes"])),
+            duration(row["microseconds"] / 1e6),
+            f"{row['untuned_microseconds'] / row['microseconds']:.2f}×",
+            row["in"],
+            output.assigned(row["config"]),
         )
         for row in rows
     )
@@ -101,11 +97,8 @@ def prune(
         most = settings.parse("workspace_limit", keep)
     except ConfigError:
         raise ConfigError(f"--keep cannot be {keep!r}", 'Give a size such as "256MiB".') from None
-    doomed = [
-        *_damaged_binaries(now.cache_dir),
-        *files.abandoned(now.cache_dir),
-        *files.abandoned(now.tuning_cache),
-    ]
+    doomed = _damaged_binaries(now.cache_dir)
+    doomed += files.abandoned(now.cache_dir) + files.abandoned(now.tuning_cache)
     for path, record in _records(now.tuning_cache, local_folder(now.cache_dir)):
         if path.parent.name == device or (damaged and isinstance(record, Unreadable) and not record.newer):
             doomed.append(path)
@@ -131,7 +124,8 @@ def merge(
         try:
             if isinstance(record, Unreadable):
                 raise record
-            changed |= {target} if store.add(target, record.kernel, record.entries) else set()
+            if store.add(target, record.kernel, record.entries):
+                changed.add(target)
         except Unreadable as problem:
             problems.append(str(problem))
     summary = f"changed {len(changed)} files in {into}"

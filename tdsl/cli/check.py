@@ -68,26 +68,19 @@ def check(
     except NumericsError as error:
         failure = str(error).partition("\n  seed=")[0]
         data |= {"failures": 1, "failure": failure, "script": error.script}
-        shown = [
-            f"after {summary.examples} examples with --seed {summary.seed}:",
-            f"NumericsError: {failure}",
-        ]
-        shown.append(_keep(error.script, script))
+        heading = f"after {summary.examples} examples with --seed {summary.seed}:"
+        shown = [heading, f"NumericsError: {failure}", _keep(error.script, script)]
     findings = _audited(drawn, subject)
     data |= {"examples": summary.examples + data["failures"], "discarded": summary.discarded.total()}
     data |= asdict(summary.report)
     data["findings"] = [{**vars(finding), "location": str(finding.location)} for finding in findings]
-    return Result(
-        data,
-        [*shown, *(map(str, findings) if findings else ["the audit finds nothing"])],
-        bool(data["failures"]),
-    )
+    shown += map(str, findings) if findings else ["the audit finds nothing"]
+    return Result(data, shown, bool(data["failures"]))
 
 
 def _examples(subject: Subject) -> Examples:
     """Sizes that were given bound those that are drawn. Arguments without specs are as for `tdsl run`."""
-    from tdsl.testing.arguments import Examples
-    from tdsl.testing.own_example import can_be_drawn
+    from tdsl.testing.arguments import Examples, can_be_drawn
 
     given, templates = subject.assignments, subject.signature.templates
     given = {str(templates[k]) if isinstance(templates.get(k), Dim) else k: v for k, v in given.items()}
@@ -145,25 +138,22 @@ def _fuzz(count: int, seed: int, backend: str | None, path: Path | None) -> Resu
     return Result(data, shown, bool(failures))
 
 
-def bisect(
-    subject: Subject,
-    script: Script = None,
-) -> Result:
+def bisect(subject: Subject, script: Script = None) -> Result:
     """Name the first pass, or else the kernel, that makes a call fail or differ from the reference."""
     from tdsl.testing.bisect import Blame, verdict
 
-    bound = subject.with_data(subject.arguments(subject.only()))
+    bound, name = subject.with_data(subject.arguments(subject.only())), subject.name
     with output.progress() as bar:
-        bar.add_task(f"bisecting {subject.function.__name__}", total=None)
+        bar.add_task(f"bisecting {name}", total=None)
         found = verdict(subject.function, bound.args, bound.kwargs)
-    data: dict[str, Any] = {"function": subject.function.__name__, "culprit": None}
+    data: dict[str, Any] = {"function": name, "culprit": None}
     if not isinstance(found, Blame):
-        found.warn_if_mostly_unchecked(subject.function.__name__)
+        found.warn_if_mostly_unchecked(name)
         return Result(
             data | asdict(found), [f"nothing is at fault, as far as the call could be checked: {found}"]
         )
-    data["culprit"] = found.culprit
-    data |= {"kind": found.kind, "locations": list(map(str, found.locations)), "symptom": found.symptom}
+    data |= {"culprit": found.culprit, "kind": found.kind, "locations": list(map(str, found.locations))}
+    data |= {"symptom": found.symptom, "script": found.script}
     short = script is not None or len(found.script) < 10_000
     last = _keep(found.script, script) if short else "--script FILE writes a script that repeats it"
-    return Result(data | {"script": found.script}, [str(found), last], True)
+    return Result(data, [str(found), last], True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import platform
 from typing import Any
 
@@ -14,14 +13,7 @@ from tdsl.cli.output import Result
 from tdsl.ir.errors import CompileError
 from tdsl.runtime import choose, jobs, settings
 from tdsl.runtime.cpu import find_compiler
-from tdsl.runtime.triton import triton_version
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+from tdsl.runtime.triton import installed_version, triton_version
 
 
 def _compiler() -> str | None:
@@ -38,7 +30,7 @@ def doctor() -> Result:
     """Show versions, devices, the C compiler, and each setting with where it came from."""
     now = settings.resolve()
     versions = {"python": platform.python_version(), "triton": triton_version()}
-    versions |= {name: _version(name) for name in ("tdsl", "torch", "numpy", "sympy", "hypothesis")}
+    versions |= {name: installed_version(name) for name in ("tdsl", "torch", "numpy", "sympy", "hypothesis")}
     devices: list[dict[str, Any]] = []
     for device in (torch.device("cpu"), *(torch.device("cuda", n) for n in range(torch.cuda.device_count()))):
         backend = choose.backend_for_device("auto", device)
@@ -50,15 +42,11 @@ def doctor() -> Result:
     found = {name: {"value": value, "source": now.sources[name]} for name, value in values.items()}
     compiler = _compiler()
     shown: list[Any] = [
-        ", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items())
-    ]
-    shown.append(f"C compiler: {compiler or 'none, so CPU calls run on NumPy. Install gcc or clang.'}")
-    shown += [] if devices[1:] else ["No GPU: Triton kernels can be compiled and interpreted, but not run."]
-    shown += [
+        ", ".join(f"{name} {version or 'is not installed'}" for name, version in versions.items()),
+        f"C compiler: {compiler or 'none, so CPU calls run on NumPy. Install gcc or clang.'}",
+        *([] if devices[1:] else ["No GPU: Triton kernels can be compiled and interpreted, but not run."]),
         "",
         output.table(["device", "target", "threads or SMs ", "tuned as"], (d.values() for d in devices)),
-    ]
-    shown += [
         "",
         output.table(["setting", "value", "from"], ((n, str(x), now.sources[n]) for n, x in values.items())),
     ]

@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
@@ -34,7 +34,7 @@ BackendOption = Annotated[
 ]
 TargetOption = Annotated[str | None, typer.Option("--target", help="cpu, cuda:90, hip:gfx942...")]
 
-_BAD_USAGE = (ConfigError, DTypeError, ShapeError, TraceError)
+_BAD_USAGE = (ConfigError, DTypeError, ShapeError, TraceError, OSError)
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Result:
     """What a command found: as data for --json, and as text and tables for people."""
 
     data: dict[str, Any]
-    shown: Sequence[str | Table] = field(default_factory=list)
+    shown: Sequence[str | Table]
     failed: bool = False
 
 
@@ -77,7 +77,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
             if as_json:
                 print(json.dumps({"error": type(error).__name__, "message": str(error)}))
-            raise typer.Exit(2 if isinstance(error, (*_BAD_USAGE, OSError)) else 1) from None
+            raise typer.Exit(2 if isinstance(error, _BAD_USAGE) else 1) from None
         if as_json:
             print(json.dumps(pytree.tree_map(_plain, result.data), indent=2))
         else:

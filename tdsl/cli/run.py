@@ -104,7 +104,7 @@ def run(
     result, first = call()
     leaves, structure = pytree.flatten(result)
     rows = list(map(_summary, pytree.paths(structure, "result"), leaves))
-    data = {"function": subject.function.__name__, "results": rows, "first_call_seconds": first}
+    data = {"function": subject.name, "results": rows, "first_call_seconds": first}
     data["seconds"] = seconds = _median_seconds(call)
     try:
         report = verify(subject.function, *bound.args, **bound.kwargs)
@@ -136,23 +136,15 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     moved = sum(moved_bytes(launch, sizes) for launch in built.schedule.launches)
     source, copy = torch.zeros(2, max(moved // 8, 1), dtype=torch.float32, device=device)
     works = {"kernel": Trial(space, sizes, tuner.backend).runner(built), "copy": lambda: copy.copy_(source)}
-    side, node = (
-        4096 if device.type == "cuda" else 768,
-        space.kernel.contraction if isinstance(space.kernel, Fused) else None,
-    )
+    side = 4096 if device.type == "cuda" else 768
+    node = space.kernel.contraction if isinstance(space.kernel, Fused) else None
     if node is not None and node.dtype.is_float and space.kernel.family == "contract":
-        square = torch.ones(
-            side, side, dtype=(node.args[0] if side == 4096 else node).dtype.torch, device=device
-        )
+        dtype = (node.args[0] if side == 4096 else node).dtype
+        square = torch.ones(side, side, dtype=dtype.torch, device=device)
         works["matmul"] = lambda: torch.mm(square, square)
     times = timing.race(works, timing.stopwatch(tuner.backend), "kernel")
-    row = {
-        "name": space.kernel.name,
-        "config": dict(built.config),
-        "seconds": times["kernel"],
-        "bytes": moved,
-    }
-    row["share_of_copy"] = times["copy"] / times["kernel"]
+    row = {"name": space.kernel.name, "config": dict(built.config), "seconds": times["kernel"]}
+    row |= {"bytes": moved, "share_of_copy": times["copy"] / times["kernel"]}
     if "matmul" in times:
         row["flops"] = flops = 2 * space.geometry.count(sizes, "batch", "m", "n", "inner")
         row["share_of_matmul"] = flops / times["kernel"] / (2 * side**3 / times["matmul"])
@@ -161,22 +153,17 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
 
 def bench(subject: Subject) -> Result:
     """Time each kernel against the machine's limits: a copy of as many bytes, and a large matmul."""
-    jitted = subject.function
-    if jitted.settings.backend in ("interpret", "numpy"):
-        raise ConfigError(
-            f"the {jitted.settings.backend} back end has no kernels to time", "Use cpu or triton."
-        )
+    jitted, name = subject.function, subject.function.settings.backend
+    if name in ("interpret", "numpy"):
+        raise ConfigError(f"the {name} back end has no kernels to time", "Use cpu or triton.")
     bound = _arguments(subject, {})
     call = _caller(subject, bound)
     call()
     invocation = jitted.prepare(bound.args, bound.kwargs)
-    tuner = Tuner(
-        choose.backend_for_device(jitted.settings.backend, subject.device), jitted.settings, jitted.counts
-    )
-    spaces = jitted.program(invocation.traced).spaces(invocation.sizes, tuner.backend.target)
-    rows = [
-        _against_limits(built, invocation.sizes, tuner) for built in tuner.prepare(spaces, invocation.sizes)
-    ]
+    program, sizes = jitted.program(invocation.traced), invocation.sizes
+    tuner = program.tuner(choose.backend_for_device(name, subject.device))
+    target = tuner.backend.target
+    rows = [_against_limits(x, sizes, tuner) for x in tuner.prepare(program.spaces(sizes, target), sizes)]
     seconds = _median_seconds(call)
     cells = [
         (
@@ -189,10 +176,5 @@ def bench(subject: Subject) -> Result:
         for row in rows
     ]
     columns = ["kernel", "time ", "GB/s ", "of a copy ", "GFLOP/s ", "of a matmul ", "config"]
-    data = {
-        "function": jitted.__name__,
-        "target": tuner.backend.target.name,
-        "seconds": seconds,
-        "kernels": rows,
-    }
+    data = {"function": jitted.__name__, "target": target.name, "seconds": seconds, "kernels": rows}
     return Result(data, [output.table(columns, cells), f"the whole call: {duration(seconds)}"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -19,12 +18,12 @@ from typing import Any
 import torch
 
 from tdsl.function import arrays
-from tdsl.function.jit import Function, jit
+from tdsl.function.jit import Function, dotted, jit
 from tdsl.ir import DType, Spec, dtypes, sizes
 from tdsl.ir.errors import ConfigError, Error
 from tdsl.lang import pytree
-from tdsl.lang.annotations import Each, Fields
-from tdsl.lang.dims import Dim
+from tdsl.lang.annotations import Each, Fields, axes_in, symbols_in
+from tdsl.lang.dims import Dim, wrap
 from tdsl.runtime import choose
 from tdsl.runtime.settings import FIRST_FOLDER, suggestion, working_folder
 
@@ -51,7 +50,7 @@ def load(name: str) -> Function:
         raise ConfigError(
             f"{place} could not be imported: {type(error).__name__}: {error}", *where
         ) from error
-    found = functools.reduce(lambda owner, part: getattr(owner, part, None), attribute.split("."), module)
+    found = dotted(module, attribute)
     if not callable(found):
         jitted = [key for key, value in vars(module).items() if isinstance(value, Function)]
         raise ConfigError(
@@ -67,7 +66,7 @@ def _import(place: str) -> Any:
     path = Path(place).absolute()
     sys.path.insert(0, str(path.parent))
     taken = getattr(sys.modules.get(path.stem), "__file__", str(path)) != str(path)
-    spec: Any = importlib.util.spec_from_file_location(path.stem + "_script" * taken, path)
+    spec: Any = importlib.util.spec_from_file_location(f"{path.stem}_script" if taken else path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -112,11 +111,6 @@ def _values(name: str, text: str) -> Iterator[Any]:
         yield int(text) if text.isdecimal() and len(text) < 19 else text
 
 
-def _specs(template: Any) -> Iterator[Spec | Dim]:
-    """`Each` and `Fields` are dataclasses, and so pytrees themselves."""
-    return (leaf for leaf in pytree.tree_leaves(template) if isinstance(leaf, Spec | Dim))
-
-
 class Subject:
     """A function with the sizes and static arguments that the user gave."""
 
@@ -126,21 +120,22 @@ class Subject:
         self.assignments = parse_assignments(words or ())
         function = load(name)
         self.function = function.with_options(backend=backend) if backend else function
+        self.name = function.__name__
         self.dtype = None if dtype is None else dtypes.lookup(dtype)
         if dtype is not None and not (self.dtype and self.dtype.is_float):
             floats = (option.name for option in dtypes.ALL if option.is_float)
             raise ConfigError(f"--dtype cannot be {dtype!r}", suggestion(dtype, floats))
         self.signature, self.example = self.function.signature, self.function.options.example
         self.example_takes = dict(inspect.signature(self.example).parameters) if self.example else {}
-        written = [x for t in self.signature.templates.values() for spec in _specs(t) for x in _axes(spec)]
-        self.size_names = sorted({s.name for x in written if isinstance(x, Dim) for s in x.size.symbols})
-        known = [*self.size_names, *self.example_takes, *self.signature.python.parameters]
-        anything = any(p.kind is p.VAR_KEYWORD for p in self.example_takes.values())
+        batched = ... in axes_in(self.signature.templates)
+        self.size_names = sorted({s.name for s in symbols_in(self.signature.templates)})
+        known = [*self.size_names, *self.example_takes, *self.signature.parameters]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in self.example_takes.values())
         for given, values in self.assignments.items():
-            is_size = given in self.size_names or (... in written and bool(_BATCH.fullmatch(given)))
-            if not (is_size or anything or given in known):
-                advice = suggestion(given, dict.fromkeys([*known, "batch0"] if ... in written else known))
-                raise ConfigError(f"{self.function.__name__} has no size or argument {given}", advice)
+            is_size = given in self.size_names or (batched and _BATCH.fullmatch(given))
+            if not (is_size or self.takes_any or given in known):
+                advice = suggestion(given, dict.fromkeys([*known, "batch0"] if batched else known))
+                raise ConfigError(f"{self.name} has no size or argument {given}", advice)
             for value in values if is_size else ():
                 if type(value) is not int or not 0 <= value < 2**62:
                     raise ConfigError(f"the size {given} must be a whole number from 0, not {value!r}")
@@ -161,51 +156,39 @@ class Subject:
     def arguments(self, values: Values, symbolic: bool = False) -> inspect.BoundArguments:
         """With a spec in place of each tensor, unless `example` made it. `symbolic` lets sizes be missing."""
         bound = self._from_example(values) if self.example else self.signature.python.bind_partial()
-        for name, parameter in self.signature.python.parameters.items():
+        for name, parameter in self.signature.parameters.items():
             template = self.signature.templates.get(name)
-            counted = isinstance(template, Each)
+            plain = not isinstance(template, Each) and not (isinstance(template, Spec) and template.sizes)
             named = str(template) in values if isinstance(template, Dim) else name in values
-            if name in values and name not in self.example_takes and not counted and not _is_tensor(template):
+            if name in values and name not in self.example_takes and plain:
                 bound.arguments[name] = values[name]
             elif name in bound.arguments or (parameter.default is not parameter.empty and not named):
                 continue
             elif template is not None:
-                bound.arguments[name] = self._stand_in(
-                    name, template, self._with_named_sizes(values), symbolic
-                )
+                bound.arguments[name] = self._stand_in(name, template, values, symbolic)
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise ConfigError(
-                    f"{self.function.__name__}'s argument {name} has no spec and no value",
+                    f"{self.name}'s argument {name} has no spec and no value",
                     f"Annotate it (tdsl.float32[B, D]), write {name}=VALUE, or give jit an example=.",
                 )
         return bound
 
-    def _with_named_sizes(self, values: Values) -> Values:
-        """`slots=4` also gives M, for an argument `slots: M`."""
-        dims = {n: t for n, t in self.signature.templates.items() if isinstance(t, Dim) and n in values}
-        return {**{str(dim): values[name] for name, dim in dims.items()}, **values}
-
     def _from_example(self, values: Values) -> inspect.BoundArguments:
         assert self.example is not None
-        anything = any(p.kind is p.VAR_KEYWORD for p in self.example_takes.values())
-        given = {name: value for name, value in values.items() if anything or name in self.example_takes}
+        given = {name: x for name, x in values.items() if self.takes_any or name in self.example_takes}
         if self.dtype and "dtype" in self.example_takes:
             given["dtype"] = self.dtype.torch
         try:
             inspect.signature(self.example).bind(**given)
         except TypeError as error:
-            raise ConfigError(
-                f"{self.function.__name__}'s example: {error}", "Give it as NAME=VALUE."
-            ) from None
+            raise ConfigError(f"{self.name}'s example: {error}", "Give it as NAME=VALUE.") from None
         made = self.example(**given)
         args = tuple(made) if type(made) in (tuple, list) else (made,)
-        if len(args) > len(self.signature.positional) and not any(
-            p.kind is p.VAR_POSITIONAL for p in self.signature.python.parameters.values()
-        ):
-            raise ConfigError(f"{self.function.__name__}'s example returns too many arguments: {len(args)}")
+        if len(args) > len(self.signature.positional) and not self.signature.rest:
+            raise ConfigError(f"{self.name}'s example returns too many arguments: {len(args)}")
         bound = self.signature.python.bind_partial(*args)
         for name, tree in bound.arguments.items() if self.dtype and "dtype" not in given else ():
-            specs = _specs(self.signature.templates.get(name))
+            specs = pytree.tree_leaves(self.signature.templates.get(name))
             fixed = any(isinstance(spec, Spec) and spec.dtype and spec.dtype.is_float for spec in specs)
             bound.arguments[name] = tree if fixed else pytree.tree_map(self._in_dtype, tree)
         return bound
@@ -215,6 +198,10 @@ class Subject:
         return leaf.to(self.dtype.torch) if floating and self.dtype else leaf
 
     def _stand_in(self, name: str, template: Any, values: Values, symbolic: bool) -> Any:
+        # `slots=4` also gives M, for an argument `slots: M`.
+        dims = {n: t for n, t in self.signature.templates.items() if isinstance(t, Dim) and n in values}
+        values = {**{str(dim): values[n] for n, dim in dims.items()}, **values}
+
         def size(written: Any) -> Any:
             if not isinstance(written, Dim):
                 return written
@@ -222,8 +209,9 @@ class Subject:
             if missing and not symbolic:
                 wanted = " ".join(f"{n}=..." for n in self.size_names if n not in values)
                 raise ConfigError(f"argument {name} needs the size {missing[0]}", f"Add {wanted}")
-            found = sizes.substitute(written.size, {s: values.get(s.name, s) for s in written.size.symbols})
-            return found if isinstance(found, int) else Dim(found)
+            return wrap(
+                sizes.substitute(written.size, {s: values.get(s.name, s) for s in written.size.symbols})
+            )
 
         def made(part: Any) -> Any:
             if isinstance(part, Spec):
@@ -245,7 +233,7 @@ class Subject:
     def with_data(self, bound: inspect.BoundArguments, given: Values | None = None) -> inspect.BoundArguments:
         """Real tensors on the device: those `given` by name, else random floats and small indices."""
         random, device = torch.Generator().manual_seed(0), self.device
-        leaves = pytree.tree_leaves(dict(bound.arguments))
+        leaves, structure = pytree.flatten(bound.arguments)
         shortest = min((n for x in leaves if isinstance(x, Spec) for n in x.sizes if n), default=1)
 
         def real(path: str, leaf: Any) -> Any:
@@ -256,29 +244,16 @@ class Subject:
                 arrays.dense(leaf, device) if hasattr(leaf, "shape") and not isinstance(leaf, Dim) else leaf
             )
 
-        for name, tree in bound.arguments.items():
-            leaves, structure = pytree.flatten(tree)
-            bound.arguments[name] = pytree.unflatten(
-                structure, map(real, pytree.paths(structure, name), leaves)
-            )
+        made = map(real, pytree.named_paths(bound.arguments), leaves)
+        bound.arguments = pytree.unflatten(structure, made)
         return bound
-
-
-def _axes(spec: Spec | Dim) -> tuple[Any, ...]:
-    return spec.sizes if isinstance(spec, Spec) else (spec,)
-
-
-def _is_tensor(template: Any) -> bool:
-    return isinstance(template, Spec) and bool(template.sizes)
 
 
 def _random(shape: Sequence[int], dtype: DType, limit: int, random: torch.Generator) -> torch.Tensor:
     try:
         if dtype.is_float:
-            return (torch.randn(tuple(shape), generator=random) if shape else torch.tensor(0.5)).to(
-                dtype.torch
-            )
+            return (torch.randn(shape, generator=random) if shape else torch.tensor(0.5)).to(dtype.torch)
         high = 2 if dtype is dtypes.bool else min(limit, 127) if shape else 1
-        return torch.randint(high, tuple(shape), generator=random).to(dtype.torch)
+        return torch.randint(high, shape, generator=random).to(dtype.torch)
     except RuntimeError as error:
         raise ConfigError(f"there is no room for an argument of shape {list(shape)}") from error

@@ -9,7 +9,6 @@ import re
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +22,7 @@ from tdsl.autotune.tuner import Request, Tuner, recording
 from tdsl.cli import output
 from tdsl.cli.output import BackendOption, DTypeOption, Result, TargetOption, duration
 from tdsl.cli.subject import Subject, Values
+from tdsl.function.arrays import requiring_grad
 from tdsl.ir import Spec
 from tdsl.ir.errors import CheckError, ConfigError, ShapeError
 from tdsl.ir.hints import bucket
@@ -54,14 +54,10 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
         invocation = function.prepare(args, kwargs)
         traced, sizes = invocation.traced, invocation.sizes
         programs = [function.program(traced)]
-        inputs = [invocation.values[i] for i in traced.positions] + [c.value for c in traced.captures]
-        marked = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
-        floats = [
-            n for n, node in enumerate(traced.graph.inputs[: len(traced.positions)]) if node.dtype.is_float
-        ]
-        wanted = marked or [n for n in floats if not traced.graph.inputs[n].by_value]
+        inputs = [invocation.values[i] for i in traced.positions] + [c.value for c in invocation.captures]
+        wanted = requiring_grad(inputs) or traced.float_arguments
         if grad and wanted:
-            halves = function.differentiable(traced, tuple(wanted)).programs
+            halves = function.differentiable(traced, wanted).programs
             programs += dict.fromkeys((*halves(sizes), *halves({})))  # the second pair is torch.compile's
         for space in (space for program in programs for space in program.spaces(sizes, tuner.backend.target)):
             yield Request(tuner, space, {symbol: sizes[symbol] for symbol in space.kernel.symbols})
@@ -105,13 +101,6 @@ def _for_function(subject: Subject, target: str | None, grad: bool) -> tuple[lis
     return requests, [f"skipped {sizes}: {str(error).splitlines()[0]}" for sizes, error in refusals.items()]
 
 
-@contextmanager
-def _as_main(script: Path, arguments: Sequence[str], backend: str | None) -> Iterator[None]:
-    environment = {"TDSL_BACKEND": settings.parse("backend", backend)} if backend else {}
-    with mock.patch.object(sys, "argv", [str(script), *arguments]), mock.patch.dict(os.environ, environment):
-        yield
-
-
 def _is_module(name: str) -> bool:
     """As `python -m` would find it."""
     sys.path.insert(0, str(settings.working_folder() or settings.FIRST_FOLDER))
@@ -129,7 +118,9 @@ def _for_script(script: Path, arguments: Sequence[str], backend: str | None) -> 
         run = partial(runpy.run_module, str(script), alter_sys=True)
     else:
         raise ConfigError(f"there is no file {script}")
-    with _as_main(script, arguments, backend), recording() as requests:
+    environment = {"TDSL_BACKEND": settings.parse("backend", backend)} if backend else {}
+    argv = mock.patch.object(sys, "argv", [str(script), *arguments])
+    with argv, mock.patch.dict(os.environ, environment), recording() as requests:
         try:
             run(run_name="__main__")
         except SystemExit as stop:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tdsl.ir import DType, Location, Node, dtypes
-from tdsl.lang import pytree, trace
+from tdsl.ir.errors import Error
+from tdsl.lang import finfo, pytree, trace
 
 #: A value underflows when it loses this many bits; a tensor, when this share of its values do.
 _LOST_BITS, _SHARE = 4, 0.05
 #: A difference cancels when it is this many bits smaller than its terms: those of 16 bits, and those of 32.
 _CANCELLED_HALF, _CANCELLED_WIDE = 6, 12
+
+_FLOAT32_MAX = finfo(dtypes.float32).max
 
 _RESULT, _CAST, _OPERAND = "this result", "this astype", "an operand of this contraction"
 _TOO_LARGE = {
@@ -24,6 +26,9 @@ _TOO_LARGE = {
     _OPERAND: "Scale it down before the contraction and back afterwards, or use bfloat16 or float32.",
 }
 _TOO_SMALL = "Scale it up (for gradients, with tdsl.fp16.LossScale), or use bfloat16 or float32."
+_KEEP_WIDE = "Keep the terms in float32 up to here, or take out what they share before they are rounded."
+_CENTRE = "Centre the values before they are multiplied or summed, as tdsl.var does."
+_SHIFT = "Subtract the maximum first, as tdsl.logsumexp does."
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,7 @@ class Finding:
     advice: str
 
     def __str__(self) -> str:
-        quoted = [f"    {self.location.text}"] if self.location.text else []
-        return "\n".join([f"{self.location}: {self.kind}: {self.detail}", *quoted, f"  {self.advice}"])
+        return str(Error(f"{self.kind}: {self.detail}", self.advice, at=self.location))
 
 
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]:
@@ -58,9 +62,9 @@ def _has_16_bits(node: Node) -> bool:
     return stored and node.dtype.is_narrow
 
 
-@dataclass
 class _Auditor:
-    findings: dict[tuple[str, Location], Finding] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.findings: dict[tuple[str, Location], Finding] = {}
 
     def report(self, kind: str, node: Node, detail: str, advice: str) -> None:
         self.findings.setdefault((kind, node.location), Finding(kind, node.location, detail, advice))
@@ -76,11 +80,7 @@ class _Auditor:
         if not node.primitive.view and args and all(_largest(x) <= _FLOAT32_MAX for x in args):
             overflows = node.op == "exp" and np.any(np.isinf(value) & np.isfinite(args[0]))
             if overflows or _largest(value) > _FLOAT32_MAX:
-                advice = (
-                    "Subtract the maximum first, as tdsl.logsumexp does."
-                    if node.op == "exp"
-                    else "Scale it down."
-                )
+                advice = _SHIFT if node.op == "exp" else "Scale it down."
                 self.report("overflow", node, f"{node.op} gives more than even float32 can hold", advice)
         if node.op in ("add", "sub") or (node.op == "reduce" and node["kind"] == "sum"):
             self.cancelling(node, args, value)
@@ -89,7 +89,7 @@ class _Auditor:
     def rounding(self, x: np.ndarray, dtype: DType, node: Node, what: str) -> None:
         if not dtype.is_narrow:
             return
-        limits, x = ml_dtypes.finfo(dtype.numpy), x[np.isfinite(x) & (x != 0)]
+        limits, x = finfo(dtype), x[np.isfinite(x) & (x != 0)]
         rounded = x.astype(dtype.numpy).astype(np.float64)
         if count := np.count_nonzero(np.isinf(rounded)):
             detail = (
@@ -97,13 +97,13 @@ class _Auditor:
             )
             self.report("overflow", node, detail, _TOO_LARGE[what])
             return
-        error, step = np.abs(rounded - x), float(limits.eps) / 2
+        error, step = np.abs(rounded - x), limits.eps / 2
         lost = np.count_nonzero(error > 2**_LOST_BITS * step * np.abs(x))
         # Small values may vanish beside large ones: the tail of an activation, and any terms of a sum.
         as_a_whole = np.linalg.norm(error) > 2 * step * np.linalg.norm(x)
         if lost > x.size * (_SHARE if as_a_whole else 1 if what == _OPERAND else 0.4):
             detail = f"{lost / x.size:.0%} of {what} is too small for {dtype}, whose precision fades below "
-            self.report("underflow", node, f"{detail}{float(limits.smallest_normal):.2g}", _TOO_SMALL)
+            self.report("underflow", node, f"{detail}{limits.smallest_normal:.2g}", _TOO_SMALL)
 
     def cancelling(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> None:
         finite, half = np.isfinite(value), any(map(_has_16_bits, node.args))
@@ -112,29 +112,14 @@ class _Auditor:
         )
         left, terms = np.square(value).sum(where=finite), np.sum(squares, where=finite)
         # Nothing at all is left of x - max(x) in a row of one, or of a sum of centred values, by design.
-        by_design = left <= 2.0**-80 * terms and not (
-            half and node.op != "reduce" and _are_unrelated(*node.args)
-        )
+        unrelated = len(set(node.args)) == 2 and all(map(_has_16_bits, node.args))
+        by_design = left <= 2.0**-80 * terms and not unrelated
         if left < 4.0 ** -(_CANCELLED_HALF if half else _CANCELLED_WIDE) * terms and not by_design:
             size = f"{np.sqrt(terms / left):,.0f} times smaller than" if left else "all that is left of"
-            advice = (
-                "Keep the terms in float32 up to here, or take out what they share before they are rounded."
+            detail = (
+                f"this {'sum' if left else '0'} is {size} its terms, which have {16 if half else 32} bits"
             )
-            self.report(
-                "cancellation",
-                node,
-                f"this {'sum' if left else '0'} is {size} its terms, which have {16 if half else 32} bits",
-                advice
-                if half
-                else "Centre the values before they are multiplied or summed, as tdsl.var does.",
-            )
-
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def _are_unrelated(a: Node, b: Node) -> bool:
-    return a is not b and _has_16_bits(a) and _has_16_bits(b)
+            self.report("cancellation", node, detail, _KEEP_WIDE if half else _CENTRE)
 
 
 def _largest(x: np.ndarray) -> float:

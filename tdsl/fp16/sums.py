@@ -116,8 +116,6 @@ def _absorbed(node: Node, x: np.ndarray, unit: float, in_a_row: Any, total: Call
     if node.op == "cumulate":
         mass, largest = total(size), np.maximum.accumulate(size, node["axis"])
     else:
-        mass, largest = (
-            size.sum(node["axes"], keepdims=True),
-            size.max(node["axes"], keepdims=True, initial=0),
-        )
+        mass = size.sum(node["axes"], keepdims=True)
+        largest = size.max(node["axes"], keepdims=True, initial=0)
     return total(np.where(size < unit * np.minimum(mass, np.max(in_a_row, initial=0) * largest), size, 0))

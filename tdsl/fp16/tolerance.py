@@ -141,10 +141,11 @@ def _spread(runs: np.ndarray) -> np.ndarray:
         return np.zeros(runs.shape[1:])
     gaps = np.subtract(runs[1:], runs[0], dtype=np.float64)
     spread = np.sqrt(np.einsum("i...,i...->...", gaps, gaps) / (RUNS - 1))
-    if not np.all((spread > 1e-150) & (spread < math.inf)):  # squares are out of range, or there is a NaN
+    usable = (spread > 1e-150) & (spread < math.inf)
+    if not np.all(usable):  # squares are out of range, or there is a NaN
         same = (runs[1:] == runs[0]) | ((runs[1:] != runs[1:]) & (runs[0] != runs[0]))
         widest = np.where(same, 0, np.nan_to_num(np.abs(gaps), nan=math.inf, posinf=math.inf)).max(0)
-        spread = np.where((spread > 1e-150) & (spread < math.inf), spread, widest)
+        spread = np.where(usable, spread, widest)
     return np.asarray(spread)
 
 

@@ -14,6 +14,7 @@ from tdsl.ir import DType, dtypes
 from tdsl.ir.dtypes import to_numpy, to_torch
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.lang import operands
+from tdsl.lang.operands import Array
 
 CPU = torch.device("cpu")
 #: Kernels for a GPU assume that every tensor starts on a multiple of this many bytes.
@@ -32,7 +33,7 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def check_kind(value: torch.Tensor | np.ndarray, what: str) -> None:
+def check_kind(value: Array, what: str) -> None:
     """Refuses a subclass that means more than the numbers in its memory."""
     kind: Any = type(value)
     if kind is np.ndarray or kind in _ORDINARY:
@@ -85,7 +86,7 @@ def plain_condition(x: str, like: torch.Tensor) -> str:
 
 def readable(value: Any, what: str) -> Any:
     """The value, if it is not a tensor; else an ordinary tensor with memory, and with any strides."""
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, Array):
         check_kind(value, what)
     if not isinstance(value, torch.Tensor):
         return value
@@ -105,25 +106,31 @@ def readable(value: Any, what: str) -> Any:
     return value
 
 
-def dense(value: torch.Tensor | np.ndarray, device: torch.device, what: str = "a tensor") -> torch.Tensor:
+def dense(value: Array, device: torch.device, what: str = "a tensor") -> torch.Tensor:
     """A plain tensor on `device`: the value itself if it is one."""
     if isinstance(value, torch.Tensor) and is_plain(value) and value.device == device:
         return value
-    value = readable(value, what)
-    tensor = to_torch(value) if isinstance(value, np.ndarray) else value
-    tensor = tensor.to(device).resolve_neg().contiguous()
+    tensor = to_tensor(readable(value, what)).to(device).resolve_neg().contiguous()
     return tensor.clone() if tensor.data_ptr() % _alignment(tensor) else tensor
+
+
+def to_tensor(x: Any) -> Any:
+    return to_torch(x) if isinstance(x, np.ndarray) else x
 
 
 def copied(x: Any) -> Any:
     return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
 
 
+def requiring_grad(inputs: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
+
+
 def on_gpu(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def written_back(result: torch.Tensor, donated: torch.Tensor | np.ndarray) -> torch.Tensor:
+def written_back(result: torch.Tensor, donated: Array) -> torch.Tensor:
     """Puts a result that took over the `dense` form of `donated` into `donated` itself, if that can hold it.
 
     Gives `donated` where that is as good a result, and otherwise `result`.
@@ -139,7 +146,7 @@ def written_back(result: torch.Tensor, donated: torch.Tensor | np.ndarray) -> to
     return result
 
 
-def _may_overlap_itself(value: torch.Tensor | np.ndarray) -> bool:
+def _may_overlap_itself(value: Array) -> bool:
     """As a broadcast does, or a sliding window."""
     strides, reach = (value.strides, value.itemsize) if isinstance(value, np.ndarray) else (value.stride(), 1)
     for stride, size in sorted(zip(map(abs, strides), value.shape)):
@@ -179,7 +186,7 @@ def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
     return next(iter([*devices, *loose, torch.get_default_device()]))
 
 
-def span(value: torch.Tensor | np.ndarray) -> tuple[int, int]:
+def span(value: Array) -> tuple[int, int]:
     """The first address that a tensor or array uses, and the bytes from there to its end."""
     if isinstance(value, np.ndarray):
         start, end = np.lib.array_utils.byte_bounds(value)

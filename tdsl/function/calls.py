@@ -16,10 +16,11 @@ from tdsl.function import arrays, modes, warming
 from tdsl.function.definition import Definition
 from tdsl.function.straight import Checks
 from tdsl.function.traces import MOST_STATES
-from tdsl.function.tracing import Invocation, Traced, static_key
+from tdsl.function.tracing import Invocation, Traced, gives_numpy, static_key
 from tdsl.ir import dtypes
 from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
+from tdsl.lang.operands import Array
 
 #: How many sets of sizes, and how many routes, a site remembers. Forgetting one costs no compilation.
 _MOST_CALLS = 4096
@@ -58,7 +59,7 @@ def _leaves(checks: Checks, x: str, tree: Any) -> Iterator[tuple[str, Any]]:
 def _check_tensor(checks: Checks, x: str, tensor: torch.Tensor) -> None:
     """Checks all that a route depends on but the type, the dtype and the shape."""
     place = f"{x}.is_cpu" if tensor.is_cpu else f"{x}.device == {checks.constant(tensor.device)}"
-    checks.need(f"{place} and {'not ' * (not tensor.requires_grad)}{x}.requires_grad")
+    checks.need(f"{place} and {'' if tensor.requires_grad else 'not '}{x}.requires_grad")
     if arrays.is_plain(tensor):
         checks.need(arrays.plain_condition(x, tensor))
     else:
@@ -73,14 +74,14 @@ class Site:
         self._calls: dict[Details, tuple[Call, ...]] = {}
         self._routes: tuple[Route, ...] = ()
         checks = Checks()
-        checks.need(f"{'not ' * (not torch.is_grad_enabled())}{checks.constant(torch.is_grad_enabled)}()")
+        checks.need(f"{'' if torch.is_grad_enabled() else 'not '}{checks.constant(torch.is_grad_enabled)}()")
         if torch._C._is_any_autocast_enabled():
             checks.need(
                 f"{checks.constant(modes.autocast_dtypes)}() == {checks.constant(modes.autocast_dtypes())}"
             )
         else:
             checks.need(f"not {checks.constant(torch._C._is_any_autocast_enabled)}()")
-        checks.need(f"len(args) == {len(args)}" + " and not kwargs" * (not kwargs))
+        checks.need(f"len(args) == {len(args)}" + ("" if kwargs else " and not kwargs"))
         leaves = [leaf for n, x in enumerate(args) for leaf in _leaves(checks, checks.let(f"args[{n}]"), x)]
         leaves += _leaves(checks, "kwargs", kwargs) if kwargs else ()
         details = []
@@ -136,23 +137,20 @@ class Site:
                 self._calls.pop(details, None)
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Details], Hashable]:
-    return operator.itemgetter(*positions) if positions else len
-
-
 class Route:
     """What to do with arguments of one site and one trace, whatever the sizes in their specs."""
 
     def __init__(self, function: Definition, invocation: Invocation, details: Details) -> None:
         traced, inputs, device = invocation.traced, invocation.given(), invocation.device()
-        self.traced, self._device, self._numpy = traced, device, invocation.gives_numpy()
-        wanted = tuple(n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False))
+        self.traced, self._device, self._numpy = traced, device, gives_numpy(invocation.values)
+        wanted = arrays.requiring_grad(inputs)
         differentiated = bool(wanted) and torch.is_grad_enabled()
         self._program = (
             function.differentiable(traced, wanted) if differentiated else function.program(traced)
         )
-        self._donated = () if differentiated else function.donations(traced)
-        if differentiated and not set(function.donations(traced)) <= set(wanted):
+        donated = function.donations(traced)
+        self._donated = () if differentiated else donated
+        if differentiated and not set(donated) <= set(wanted):
             function.warn_of_copies("the call records gradients, which torch.no_grad() would stop")
         captures = invocation.captures
         self.constants = {n: arrays.dense(c.value, device) for n, c in enumerate(captures) if c.constant}
@@ -163,12 +161,14 @@ class Route:
         self._changes = [
             (n, change) for n, x in enumerate(inputs) if (change := _preparation(x, traced, n, device))
         ]
-        tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor | np.ndarray)}
+        tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
         #: The tensors whose memory must be looked into before anything touches it.
         self._odd = [n for n, x in tensors.items() if isinstance(x, torch.Tensor) and not arrays.is_plain(x)]
         dense = not self._odd and not any(isinstance(x, np.ndarray) for x in inputs)
         #: The tensors among the inputs, if only an overlap can keep a donation from being taken as it is.
-        self._plain = list(tensors) if dense and set(wanted).isdisjoint(self._donated) else []
+        self._plain = (
+            list(tensors) if self._donated and dense and set(wanted).isdisjoint(self._donated) else []
+        )
         # Among other devices or arrays, a tensor's size decides whether it is a key, which goes anywhere.
         mixed = len({getattr(x, "device", device) for x in inputs}) > 1
         self._ranks = {
@@ -176,10 +176,10 @@ class Route:
             for i in traced.pattern.shapes
             if traced.kinds[i].role == "tensor" and not (mixed and traced.kinds[i].dtype is dtypes.int64)
         }
-        roles = [kind.role for kind in traced.kinds]
-        self._fixed = _picker(
-            [i for i, role in enumerate(roles) if role in ("tensor", "static") and i not in self._ranks]
-        )
+        fixed = [
+            i for i, k in enumerate(traced.kinds) if k.role in ("tensor", "static") and i not in self._ranks
+        ]
+        self._fixed: Callable[[Details], Hashable] = operator.itemgetter(*fixed) if fixed else len
         self._fixed_details = self._fixed(details)
 
     def _reader(self, invocation: Invocation) -> Callable[[], Any]:
@@ -187,7 +187,7 @@ class Route:
         # Under torch.jit.trace an axis's size is a tensor, for which no call is found.
         if not any(isinstance(x, torch.Tensor) and x.ndim for x in invocation.values):
             checks.need(f"not {checks.constant(torch._C._is_tracing)}()")
-        if not any(isinstance(x, torch.Tensor | np.ndarray) for x in invocation.values) and not any(
+        if not any(isinstance(x, Array) for x in invocation.values) and not any(
             isinstance(capture.value, torch.Tensor) for capture in invocation.captures
         ):
             checks.need(f"{checks.constant(torch.get_default_device)}() == {checks.constant(self._device)}")
@@ -196,9 +196,8 @@ class Route:
         captured = checks.let(f"{checks.constant(self.traced.guard.read)}()")
         checks.need(f"{captured} is not None")
         for n, (value, _, constant) in enumerate(invocation.captures):
-            variables.append(
-                x := checks.constant(self.constants[n]) if constant else checks.let(f"{captured}[{n}]")
-            )
+            x = checks.constant(self.constants[n]) if constant else checks.let(f"{captured}[{n}]")
+            variables.append(x)
             if isinstance(value, torch.Tensor):
                 checks.need(f"type({x}) is {checks.constant(type(value))}")
                 _check_tensor(checks, x, value)
@@ -210,24 +209,16 @@ class Route:
         return same_ranks and self._fixed(details) == self._fixed_details
 
     def call(self, details: Details) -> Call:
-        traced, changes, donated, plain, odd = (
-            self.traced,
-            self._changes,
-            self._donated,
-            self._plain,
-            self._odd,
-        )
+        traced, changes, donated = self.traced, self._changes, self._donated
+        plain, odd = self._plain, self._odd
         known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
         run = self._program.bind(known, self._device)
-        pack = _giving_numpy(traced.packer(known)) if self._numpy else traced.packer(known)
+        packed = traced.packer(known)
+        pack = (lambda results: packed([dtypes.to_numpy(x) for x in results])) if self._numpy else packed
 
         def prepared(*values: Any) -> Any:
             inputs = list(values)
-            if (
-                donated
-                and plain
-                and not arrays.overlapping([(inputs[n].data_ptr(), inputs[n].nbytes, n) for n in plain])
-            ):
+            if plain and not arrays.overlapping([(inputs[n].data_ptr(), inputs[n].nbytes, n) for n in plain]):
                 increment_version([inputs[n] for n in donated])
             elif donated:
                 for n in odd:
@@ -240,11 +231,9 @@ class Route:
                 if inputs[n] is not given and n in donated:
                     copies[id(inputs[n])] = given
             results = run(*inputs)
-            if copies:
-                results = tuple(
-                    arrays.written_back(x, copies[id(x)]) if id(x) in copies else x for x in results
-                )
-            return results
+            if not copies:
+                return results
+            return tuple(arrays.written_back(x, copies[id(x)]) if id(x) in copies else x for x in results)
 
         return self.read, prepared if changes or donated else run, pack, traced
 
@@ -266,7 +255,7 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
     """Copies the donations whose memory is not free to take, and tells torch that the others change."""
-    tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, torch.Tensor | np.ndarray)}
+    tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
     shared = arrays.overlapping([(*arrays.span(x), n) for n, x in tensors.items()])
     for n in donated:
         if isinstance(inputs[n], np.ndarray):
@@ -274,7 +263,3 @@ def _donate(inputs: list[Any], donated: Sequence[int]) -> None:
         elif n in shared or inputs[n].requires_grad:
             inputs[n] = inputs[n].detach().clone(memory_format=torch.contiguous_format)
     increment_version([inputs[n] for n in donated if isinstance(inputs[n], torch.Tensor)])
-
-
-def _giving_numpy(pack: Callable[[Sequence[Any]], Any]) -> Callable[[Sequence[Any]], Any]:
-    return lambda results: pack([dtypes.to_numpy(x) for x in results])

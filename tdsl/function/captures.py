@@ -6,25 +6,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tdsl import lang
 from tdsl.function import arrays
-from tdsl.ir import dtypes
 from tdsl.ir.errors import TraceError
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
+from tdsl.lang.operands import Array
 from tdsl.lang.tensor import Tensor
 
 _UNARY = ["abs", "exp", "log", "sqrt", "rsqrt", "sigmoid", "tanh", "sin", "cos", "square", "reciprocal"]
-_CASTS = {
-    "float": dtypes.float32,
-    "half": dtypes.float16,
-    "bfloat16": dtypes.bfloat16,
-    "double": dtypes.float64,
-}
+_CASTS = {"float": "float32", "half": "float16", "bfloat16": "bfloat16", "double": "float64"}
 _OPERATORS = ["add", "sub", "mul", "matmul", "pow", "floordiv", "and", "or", "xor", "lshift", "rshift"]
 _OPERATORS += ["eq", "ne", "lt", "le", "gt", "ge", "getitem"]
 #: torch's functions that turn a tensor's values into Python's.
@@ -70,7 +64,7 @@ class LiveCaptures(TorchFunctionMode):
         self._others: list[Any] = []
         self.used: dict[int, dict[str, Any]] = {}
 
-    def use(self, value: torch.Tensor | np.ndarray) -> dict[str, Any]:
+    def use(self, value: Array) -> dict[str, Any]:
         if id(value) not in self.used:
             self._others.append(value)
             nested = getattr(value, "is_nested", False)  # which has no shape, and is refused later
@@ -83,20 +77,15 @@ class LiveCaptures(TorchFunctionMode):
         outside = [x for x in leaves if isinstance(x, torch.Tensor) and id(x) not in self._own]
         traced = any(isinstance(x, Tensor | Dim) for x in leaves)
         name = getattr(function, "__name__", "")
-        name = (function.__self__.__name__ if name == "__get__" else name).strip("_") if name else name
+        name = (function.__self__.__name__ if name == "__get__" else name).strip("_")
         for x in outside:
             self.use(x).update({_FACTS[name]: getattr(x, _FACTS[name])} if name in _FACTS else {})
         if outside and function.__name__ in _READS:
             raise _frozen(name)
         translation = _TRANSLATIONS.get((name, len(args)))
         in_place = function.__name__.endswith("_") and not function.__name__.endswith("__")
-        if (
-            (outside or traced)
-            and translation
-            and not kwargs
-            and not in_place
-            and isinstance(args[0], torch.Tensor)
-        ):
+        plain = not kwargs and not in_place
+        if (outside or traced) and translation and plain and isinstance(args[0], torch.Tensor):
             return translation(lang.asarray(args[0]), *args[1:])
         if traced:
             raise TraceError.here(
@@ -115,9 +104,7 @@ class LiveCaptures(TorchFunctionMode):
                 self._own[id(made)] = made
             elif not any(_follows(made, x, name) for x in outside):
                 raise _frozen(name)
-        if isinstance(result, torch.Tensor | np.ndarray | tuple | list) and not isinstance(
-            result, torch.Size
-        ):
+        if isinstance(result, Array | tuple | list) and not isinstance(result, torch.Size):
             for x in filter(arrays.has_memory, outside):  # a view does not follow `x.data = ...`
                 self.use(x)["data_ptr()"] = x.data_ptr()
         return result

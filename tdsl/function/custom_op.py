@@ -112,14 +112,12 @@ def _look_up(attribute: str) -> Any:
     if kind != "captures":
         raise AttributeError(attribute)
     values = _entry(name).traced.guard.read()
-    return (
-        None
-        if values is None
-        else [
-            dtypes.to_torch(arrays.readable(x, "a captured array")) if isinstance(x, np.ndarray) else x
-            for x in values
-        ]
-    )
+    if values is None:
+        return None
+    return [
+        dtypes.to_torch(arrays.readable(x, "a captured array")) if isinstance(x, np.ndarray) else x
+        for x in values
+    ]
 
 
 #: Dynamo reads a module's attribute again to guard each call, so it compiles again when a trace is stale.
@@ -210,7 +208,6 @@ def _keep(value: Any) -> None:
 
 
 def call_operation(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`call`, for one of the language's operations."""
     return call(getattr(_live, "function_of_" + _jitted(operation)), args, kwargs)
 
 
@@ -225,14 +222,10 @@ def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
     """An argument that gives the same trace as the real one, without looking at sizes that may vary."""
     if role == "size":
         return leaf.spec
+    if role == "dtype":
+        return to_dtype(*details)
     if role != "tensor":
-        return (
-            to_dtype(*details)
-            if role == "dtype"
-            else _objects[details[0]]
-            if role == "object"
-            else details[0]
-        )
+        return _objects[details[0]] if role == "object" else details[0]
     dtype, shape = details
     if isinstance(leaf.spec, Spec):
         row = leaf.spec.sizes
@@ -342,17 +335,11 @@ def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
     saved, cotangents = ctx.saved_tensors, [given[i] for i in function.flowing]
     if torch.is_grad_enabled():  # create_graph=True
         tensors = [*saved[: len(function.graph.inputs)], *cotangents]
-        arguments = (
-            entry.derivative(ctx.wanted).name,
-            tensors,
-            ctx.ints,
-            list(function.derivative.wanted),
-            False,
-        )
+        name, wanted, backward = entry.derivative(ctx.wanted).name, list(function.derivative.wanted), False
     else:
         tensors = [*saved, *cotangents]
-        arguments = entry.name, tensors, ctx.ints, ctx.wanted, True
-    found = dict(zip(ctx.wanted, _operator_for(entry, tensors)(*arguments)))
+        name, wanted, backward = entry.name, ctx.wanted, True
+    found = dict(zip(ctx.wanted, _operator_for(entry, tensors)(name, tensors, ctx.ints, wanted, backward)))
     gradients = [
         found[i].to(tensors[i].device) if i in found else None for i in range(len(function.graph.inputs))
     ]

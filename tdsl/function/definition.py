@@ -84,7 +84,7 @@ class Definition:
         """Told of each trace that is dropped."""
 
     def _parameters(self, chosen: Any) -> frozenset[str]:
-        names = list(self.signature.python.parameters)
+        names = list(self.signature.parameters)
         found = []
         for one in chosen if isinstance(chosen, tuple | list | set | frozenset) else [chosen]:
             if isinstance(one, int) and 0 <= one < len(names):
@@ -111,7 +111,7 @@ class Definition:
         autocast = (
             dtypes.lookup(modes.autocast_dtypes()[on_gpu]) if torch._C._is_any_autocast_enabled() else None
         )
-        with trace.tracing(None):
+        with trace.setting(trace.active, None):
             classified = [classify(leaf, x) for leaf, x in zip(leaves, values)]
             kinds, shapes = tuple(kind for kind, _ in classified), [shape for _, shape in classified]
             key = (structure, kinds, autocast)
@@ -127,8 +127,9 @@ class Definition:
     def _fitting(self, key: Hashable) -> tuple[Traced, tuple[trace.Capture, ...]] | None:
         """The trace that fits the present state, and what it captures."""
         for traced in self._traces.states(key):
-            if (captures := traced.current()) is not None:
-                return traced, captures
+            if (values := traced.guard.read()) is not None:
+                nodes = traced.graph.inputs[len(traced.positions) :]
+                return traced, tuple(map(trace.Capture, values, nodes, traced.constant))
         return None
 
     def _count_trace(self, leaves: Sequence[Leaf], kinds: Sequence[Kind], stale: Sequence[Traced]) -> None:

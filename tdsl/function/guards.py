@@ -23,6 +23,7 @@ from tdsl.function import objects
 from tdsl.function.objects import MISSING, is_a
 from tdsl.function.reads import Access, Path, is_library
 from tdsl.function.straight import Checks
+from tdsl.lang.operands import Array
 
 #: Where methods, partials, properties and other wrappers keep what they call.
 _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget", "__wrapped__")
@@ -113,15 +114,13 @@ class _Walk:
             if id(scope) in self._escaped:
                 self._follow(self._escaped[id(scope)], path)
             elif is_a(scope, type):
-                self._escape(_Place(scope, self.checks.constant(scope), scope.__name__))
+                self._escape(self._fixed(scope, scope.__name__))
         elif path.root == "global":
             if path.name in scope or path.use == "store":
-                self._follow(
-                    self._item(_Place(scope, self.checks.constant(scope), ""), path.name, path.use), path
-                )
+                self._follow(self._item(self._fixed(scope, ""), path.name, path.use), path)
         elif path.root == "import":
             if (module := sys.modules.get(path.name)) is not None:
-                self._escape(_Place(module, self.checks.constant(module), path.name))
+                self._escape(self._fixed(module, path.name))
         elif path.root == "any":
             self._from_anywhere(path)
         elif (file, path) not in self._cells:
@@ -129,6 +128,9 @@ class _Walk:
             for function in self._functions:
                 self._later(self._enclosed, function, file, path)
         self._finish()
+
+    def _fixed(self, value: Any, label: str) -> _Place:
+        return _Place(value, self.checks.constant(value), label)
 
     def _later(self, *call: Any) -> None:
         """Objects may be linked more deeply than Python can recurse."""
@@ -152,11 +154,11 @@ class _Walk:
             self.links[link] = _Link(read, read(), name, use == "store")
         return link not in self._skip
 
-    def _through(self, holder: _Place, suffix: str, value: Any, label: str = "") -> _Place:
+    def _through(self, holder: _Place, suffix: str, value: Any) -> _Place:
         """Follows a link that needs no guard of its own."""
         if (link := (id(holder.value), suffix)) not in self._places:
-            label = label or holder.label
-            self._places[link] = _Place(value, self.checks.let(holder.variable + suffix, label), label)
+            variable = self.checks.let(holder.variable + suffix, holder.label)
+            self._places[link] = _Place(value, variable, holder.label)
         return self._places[link]
 
     def _guarded(self, link: Hashable, expression: str, value: Any, label: str) -> _Place:
@@ -174,7 +176,7 @@ class _Walk:
             return f"{x} is {constant(value)}"
         if is_a(value, objects.VALUES):
             return f"{x} is {constant(value)} or {constant(objects.same)}({x}, {constant(value)})"
-        if is_a(value, torch.Tensor | np.ndarray) and id(value) in self._used:
+        if is_a(value, Array) and id(value) in self._used:
             self.arrays.setdefault(id(value), x)
         if is_a(value, torch.Tensor):
             # torch cannot swap a tensor that has a weak reference. One that takes over the id is as good.
@@ -207,8 +209,8 @@ class _Walk:
         return self._through(own, where, objects.tables(holder.value)[where]) if where else own
 
     def _absent(self, holder: _Place, name: str, tables: Collection[str]) -> None:
-        for table in (self._table(holder, where) for where in tables):
-            self._item(table, name)
+        for where in tables:
+            self._item(self._table(holder, where), name)
 
     def _attribute(self, holder: _Place, name: str, use: str) -> _Place | None:
         """None where the attribute is missing, or is the result of code."""
@@ -289,11 +291,8 @@ class _Walk:
 
     def _escape(self, place: _Place) -> None:
         value = place.value
-        if (
-            id(value) in self._escaped
-            or value is MISSING
-            or is_a(value, (*objects.VALUES, torch.Tensor, np.ndarray))
-        ):
+        opaque = value is MISSING or is_a(value, (*objects.VALUES, torch.Tensor, np.ndarray))
+        if opaque or id(value) in self._escaped:
             return
         self._escaped[id(value)] = place
         if objects.is_library_module(value):

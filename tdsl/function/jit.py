@@ -18,10 +18,11 @@ from torch.autograd import forward_ad
 from tdsl.function import arrays, calls, modes
 from tdsl.function.definition import EAGER, Definition, Options
 from tdsl.function.tracing import Traced, gives_numpy
-from tdsl.ir import Graph, dtypes
+from tdsl.ir import Graph
 from tdsl.ir.errors import ConfigError, TraceError
 from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
+from tdsl.lang.operands import Array
 from tdsl.runtime.counts import Counts
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Function(Definition):
     def as_operator(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes the call through torch's dispatcher, for its modes and its tensors without data."""
         values, structure = pytree.flatten((args, kwargs))
-        tensors = [x for x in values if isinstance(x, torch.Tensor | np.ndarray)]
+        tensors = [x for x in values if isinstance(x, Array)]
         for x in tensors:
             arrays.check_kind(x, "an argument")
         updates = self.donated and modes.only_observed() and not any(map(arrays.is_stand_in, values))
@@ -102,10 +103,7 @@ class Function(Definition):
                 return self(*args, **kwargs)
         from tdsl.function import custom_op
 
-        values = [
-            dtypes.to_torch(x) if isinstance(x, np.ndarray) else x.item() if isinstance(x, np.generic) else x
-            for x in values
-        ]
+        values = [x.item() if isinstance(x, np.generic) else arrays.to_tensor(x) for x in values]
         return custom_op.call(self, *pytree.unflatten(structure, values))
 
     def _forget(self, traced: Traced) -> None:
@@ -148,10 +146,13 @@ class Function(Definition):
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda a, b: getattr(a, b, None), name.split("."), sys.modules.get(self.__module__)
-        )
+        found = dotted(sys.modules.get(self.__module__), name)
         return name if found is self else (Function, (self.function, self.options))
+
+
+def dotted(owner: Any, path: str) -> Any:
+    """The attribute at a path such as "Model.step", or None."""
+    return functools.reduce(lambda found, name: getattr(found, name, None), path.split("."), owner)
 
 
 # Dynamo would compile `__get__` by itself into code that looks the method up again, without end.
@@ -205,6 +206,4 @@ def run_eagerly(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     result = _eager(operation)(*args, **kwargs)
     if device is None:
         return result
-    return pytree.tree_map(
-        lambda x: (dtypes.to_torch(x) if isinstance(x, np.ndarray) else x).to(device), result
-    )
+    return pytree.tree_map(lambda x: arrays.to_tensor(x).to(device), result)

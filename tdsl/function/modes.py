@@ -15,10 +15,8 @@ from tdsl.lang import pytree
 
 def dispatching() -> bool:
     """Whether this thread has a dispatch mode."""
-    early = torch._C.DispatchKey.PreDispatch
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._dispatch_tls_is_dispatch_key_included(
-        early
-    )
+    early = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return early or bool(torch._C._len_torch_dispatch_stack())
 
 
 def only_observed() -> bool:

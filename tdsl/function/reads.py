@@ -73,10 +73,8 @@ def _steps(code: Sequence[dis.Instruction], start: int) -> tuple[tuple[Access, .
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == (
-        "BINARY_OP",
-        "[]",
-    )
+    name = instruction.opname
+    return name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]")
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -105,9 +103,8 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
         if operation == "LOAD_GLOBAL" or operation in _LOCAL_LOADS:
             steps, end = _steps(instructions, n + 1)
             callee = instructions[n - 1]
-            if (callee.opname, callee.argval) == ("LOAD_GLOBAL", "vars") and instructions[
-                end
-            ].opname in _CALLS:
+            is_vars = (callee.opname, callee.argval) == ("LOAD_GLOBAL", "vars")
+            if is_vars and instructions[end].opname in _CALLS:
                 steps += (Access(False, "__dict__"),)
             paths += [Path(_ROOTS[where], name, steps)] if where in _ROOTS else []
             if steps and operation in _LOCAL_LOADS:  # its value is known only at the start of the line
@@ -126,7 +123,9 @@ def _paths(code: CodeType) -> dict[int | None, list[Path]]:
         elif operation == "LOAD_CONST" and by_text and isinstance(name, str):
             paths.append(Path("any", steps=tuple(Access(False, x) for x in name.split(".")), use="try"))
         elif verb in ("STORE", "DELETE") and where in _ROOTS:
-            paths.append(Path(_ROOTS[where], name, (Access(False, name),) * (where == "ATTR"), "store"))
+            paths.append(
+                Path(_ROOTS[where], name, (Access(False, name),) if where == "ATTR" else (), "store")
+            )
         if operation in ("STORE_SUBSCR", "DELETE_SUBSCR") or any(
             x.opname.startswith("LOAD") and isinstance(x.argval, str) and x.argval in _INDIRECT_STORES
             for x in instructions[n : max(end, n + 1)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _VARIABLE = re.compile(r"\bv\d+\b")
@@ -45,14 +45,13 @@ class Checks:
         """Gives `failure` if a condition is false or cannot be evaluated, and else runs `ending`."""
         failed = f"return {self.constant(failure)}"
 
-        def source() -> Iterator[str]:
-            yield from (f"def checked({parameters}):", " try:", "  pass")
-            for variable, text, _ in self._used(ending):
-                yield f"  {variable} = {text}" if variable else f"  if not ({text}): {failed}"
-            yield from (f" except Exception: {failed}", *(f" {line}" for line in ending))
+        source = [f"def checked({parameters}):", " try:", "  pass"]
+        for variable, text, _ in self._used(ending):
+            source.append(f"  {variable} = {text}" if variable else f"  if not ({text}): {failed}")
+        source += [f" except Exception: {failed}", *(f" {line}" for line in ending)]
 
         scope = {**self._scope, "__name__": __name__}
-        exec(compile("\n".join(source()), "<tdsl checks>", "exec"), scope)
+        exec(compile("\n".join(source), "<tdsl checks>", "exec"), scope)
         return scope.pop("checked")
 
     def first_failure(self) -> str:

@@ -26,6 +26,7 @@ from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator, Observer
 from tdsl.lang import operands, pytree, specs, trace
 from tdsl.lang.dims import Dim, resolve, wrap
+from tdsl.lang.operands import Array
 from tdsl.lang.specs import Leaf, Pattern
 from tdsl.lang.tensor import Tensor
 from tdsl.passes.gradients import expand_gradients
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from tdsl.compiler import Program
     from tdsl.function.autograd import Differentiable
 
-Array = torch.Tensor | np.ndarray
 #: Results that cannot hide a traced tensor.
 _CONSTANTS = (int, float, str, bytes, np.generic, enum.Enum, DType, torch.dtype, np.dtype, type)
 
@@ -69,11 +69,9 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
     if isinstance(value, Array | Spec):
         dtype, shape = _tensor_type(leaf, value)
         specs.check_dtype(leaf, dtype)
-        return (
-            (Kind("tensor", dtype, shape), None)
-            if leaf.spec is None
-            else (Kind("tensor", dtype, len(shape)), shape)
-        )
+        if leaf.spec is None:
+            return Kind("tensor", dtype, shape), None
+        return Kind("tensor", dtype, len(shape)), shape
     if isinstance(value, np.number | np.bool_):
         value = value.item()
     if leaf.spec is not None:
@@ -113,6 +111,10 @@ def _in_graph(size: Size) -> Size:
     return sizes.substitute(size, {s: sizes.symbol(s.name, *s.range) for s in sizes.symbols(size)})
 
 
+def _captured(node: Node) -> str:
+    return f"the tensor captured at {node.location}"
+
+
 @dataclass(eq=False)
 class Traced:
     """One trace of a function. The graph's inputs are the arguments at `positions`, then the captures."""
@@ -139,24 +141,14 @@ class Traced:
     entry: Any = None
 
     @property
-    def captures(self) -> tuple[trace.Capture, ...]:
-        """As they are now."""
-        if (found := self.current()) is None:
-            raise TraceError.here(f"{self.guard.change()} has changed while the function was in use")
-        return found
-
-    def current(self) -> tuple[trace.Capture, ...] | None:
-        """The captures, or None if something that the trace read has changed."""
-        values, nodes = self.guard.read(), self.graph.inputs[len(self.positions) :]
-        return None if values is None else tuple(map(trace.Capture, values, nodes, self.constant))
+    def float_arguments(self) -> tuple[int, ...]:
+        """The inputs that `tdsl warm --grad` differentiates by, if nothing requires grad."""
+        nodes = self.graph.inputs[: len(self.positions)]
+        return tuple(n for n, node in enumerate(nodes) if node.dtype.is_float and not node.by_value)
 
     def input_name(self, n: int) -> str:
         node = self.graph.inputs[n]
-        return (
-            f"argument {node['name']}"
-            if n < len(self.positions)
-            else f"the tensor captured at {node.location}"
-        )
+        return f"argument {node['name']}" if n < len(self.positions) else _captured(node)
 
     def sizes(self, shapes: Sequence[Shape | None]) -> dict[Sym, int]:
         """The graph's sizes for arguments of these shapes; those of symbolic stand-ins are left out."""
@@ -197,20 +189,10 @@ class Invocation:
 
     def device(self) -> torch.device:
         """Where the call runs. Captured NumPy arrays go anywhere."""
-        named = [
-            (f"argument {leaf.name}", x)
-            for leaf, x in zip(self.traced.leaves, self.values)
-            if isinstance(x, Array)
-        ]
-        named += [
-            (f"the tensor captured at {node.location}", value)
-            for value, node, _ in self.captures
-            if isinstance(value, torch.Tensor)
-        ]
+        given = zip(self.traced.leaves, self.values)
+        named = [(f"argument {leaf.name}", x) for leaf, x in given if isinstance(x, Array)]
+        named += [(_captured(node), x) for x, node, _ in self.captures if isinstance(x, torch.Tensor)]
         return arrays.common_device(named)
-
-    def gives_numpy(self) -> bool:
-        return gives_numpy(self.values)
 
     def reference(self, observe: Observer | None = None) -> Any:
         """What the function returns, by NumPy in float64."""
@@ -283,7 +265,7 @@ def trace_call(
     arguments = list(values)
     statics = [(leaf.name, x) for leaf, kind, x in zip(leaves, kinds, values) if kind.role == "static"]
     live, recorder = LiveCaptures(), Recorder([("self", function), *statics])
-    with trace.tracing(trace.Trace(autocast, by_name)) as running, at(None):
+    with trace.setting(trace.active, trace.Trace(autocast, by_name)) as running, at(None):
         for i, (leaf, kind) in enumerate(zip(leaves, kinds)):
             shape: Any = tuple(sizes.substitute(size, symbols) for size in pattern.shapes.get(i, ()))
             if kind.role == "size":
@@ -314,7 +296,7 @@ def trace_call(
         )
     captures = tuple(running.captures.values())
     for value, node, _ in (capture for capture in captures if not capture.constant):
-        arrays.check_kind(value, f"the tensor captured at {node.location}")
+        arrays.check_kind(value, _captured(node))
         live.use(value)
     guard = recorder.guard([capture.value for capture in captures], live.used)
     constant = tuple(capture.constant for capture in captures)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import linecache
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from tdsl.autotune import misses
+from tdsl.function.arrays import requiring_grad
 from tdsl.function.definition import Definition
-from tdsl.function.tracing import Invocation
+from tdsl.function.tracing import Array, Invocation
 from tdsl.ir import Spec
 from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
-from tdsl.lang.annotations import Each, Fields
+from tdsl.lang.annotations import Each
 from tdsl.lang.specs import innermost
 
 
@@ -73,12 +72,10 @@ def _name(function: Definition) -> str:
 
 def _is_complete(template: Any) -> bool:
     """Whether it says all that is in its argument."""
-    if isinstance(template, Fields):
-        return all(map(_is_complete, template.fields.values()))
     if template is None or isinstance(template, Each):
         return False
-    parts = pytree.split(template)
-    return isinstance(template, Spec) or parts is None or all(map(_is_complete, parts[2]))
+    parts = pytree.split(template)  # `Fields` is a dataclass, and so a pytree itself
+    return parts is None or all(map(_is_complete, parts[2]))
 
 
 def _literal(value: Any) -> str:
@@ -96,8 +93,8 @@ def _literal(value: Any) -> str:
 def _arguments(function: Definition, given: Mapping[str, Any]) -> dict[str, str]:
     words = {}
     for name, value in given.items():
-        parameter, template = function.signature.python.parameters[name], function.signature.templates[name]
-        arrays = [isinstance(x, torch.Tensor | np.ndarray) for x in pytree.tree_leaves(value)]
+        parameter, template = function.signature.parameters[name], function.signature.templates[name]
+        arrays = [isinstance(x, Array) for x in pytree.tree_leaves(value)]
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise _Unsayable
         if not any(arrays) and not isinstance(template, Each):
@@ -105,27 +102,27 @@ def _arguments(function: Definition, given: Mapping[str, Any]) -> dict[str, str]
             continue
         if isinstance(template, Each) and isinstance(value, tuple | list):
             words[name], template = str(len(value)), template.item
-        if not (all(arrays) and _is_complete(template) and parameter.default is inspect.Parameter.empty):
+        if not (all(arrays) and _is_complete(template) and parameter.default is parameter.empty):
             raise _Unsayable
     return words
 
 
 def _options(invocation: Invocation) -> list[str]:
     traced, inputs = invocation.traced, invocation.inputs()
-    tensors = [
-        (leaf.spec, kind.dtype) for leaf, kind in zip(traced.leaves, traced.kinds) if kind.role == "tensor"
-    ]
-    floating = {str(dtype) for spec, dtype in tensors if isinstance(spec, Spec) and spec.dtype is None}
+    floating = {
+        str(kind.dtype)
+        for leaf, kind in zip(traced.leaves, traced.kinds)
+        if kind.role == "tensor" and isinstance(leaf.spec, Spec) and leaf.spec.dtype is None
+    }
     if len(floating) > 1 or torch._C._is_any_autocast_enabled():
         raise _Unsayable
     options = [word for dtype in floating - {"float32"} for word in ("--dtype", dtype)]
     if invocation.device().type == "cpu" and torch.cuda.is_available():
         options += ["--backend", "cpu"]
-    wanted = [n for n, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+    wanted = requiring_grad(inputs)
     if wanted and torch.is_grad_enabled():
-        nodes = traced.graph.inputs[: len(traced.positions)]
-        floats = [n for n, node in enumerate(nodes) if node.dtype.is_float and not node.by_value]
-        if wanted != ([n for n in wanted if n >= len(nodes)] or floats):  # which is what --grad takes
+        captured = tuple(n for n in wanted if n >= len(traced.positions))
+        if wanted != (captured or traced.float_arguments):  # which is what --grad takes
             raise _Unsayable
         options.append("--grad")
     return options

@@ -15,10 +15,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tdsl.ir import DType, Spec, dtypes
+from tdsl.ir import DType, Spec, Sym, dtypes
 from tdsl.ir.errors import TraceError
 from tdsl.lang import pytree
-from tdsl.lang.dims import Dim
+from tdsl.lang.dims import Dim, declared
 
 _MENTIONS_A_SPEC = re.compile(rf"\b(floating|{'|'.join(dtype.name for dtype in dtypes.ALL)})\[")
 
@@ -112,6 +112,15 @@ def _class_template(kind: type, scope: Mapping[str, Any], inside: tuple[type, ..
             if name in names:
                 fields[name] = template(annotation, visible, (*inside, kind))
     return None if all(field is None for field in fields.values()) else Fields(kind, fields)
+
+
+def axes_in(tree: Any) -> list[Any]:
+    """The leaves of a template, with the sizes of each spec in its place."""
+    return [n for x in pytree.tree_leaves(tree) for n in (x.sizes if isinstance(x, Spec) else [x])]
+
+
+def symbols_in(tree: Any) -> list[Sym]:
+    return declared(*(n.size for n in axes_in(tree) if isinstance(n, Dim)))
 
 
 def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec | Dim | None]:

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeGuard
-
-import numpy as np
-import torch
 
 from tdsl.ir import Node, control
 from tdsl.ir import primitives as prims
@@ -18,7 +14,7 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import zeros_like
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import adapted, need_callable, need_pair, need_same_type, results_of
-from tdsl.lang.operands import as_node, describe, listed, operand
+from tdsl.lang.operands import Array, as_node, describe, listed, operand
 from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
@@ -30,22 +26,13 @@ __all__ = ["checkpoint", "custom_vjp", "grad", "stop_gradient", "value_and_grad"
 _orders: ContextVar[int] = ContextVar("orders", default=1)
 
 
-@contextmanager
-def _more_orders(change: int) -> Iterator[None]:
-    token = _orders.set(_orders.get() + change)
-    try:
-        yield
-    finally:
-        _orders.reset(token)
-
-
 def _transformed(f: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
     """`wrapper`, with the name and the specs of `f`."""
     return operation(functools.wraps(f, updated=())(wrapper))
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor | torch.Tensor | np.ndarray)
+    return isinstance(value, Tensor | Array)
 
 
 def _positions(argnums: Any, count: int, what: str) -> list[int]:
@@ -71,13 +58,11 @@ def _variables(tree: Any, name: str) -> tuple[list[Node], Any]:
 def _traced(
     f: Callable[..., Any], args: Sequence[Any], positions: Sequence[int], has_aux: bool
 ) -> tuple[Any, Callable[[Sequence[Node], Sequence[Node]], tuple[Any, ...]], Any]:
-    """f's result; what takes outputs and cotangents to those of the arguments at `positions`; the aux."""
+    """f's result; what takes outputs and cotangents to those of the arguments at `positions`; any aux."""
     marked = {position: _variables(args[position], f"argument {position}") for position in positions}
-    with _more_orders(1):
+    with trace.setting(_orders, _orders.get() + 1):
         result = f(*(marked[i][1] if i in marked else arg for i, arg in enumerate(args)))
-    result, aux = (
-        need_pair(result, "with has_aux, the function must return a pair") if has_aux else (result, 0)
-    )
+    result, *aux = need_pair(result, "with has_aux, the function must return a pair") if has_aux else [result]
 
     def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node]) -> tuple[Any, ...]:
         variables = [node for position in positions for node in marked[position][0]]
@@ -113,7 +98,7 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_
         result, pull_back, aux = _traced(functools.partial(f, **kwargs), args, positions, has_aux)
         loss = _loss(result)
         grads = pull_back([loss], [prims.const(1, (), loss.dtype)])
-        value = (Tensor(loss), aux) if has_aux else Tensor(loss)
+        value = (Tensor(loss), *aux) if has_aux else Tensor(loss)
         return value, grads[0] if isinstance(argnums, int) else grads
 
     return _transformed(f, both)
@@ -140,9 +125,8 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     """
     need_callable(f, "what is differentiated")
     if trace.active.get() is None:
-        result, aux = _result_and_aux(f, primals, has_aux)
-        pullback: Callable[[Any], Any] = functools.partial(_pulled_back, f, primals, has_aux)
-        return (result, pullback, aux) if has_aux else (result, pullback)
+        result, *aux = _result_and_aux(f, primals, has_aux)
+        return result, functools.partial(_pulled_back, f, primals, has_aux), *aux
     result, pull_back, aux = _traced(f, primals, range(len(primals)), has_aux)
     leaves, structure = pytree.flatten(result)
     outputs = [as_node(leaf) for leaf in leaves]
@@ -153,13 +137,13 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
         cotangents = [_cotangent(value, node, f"cotangent{path}") for node, value, path in floats]
         return pull_back([node for node, _, _ in floats], cotangents)
 
-    return (result, traced_pullback, aux) if has_aux else (result, traced_pullback)
+    return result, traced_pullback, *aux
 
 
 @operation
-def _result_and_aux(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> tuple[Any, Any]:
+def _result_and_aux(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> Any:
     result, _, *aux = vjp(f, *primals, has_aux=has_aux)
-    return result, aux[0] if aux else None
+    return result, *aux
 
 
 @operation
@@ -196,7 +180,6 @@ def _tensor_nodes(tree: Any) -> list[Node]:
 
 
 def _with_tensors(tree: Any, nodes: Sequence[Node]) -> Any:
-    """`tree` with `nodes` in place of its tensors."""
     remaining = iter(nodes)
     return pytree.tree_map(lambda leaf: Tensor(next(remaining)) if _is_tensor(leaf) else leaf, tree)
 
@@ -248,7 +231,7 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
         bound.apply_defaults()
         fixed = _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
-        with _more_orders(-1):
+        with trace.setting(_orders, _orders.get() - 1):
             return _with_rules(plain, fwd, rules[1], bound.args, fixed)
 
     function = _transformed(f, call)
@@ -291,9 +274,8 @@ def _with_rules(
                 ]
         return found, effects
 
-    return _with_tensors(
-        result, results_of(control.custom_vjp(outputs, primals, closed, backward), len(outputs))
-    )
+    node = control.custom_vjp(outputs, primals, closed, backward)
+    return _with_tensors(result, results_of(node, len(outputs)))
 
 
 def _is_float(leaf: Any) -> TypeGuard[Tensor]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import DType, Node, Size, control, dtypes
+from tdsl.ir import DType, Node, Size, control
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import op
 from tdsl.lang import pytree, trace
-from tdsl.lang.operands import as_node, common_dtype, converted, is_weak, operand, to_length
+from tdsl.lang.operands import as_node, common_dtype, converted, held, is_weak, operand, to_length
 from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
@@ -119,20 +119,13 @@ def _typed(starts: list[Any], sequences: Sequence[Node], call: Callable[..., Any
     """The first carries. A Python number takes the dtype that the step makes of it."""
     while weak := [index for index, value in enumerate(starts) if is_weak(value)]:
         with trace.scope():
-            probes = [
-                value if isinstance(value, Tensor) else Tensor(_held(value), weak=True) for value in starts
-            ]
+            probes = [x if isinstance(x, Tensor) else Tensor(held(x), weak=True) for x in starts]
             after = call(probes, [prims.parameter("x", x.shape[1:], x.dtype) for x in sequences])[0]
             after = [operand(value) for value in after]
         settled = [index for index in weak if not is_weak(after[index])] or weak
         for index in settled:
             starts[index] = Tensor(adapted(starts[index], as_node(after[index]).dtype))
     return [value.node for value in starts]
-
-
-def _held(number: bool | float) -> Node:
-    """A Python number in the 64 bits that a weak tensor has."""
-    return prims.const(number, (), dtypes.float64 if isinstance(number, float) else as_node(number).dtype)
 
 
 def _without_unchanged_carries(loop: Node) -> list[Node]:

@@ -20,8 +20,9 @@ from tdsl.lang import operands, pytree
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.manipulation import broadcast_arrays, stack
 from tdsl.lang.operands import as_node, as_tensor, to_dtype, to_length, to_shape, to_size
+from tdsl.lang.slices import Places
 from tdsl.lang.tensor import Tensor
-from tdsl.lang.trace import MAX_ELEMENTS, constants, need, operation
+from tdsl.lang.trace import MAX_ELEMENTS, constants, named, need, operation
 
 __all__ = [
     "arange", "asarray", "empty", "empty_like", "eye", "finfo", "from_dlpack", "full", "full_like", "iinfo",
@@ -34,7 +35,7 @@ def _cast(x: Tensor, dtype: Any) -> Tensor:
     if dtype is None:
         return as_tensor(x)
     dtype = to_dtype(dtype)
-    return Tensor(prims.convert(x.node, dtype)) if dtype.is_float else ew.astype(x, dtype)
+    return operands.in_dtype(x, dtype) if dtype.is_float else ew.astype(x, dtype)
 
 
 @constants(r"obj\[.*")
@@ -82,10 +83,8 @@ def _filled(name: str, value: float) -> tuple[Callable[..., Tensor], Callable[..
     def like(x: Any, /, dtype: Any = None, *, device: Any = None) -> Tensor:
         return full_like(x, value, dtype)
 
-    for function, title in ((new, name), (like, f"{name}_like")):
-        function.__name__ = function.__qualname__ = title
-        function.__doc__ = f"A tensor of {value:g}s."
-    return operation(new), operation(like)
+    doc = f"A tensor of {value:g}s."
+    return named(name, new, doc), named(f"{name}_like", like, doc)
 
 
 zeros, zeros_like = _filled("zeros", 0.0)
@@ -125,7 +124,7 @@ def arange(
             raise ShapeError.here(f"arange takes finite numbers, not {bounds}")
         steps = Tensor(prims.iota(*to_shape(max(math.ceil((stop - start) / step), 0))))
         return _cast(_cast(steps, dtypes.float64) * step + start, dtype)
-    first, end, stride = (to_size(x, "an argument of arange") for x in (start, stop, step))
+    first, end, stride = (to_size(x, "an argument of arange") for x in bounds)
     backwards = isinstance(stride, int) and stride < 0
     gap, pace = (first - end, -stride) if backwards else (end - first, stride)
     need(1, "<=", pace, f"arange's symbolic step {stride} must be positive")
@@ -135,9 +134,7 @@ def arange(
     for number in (first, first + (count - 1) * stride if count != 0 else first):
         if isinstance(number, int) and not operands.holds(dtypes.int64, number):
             raise DTypeError.here(f"arange reaches {number}, which does not fit in int64")
-    values = Tensor(prims.iota(count))
-    values = values if stride == 1 else values * wrap(stride)
-    return _cast(values if first == 0 else values + wrap(first), dtype)
+    return _cast(Places(first, count, stride).places(), dtype)
 
 
 @operation
@@ -153,11 +150,6 @@ def linspace(
     return _cast(ew.where(index == gaps, stop, values), dtype or dtypes.float32)
 
 
-def _offsets(shape: sizes.Shape) -> Tensor:
-    """For the last two axes, each element's column less its row."""
-    return operands.positions(shape[-2:], 1) - operands.positions(shape[-2:], 0)
-
-
 def _diagonal(k: Any, shape: sizes.Shape) -> Any:
     """The number of a diagonal, drawn in so far that adding it to a position cannot wrap."""
     k = operands.operand(wrap(to_size(k, "a diagonal")) if isinstance(k, Dim) else k)
@@ -170,7 +162,8 @@ def _diagonal(k: Any, shape: sizes.Shape) -> Any:
 def eye(n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Ones on the `k`-th diagonal, zeros elsewhere."""
     shape = to_shape((n_rows, n_rows if n_cols is None else n_cols))
-    return _cast(_offsets(shape) == _diagonal(k, shape), dtype or dtypes.float32)
+    offsets = operands.positions(shape, 1) - operands.positions(shape, 0)
+    return _cast(offsets == _diagonal(k, shape), dtype or dtypes.float32)
 
 
 def _triangle(x: Any, k: Any, lower: bool) -> Tensor:

@@ -19,29 +19,29 @@ def _arithmetic(exact: Callable[[Any, Any], Any], name: str, reflected: bool = F
         pair = (other, self) if reflected else (self, other)
         if not isinstance(other, Dim | Integral):
             return getattr(trace.hooks.language, name)(*pair)
-        return exact(*(x.size if isinstance(x, Dim) else int(x) for x in pair))
+        return wrap(exact(*(x.size if isinstance(x, Dim) else int(x) for x in pair)))
 
     return method
 
 
-def _sized(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], int | Dim]:
-    return lambda a, b: wrap(function(a, b))
+def _operators(exact: Callable[[Any, Any], Any], name: str) -> tuple[Any, Any]:
+    return _arithmetic(exact, name), _arithmetic(exact, name, reflected=True)
 
 
-def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], int | Dim]:
-    def divide(a: Size, b: Size) -> int | Dim:
+def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
+    def divide(a: Size, b: Size) -> Size:
         if b == 0:
             raise ShapeError.here(f"the size {a} is divided by zero")
         if isinstance(b, Sym) and _is_bound(b):
             trace.need(1, "<=", resolve(b), f"the divisor {b} of a size must be positive")
-        return wrap(function(a, b))
+        return function(a, b)
 
     return divide
 
 
 def _power(base: Size, exponent: Size) -> Any:
     if isinstance(exponent, int) and 0 <= exponent <= trace.MAX_RANK:
-        return wrap(sizes.product([base] * exponent))
+        return sizes.product([base] * exponent)
     negative = isinstance(exponent, int) and exponent < 0
     return trace.hooks.language.pow(wrap(base), wrap(exponent) * 1.0 if negative else wrap(exponent))
 
@@ -126,16 +126,12 @@ class Dim:
     def __ne__(self, other: Any) -> Any:
         return self._differs(other) if _is_operand(other) else NotImplemented
 
-    __add__ = __radd__ = _arithmetic(_sized(operator.add), "add")
-    __mul__ = __rmul__ = _arithmetic(_sized(operator.mul), "multiply")
-    __sub__ = _arithmetic(_sized(operator.sub), "subtract")
-    __rsub__ = _arithmetic(_sized(operator.sub), "subtract", reflected=True)
-    __floordiv__ = _arithmetic(_dividing(sizes.floordiv), "floor_divide")
-    __rfloordiv__ = _arithmetic(_dividing(sizes.floordiv), "floor_divide", reflected=True)
-    __mod__ = _arithmetic(_dividing(sizes.mod), "remainder")
-    __rmod__ = _arithmetic(_dividing(sizes.mod), "remainder", reflected=True)
-    __pow__ = _arithmetic(_power, "pow")
-    __rpow__ = _arithmetic(_power, "pow", reflected=True)
+    __add__ = __radd__ = _arithmetic(operator.add, "add")
+    __mul__ = __rmul__ = _arithmetic(operator.mul, "multiply")
+    __sub__, __rsub__ = _operators(operator.sub, "subtract")
+    __floordiv__, __rfloordiv__ = _operators(_dividing(sizes.floordiv), "floor_divide")
+    __mod__, __rmod__ = _operators(_dividing(sizes.mod), "remainder")
+    __pow__, __rpow__ = _operators(_power, "pow")
     __lt__ = _arithmetic(_deciding("<", operator.lt), "less")
     __le__ = _arithmetic(_deciding("<=", operator.le), "less_equal")
     __gt__ = _arithmetic(_deciding(">", operator.gt), "greater")
@@ -150,9 +146,9 @@ def _parts(size: Size) -> Any:
         return size
     if size.kind == "polynomial":
         return "polynomial", [(coefficient, [*map(_parts, atoms)]) for coefficient, atoms in size.terms]
-    return size.kind, (size.name, *size.range, size.role) if size.kind == "symbol" else [
-        *map(_parts, size.operands)
-    ]
+    if size.kind == "symbol":
+        return "symbol", (size.name, *size.range, size.role)
+    return size.kind, [*map(_parts, size.operands)]
 
 
 def _rebuilt(parts: Any) -> Any:
@@ -178,7 +174,6 @@ def wrap(size: Size) -> Any:
 
 
 def declared(*expressions: Size) -> list[Sym]:
-    """The declared names in these sizes."""
     return sorted((s for s in sizes.symbols(*expressions) if s.role == "name"), key=str)
 
 
@@ -205,11 +200,8 @@ def dim(name: str, min: int = 0, max: int | None = None) -> Any:
         raise ShapeError.here(
             f"{name!r} cannot name a size", "Use an identifier; tdsl.dims declares several."
         )
-    if (
-        not isinstance(min, int)
-        or not isinstance(max, int | None)
-        or not 0 <= min <= (min if max is None else max)
-    ):
+    most = min if max is None else max
+    if not (isinstance(min, int) and isinstance(most, int) and 0 <= min <= most):
         raise ShapeError.here(f"the size {name} needs integers 0 <= min <= max, not {min} and {max}")
     return Dim(sizes.symbol(name, min, max, role="name"))
 

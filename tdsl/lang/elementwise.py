@@ -36,7 +36,6 @@ _BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 
 
 def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
-    """The dtype in which `op` works on these values."""
     rule = ELEMENTWISE[op]
     dtype = operands.common_dtype(values)
     if rule.kinds == ("float",) and not dtype.is_float:
@@ -80,9 +79,9 @@ def apply(op: str, *args: Any, name: str = "", unrounded: bool = False) -> Tenso
         op = _ON_BOOLS[op]
     dtype = _dtype_for(op, name or op, values)
     given = [value.node for value in (*condition, *values) if isinstance(value, Tensor)]
-    shape = operands.broadcast_shapes([node.shape for node in given], name or op, given)
-    weak = not shape and all(map(is_weak, values))
-    if dtype.is_float and shape and all(map(is_weak, values)):
+    shape = operands.broadcast_shapes(given, name or op)
+    weak = all(map(is_weak, values))
+    if dtype.is_float and shape and weak:
         dtype = dtypes.float32
     if ELEMENTWISE[op].compares and dtype.is_float and dtype is not dtypes.float64:
         beside = [x.node for x in values if isinstance(x, Tensor) and not x.weak and not unrounded]
@@ -91,17 +90,15 @@ def apply(op: str, *args: Any, name: str = "", unrounded: bool = False) -> Tenso
     narrow = dtype.kind == "int" and dtype.itemsize < 4 and op in ("maximum", "minimum", "floordiv", "mod")
     if narrow and any(isinstance(x, Tensor) and x.weak for x in values):
         wide = (Tensor(operands.converted(x, dtypes.int64)) for x in values)
-        return Tensor(prims.convert(apply(op, *wide, name=name).node, dtype))
+        return operands.in_dtype(apply(op, *wide, name=name), dtype)
     nodes = [operands.converted(value, dtypes.bool, shape) for value in condition]
     nodes += [operands.converted(value, dtype, shape) for value in values]
     result = prims.elementwise(op, *(operands.spread(node, shape) for node in nodes))
-    return Tensor(result, weak and result.dtype.kind != "bool")
+    return Tensor(result, weak and not shape and result.dtype.kind != "bool")
 
 
 def _named(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Elementwise `{name}`."
-    return operation(function)
+    return trace.named(name, function, f"Elementwise `{name}`.")
 
 
 def _unary(name: str, op: str = "") -> Callable[..., Tensor]:
@@ -127,10 +124,7 @@ def _is_float(*values: Any) -> bool:
 def _tensor(value: Any) -> Tensor:
     """A tensor, which is weak if `value` is a Python number."""
     value = operand(value)
-    if isinstance(value, Tensor):
-        return value
-    dtype = {"bool": dtypes.bool, "int": dtypes.int64, "float": dtypes.float64}[kind_of(value)]
-    return Tensor(operands.converted(value, dtype), weak=dtype is not dtypes.bool)
+    return value if isinstance(value, Tensor) else Tensor(operands.held(value), weak=kind_of(value) != "bool")
 
 
 def truth(x: Any) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 from tdsl.ir import Node, Shape, Size, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import CheckError, ShapeError, TraceError
+from tdsl.ir.formulas import unpermute
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap
@@ -74,7 +75,7 @@ class _Selection:
         for axis in axes:
             pick = self.picks[axis]
             if isinstance(pick, Places):
-                node, after = pick.places(), len(spans) - 1 - list(spans).index(axis)
+                node, after = pick.places().node, len(spans) - 1 - list(spans).index(axis)
             else:
                 node, after = pick if isinstance(pick, Node) else prims.size_value(pick), len(spans)
             indices.append(operands.spread(prims.reshape(node, (*node.shape, *[1] * after)), shape))
@@ -116,9 +117,7 @@ def _select(x: Node, index: Any) -> _Selection:
     if at_places and at_places[-1] - at_places[0] >= len(at_places):  # NumPy puts separated ones first
         layout.insert(0, layout.pop(layout.index("places")))
     tensors = [pick for pick in picks if isinstance(pick, Node)]
-    return _Selection(
-        picks, layout, operands.broadcast_shapes([t.shape for t in tensors], "indexing", tensors)
-    )
+    return _Selection(picks, layout, operands.broadcast_shapes(tensors, "indexing"))
 
 
 def getitem(x: Tensor, index: Any) -> Tensor:
@@ -174,10 +173,7 @@ class Updater:
             whole = Tensor(prims.reshape(updates, x.shape))
             return whole if mode == "set" else self.x + whole
         selection.layout = [entry for entry in selection.layout if entry is not None]
-        order = selection.order(axes)
-        updates = prims.permute(
-            prims.reshape(updates, selection.shape), sorted(range(len(order)), key=order.__getitem__)
-        )
+        updates = unpermute(prims.reshape(updates, selection.shape), selection.order(axes))
         unique = sizes.product(selection.places) == 1
         return Tensor(prims.scatter(x, updates, axes, selection.indices(axes), mode, unique))
 

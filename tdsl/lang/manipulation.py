@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import Node, Size, dtypes, sizes
+from tdsl.ir import Node, Size, dtypes, formulas, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError, TraceError
 from tdsl.ir.sizes import replaced
@@ -135,7 +135,7 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
     """Each stretched to their common shape."""
     nodes = [as_node(x) for x in arrays]
-    shape = operands.broadcast_shapes([node.shape for node in nodes], "broadcast_arrays", nodes)
+    shape = operands.broadcast_shapes(nodes, "broadcast_arrays")
     return [Tensor(operands.spread(node, shape)) for node in nodes]
 
 
@@ -143,7 +143,7 @@ def broadcast_arrays(*arrays: Any) -> list[Tensor]:
 def broadcast_shapes(*shapes: Any) -> tuple[Any, ...]:
     """The shape that tensors of these shapes stretch to."""
     nodes = [prims.const(False, operands.to_shape(shape), dtypes.bool) for shape in shapes]
-    return tuple(map(wrap, operands.broadcast_shapes([x.shape for x in nodes], "broadcast_shapes", nodes)))
+    return tuple(map(wrap, operands.broadcast_shapes(nodes, "broadcast_shapes")))
 
 
 @operation
@@ -151,7 +151,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
     """Reversed along these axes, or all."""
     node = as_node(x)
     for a in to_axes(axis, node.ndim):
-        node = prims.slice_axis(node, a, node.shape[a] - 1, node.shape[a], -1)
+        node = formulas.flip(node, a)
     return Tensor(node)
 
 
@@ -348,9 +348,8 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         operands.addressable(replaced(node.shape, axis, total))
         if mode != "constant":
             need(1, "<=", length, f"{mode} padding has nothing to copy from axis {axis} of {node.type}")
-            node = _gathered(
-                node, axis, _source(mode, Tensor(prims.iota(total)) - wrap(before), wrap(length))
-            )
+            index = Tensor(prims.iota(total)) - wrap(before)
+            node = _gathered(node, axis, _source(mode, index, wrap(length)))
             continue
         low, high = (operands.fit(fill, (), node.dtype, "pad") for fill in fills[axis])
         if low.op == high.op == "const" and repr(low["value"]) == repr(high["value"]):

@@ -18,6 +18,7 @@ from tdsl.lang import trace
 from tdsl.lang.dims import Dim, resolve
 from tdsl.lang.tensor import Tensor
 
+Array = torch.Tensor | np.ndarray
 Number = bool | int | float
 #: A step, offset or count up to this cannot take a tensor in memory near the limits of 64 bits.
 LARGE = 2**20
@@ -81,8 +82,7 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def to_shape(value: Any) -> Shape:
-    shape = tuple(to_length(size) for size in listed(value))
-    return addressable(shape)
+    return addressable([to_length(size) for size in listed(value)])
 
 
 def addressable(shape: Sequence[Size]) -> Shape:
@@ -121,14 +121,14 @@ def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
-def dense_dtype(value: torch.Tensor | np.ndarray, what: str) -> DType:
+def dense_dtype(value: Array, what: str) -> DType:
     """The dtype of a real tensor, whose elements must be in memory for a kernel to read."""
     if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
         raise DTypeError.here(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.")
     return to_dtype(value.dtype)
 
 
-def capture(value: torch.Tensor | np.ndarray, constant: bool = False) -> Tensor:
+def capture(value: Array, constant: bool = False) -> Tensor:
     """The hidden input that stands for a real tensor."""
     captures = trace.current().captures
     if id(value) not in captures:
@@ -145,7 +145,7 @@ def operand(value: Any) -> Tensor | Number:
     if isinstance(value, Dim):
         size = resolve(value.size)
         return size if isinstance(size, int) else Tensor(prims.size_value(size), weak=True)
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, Array):
         return capture(value)
     if isinstance(value, np.generic) and not isinstance(value, np.flexible):
         return operand(value.item())
@@ -156,7 +156,7 @@ def operand(value: Any) -> Tensor | Number:
     raise TraceError.here(f"expected a tensor or a number, not {value!r}")
 
 
-def is_weak(value: Tensor | Number) -> bool:
+def is_weak(value: Any) -> bool:
     return not isinstance(value, Tensor) or value.weak
 
 
@@ -199,15 +199,20 @@ def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:
     return prims.const(value, shape, dtype)
 
 
+def held(number: Number) -> Node:
+    """A Python number in the 64 bits that a weak tensor has."""
+    return converted(number, dtypes.float64 if isinstance(number, float) else common_dtype([number]))
+
+
 def as_node(value: Any) -> Node:
     """The node of anything tensor-like. Python numbers become float32, int64 or bool."""
-    if isinstance(value, Tensor) and not value.weak:
+    if not is_weak(value):
         return value.node
     return promote(value)[0]
 
 
 def as_tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) and not value.weak else Tensor(as_node(value))
+    return Tensor(as_node(value)) if is_weak(value) else value
 
 
 def promote(*values: Any) -> list[Node]:
@@ -225,15 +230,12 @@ def describe(node: Node) -> str:
     return f"{node.type}  ({origin})"
 
 
-def _sides(nodes: Sequence[Node]) -> list[str]:
-    labels = ["left: ", "right:"] if len(nodes) == 2 else [f"operand {i + 1}:" for i in range(len(nodes))]
-    return [f"{label} {describe(node)}" for label, node in zip(labels, nodes)]
-
-
 def same_size(a: Size, b: Size, problem: str, nodes: Sequence[Node], *advice: str) -> Size:
     """Requires two sizes of `nodes` to be equal, and gives the simpler."""
     if a != b:
-        trace.need(a, "==", b, f"{problem}, but {a} is not {b}", *_sides(nodes), *advice)
+        labels = ["left: ", "right:"] if len(nodes) == 2 else [f"operand {i + 1}:" for i in range(len(nodes))]
+        sides = [f"{label} {describe(node)}" for label, node in zip(labels, nodes)]
+        trace.need(a, "==", b, f"{problem}, but {a} is not {b}", *sides, *advice)
     return b if isinstance(b, int) else a
 
 
@@ -257,11 +259,11 @@ def spread(x: Node, shape: Shape) -> Node:
     return prims.reshape(prims.broadcast(prims.reshape(x, own), shape), shape)
 
 
-def broadcast_shapes(shapes: Sequence[Shape], what: str, nodes: Sequence[Node]) -> Shape:
-    """The shape that all stretch to. `what` and `nodes` go in the error."""
-    result: list[Size] = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
+def broadcast_shapes(nodes: Sequence[Node], what: str) -> Shape:
+    """The shape that all stretch to."""
+    result: list[Size] = [1] * max((node.ndim for node in nodes), default=0)
+    for node in nodes:
+        for axis, size in enumerate(node.shape, len(result) - node.ndim):
             if result[axis] == 1 or (size != 1 and _is_clamped_one(result[axis])):
                 result[axis] = size
             elif size != 1 and not _is_clamped_one(size):
@@ -304,10 +306,15 @@ def need_rank(x: Node, least: int, what: str) -> Node:
     return x
 
 
+def in_dtype(x: Tensor, dtype: DType) -> Tensor:
+    """Unlike `astype`, it does not round."""
+    return Tensor(prims.convert(x.node, dtype))
+
+
 def as_float(value: Any) -> Tensor:
     """Integers and bools become float32, as in torch."""
     x = as_tensor(value)
-    return x if x.dtype.is_float else Tensor(prims.convert(x.node, dtypes.float32))
+    return x if x.dtype.is_float else in_dtype(x, dtypes.float32)
 
 
 def positions(shape: Shape, axis: int) -> Tensor:

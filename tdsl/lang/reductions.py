@@ -10,12 +10,12 @@ from tdsl.ir import Node, control, dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import elementwise as ew
-from tdsl.lang import operands, trace
+from tdsl.lang import operands
 from tdsl.lang.control import scan
 from tdsl.lang.dims import wrap
 from tdsl.lang.indexing import take_along_axis
 from tdsl.lang.manipulation import concat, moveaxis, stack
-from tdsl.lang.operands import as_float, as_node, as_tensor, to_axes, to_axis
+from tdsl.lang.operands import as_float, as_node, as_tensor, in_dtype, to_axes, to_axis
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
 
@@ -149,9 +149,9 @@ def _first(found: Tensor, axis: int, keepdims: bool) -> Tensor:
     index = operands.positions(found.node.shape, axis)
     if not sizes.at_most(_INT32_MAX, length):
         need(length, "<=", _INT32_MAX, "a search along a symbolic axis takes at most 2**31 - 1 elements")
-        index = Tensor(prims.convert(index.node, dtypes.int32))
+        index = in_dtype(index, dtypes.int32)
     first = reduce("min", ew.where(found, index, wrap(length - 1)).node, axis, keepdims)
-    return Tensor(prims.convert(first.node, dtypes.int64))
+    return in_dtype(first, dtypes.int64)
 
 
 def _locate(kind: str, x: Any, axis: Any, keepdims: bool) -> Tensor:
@@ -184,9 +184,8 @@ def _running(kind: str, x: Any, axis: Any, dtype: Any, include_initial: bool) ->
     axis = to_axis(axis, node.ndim)
     result = prims.cumulate(kind, node, axis)
     if include_initial:
-        result = prims.pad_axis(
-            result, axis, 1, node.shape[axis] + 1, fill=prims.identity_of(kind, node.dtype)
-        )
+        initial = prims.identity_of(kind, node.dtype)
+        result = prims.pad_axis(result, axis, 1, node.shape[axis] + 1, fill=initial)
     return Tensor(result)
 
 
@@ -258,7 +257,7 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
 def _ordinal(x: Tensor) -> Tensor:
     """Signed integers in the order of `x`'s values, with NaN greatest and the two zeros equal."""
     if not x.dtype.is_float:
-        return Tensor(prims.convert(x.node, operands.promote_types(x.dtype, dtypes.int16)))
+        return in_dtype(x, operands.promote_types(x.dtype, dtypes.int16))
     wide = dtypes.widened(x.dtype)
     integer = dtypes.int32 if wide is dtypes.float32 else dtypes.int64
     bits = Tensor(prims.bitcast(prims.convert(ew.abs(x).node, wide), integer))
@@ -312,10 +311,8 @@ def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` greatest values along `axis`, greatest first, and their indices. Ties go to the lower index."""
     x = as_tensor(x)
     axis, count = to_axis(axis, x.ndim), operands.to_length(k, "k")
-    trace.need(
-        count, "<=", x.node.shape[axis], f"top_k cannot take {count} from axis {axis} of {x.node.type}"
-    )
+    need(count, "<=", x.node.shape[axis], f"top_k cannot take {count} from axis {axis} of {x.node.type}")
     keys = _ordinal(moveaxis(x, axis, -1))
     few = isinstance(count, int) and 0 < count <= _FEW
-    indices = moveaxis(_few_best(keys, int(wrap(count))) if few else _many_best(keys, wrap(count)), -1, axis)
+    indices = moveaxis(_few_best(keys, wrap(count)) if few else _many_best(keys, wrap(count)), -1, axis)
     return take_along_axis(x, indices, axis=axis), indices

@@ -24,12 +24,12 @@ class Places(NamedTuple):
     size: Size
     step: Size
 
-    def places(self) -> Node:
+    def places(self) -> Tensor:
         offsets = Tensor(prims.iota(self.size))
         offsets = offsets if self.step == 1 else offsets * wrap(self.step)
         if self.start == 0:
-            return offsets.node
-        return (offsets + (Tensor(self.start) if isinstance(self.start, Node) else wrap(self.start))).node
+            return offsets
+        return offsets + (Tensor(self.start) if isinstance(self.start, Node) else wrap(self.start))
 
 
 def span_of(part: slice, x: Node, axis: int) -> Places:

@@ -54,23 +54,22 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], specs: Any = None, by_class: bool = True) -> None:
         """With `by_class`, a NamedTuple or dataclass passed without an annotation is its own annotation."""
-        self.name: str = getattr(function, "__name__", None) or getattr(
-            innermost(function), "__name__", "function"
-        )
+        inner = innermost(function)
+        self.name: str = getattr(function, "__name__", None) or getattr(inner, "__name__", "function")
         try:
             self.python = inspect.signature(function)
         except ValueError:
             raise TraceError.here(f"jit cannot tell the arguments of {function!r}") from None
+        self.parameters = self.python.parameters
         self._function, self._specs, self._by_class = function, specs, by_class
-        self._locals = reading.defining_scope(innermost(function))
+        self._locals = reading.defining_scope(inner)
         self._leaves: dict[pytree.Structure, list[Leaf]] = {}
-        kinds = [parameter.kind for parameter in self.python.parameters.values()]
-        self.positional = [
-            name for name, p in self.python.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD
-        ]
+        parameters = self.parameters.values()
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        #: The name of `*args`, if there is one.
+        self.rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         if specs is not None and (
-            not isinstance(specs, tuple | list)
-            or (len(specs) > len(self.positional) and inspect.Parameter.VAR_POSITIONAL not in kinds)
+            not isinstance(specs, tuple | list) or (len(specs) > len(self.positional) and not self.rest)
         ):
             raise TraceError.here(
                 f"specs must be a tuple with one entry for each of {self.name}'s arguments"
@@ -90,12 +89,11 @@ class Signature:
                 return dict(wrapper.signature.templates)
             wrapper = getattr(wrapper, "__wrapped__", None)
         scope = self._scope()
-        given = {name: parameter.annotation for name, parameter in self.python.parameters.items()}
+        given = {name: parameter.annotation for name, parameter in self.parameters.items()}
         if self._specs is not None:
             given.update(zip(self.positional, self._specs))
-            for name, parameter in self.python.parameters.items():
-                if parameter.kind is parameter.VAR_POSITIONAL and len(self._specs) > len(self.positional):
-                    given[name] = tuple(self._specs[len(self.positional) :])
+            if self.rest and (more := self._specs[len(self.positional) :]):
+                given[self.rest] = tuple(more)
             for leaf in pytree.tree_leaves(self._specs):
                 if reading.template(leaf, scope) is None:
                     raise TraceError.here(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].")
@@ -106,7 +104,7 @@ class Signature:
         """The defaults that have specs. They count as arguments; the others are constants of the function."""
         return {
             name: parameter.default
-            for name, parameter in self.python.parameters.items()
+            for name, parameter in self.parameters.items()
             if parameter.default is not parameter.empty and parameter.default is not None
             if self.templates.get(name) is not None
         }
@@ -115,7 +113,7 @@ class Signature:
         try:
             return self.python.bind(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(self.python.parameters)
+            names = ", ".join(self.parameters)
             raise TraceError.here(f"wrong arguments for {self.name}({names}): {error}") from None
 
     def normalise(
@@ -143,7 +141,7 @@ class Signature:
 
     def _implied(self, name: str, structure: pytree.Structure) -> Any:
         """The template of an argument that nothing describes: its class, or that of all its items."""
-        parameter = self.python.parameters[name]
+        parameter = self.parameters[name]
         described = parameter.annotation is not parameter.empty or self._specs is not None
         if described or not self._by_class or structure is None:
             return None
@@ -173,10 +171,9 @@ def _resolved(value: Any) -> Any:
 
 def _traced(leaf: Leaf, value: Any) -> Any:
     """An inlined function's argument, as its spec wants it."""
-    if leaf.spec is None:
-        return value
     if isinstance(leaf.spec, Dim):
         check_int(leaf, value)
+    if not isinstance(leaf.spec, Spec):
         return value
     value = operands.operand(value)
     if operands.is_weak(value):
@@ -193,9 +190,7 @@ def check_int(leaf: Leaf, value: Any) -> None:
 
 
 def check_dtype(leaf: Leaf, dtype: DType) -> None:
-    if isinstance(leaf.spec, Spec) and not (
-        dtype is leaf.spec.dtype or (leaf.spec.dtype is None and dtype.is_float)
-    ):
+    if isinstance(leaf.spec, Spec) and not (dtype is leaf.spec.dtype if leaf.spec.dtype else dtype.is_float):
         raise DTypeError.here(
             f"argument {leaf.name} is {dtype}, but its spec is {leaf.spec}",
             "Convert the argument, or change the spec"
@@ -251,17 +246,15 @@ class Pattern:
         """For each name in the order of solving, an argument and axis that is `a*name + b`, with a and b."""
         steps: dict[str, tuple[int, int, int, Size]] = {}
         axes = sorted(self._axes, key=lambda axis: isinstance(axis[2], Sym) and axis[2].kind != "symbol")
-        for _ in self.names:
+        while missing := [name for name in self.names if name.name not in steps]:
             for i, axis, size in axes:
                 unknown = [name for name in declared(size) if name.name not in steps]
                 if len(unknown) == 1:
                     slope, rest = sizes.split_multiples(size, unknown[0])
                     if isinstance(slope, int) and slope and unknown[0] not in sizes.symbols(rest):
                         steps[unknown[0].name] = (i, axis, slope, rest)
-            if all(name.name in steps for name in self.names):
-                return steps
-        for name in self.names:
-            if name.name not in steps:
+            if not any(name.name in steps for name in missing):
+                name = missing[0]
                 raise ShapeError.here(
                     f"no argument tells the size {name}",
                     f"Some axis must be a*{name} + b, or an int argument must be annotated `: {name}`.",
@@ -288,20 +281,15 @@ class Pattern:
     def match(self, shapes: Sequence[Any]) -> dict[Sym, Size]:
         """`solve`, and checks that the shapes fit."""
         values = self.solve(shapes)
-        actual = tuple([shapes[i][axis] for i, axis, _ in self._axes])
+        actual = [shapes[i][axis] for i, axis, _ in self._axes]
         numeric = trace.active.get() is None and all(type(size) is int for size in actual)
         if not (numeric and self.fits(shapes, values)):
             for (i, axis, size), found in zip(self._axes, actual):
                 if found != (wanted := sizes.substitute(size, values)):
                     meant = size if size == wanted else f"{size} = {wanted}"
                     problem = f"{self._mismatch(i, shapes)}: axis {axis} is {found}, not {meant}"
-                    trace.need(
-                        found,
-                        "==",
-                        wanted,
-                        problem,
-                        *(self._origin(n, values, shapes) for n in declared(size)),
-                    )
+                    origins = (self._origin(name, values, shapes) for name in declared(size))
+                    trace.need(found, "==", wanted, problem, *origins)
         for name, value in values.items():
             low, high = int(name.range[0]), name.range[1]
             if isinstance(value, int) and value > trace.MAX_ELEMENTS:
@@ -327,11 +315,8 @@ def _written(leaf: Leaf) -> tuple[Any, ...]:
     """A spec's sizes, perhaps after a leading `...`."""
     row = leaf.spec.sizes if isinstance(leaf.spec, Spec) else (leaf.spec,)
     for axis, size in enumerate(row):
-        if not (
-            isinstance(size, Dim)
-            or (isinstance(size, Integral) and int(size) >= 0)
-            or (size is ... and not axis)
-        ):
+        is_size = isinstance(size, Dim) or (isinstance(size, Integral) and int(size) >= 0)
+        if not (is_size or (size is ... and not axis)):
             raise ShapeError.here(
                 f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
                 "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",

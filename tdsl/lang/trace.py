@@ -20,7 +20,7 @@ MAX_RANK = 16
 MAX_ELEMENTS = 2**56  # so that offsets in bytes fit in 64 bits
 MAX_VALUES = 200_000
 
-T = TypeVar("T", "Trace", None)
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -96,12 +96,12 @@ def current() -> Trace:
 
 
 @contextmanager
-def tracing(trace: T) -> Iterator[T]:
-    token = active.set(trace)
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    token = variable.set(value)
     try:
-        yield trace
+        yield value
     finally:
-        active.reset(token)
+        variable.reset(token)
 
 
 @contextmanager
@@ -143,9 +143,15 @@ def operation(function: F) -> F:
             raise TraceError.here(str(error), f"It takes {names}.") from None
 
     # Locations take the operation's name from the outermost frame that is ours.
-    named = cast(F, call)
-    named.__code__ = named.__code__.replace(co_name=function.__name__)
-    return named
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
+    return cast(F, call)
+
+
+def named(name: str, function: F, doc: str = "") -> F:
+    """An `operation` that is one of a family."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc or function.__doc__
+    return operation(function)
 
 
 def constants(pattern: str) -> Callable[[F], F]:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tdsl.ir.errors import DTypeError, TraceError
-from tdsl.ir.location import here
 
 _REASONS = {
     "imag": "there are no complex numbers.",
@@ -85,9 +84,11 @@ def spelling(name: str) -> str:
         return _SPELLINGS.get(name, "")
     module, public = homes[close[0]]
     found = vars(module)[public]
-    parameters = inspect.signature(found).parameters.values() if inspect.isfunction(found) else None
-    needed = ", ".join(p.name for p in parameters or () if p.default is p.empty or p.name == "dim")
-    return f"{module.__name__}.{public}" + f"({needed})" * (parameters is not None)
+    if not inspect.isfunction(found):
+        return f"{module.__name__}.{public}"
+    parameters = inspect.signature(found).parameters.values()
+    needed = ", ".join(p.name for p in parameters if p.default is p.empty or p.name == "dim")
+    return f"{module.__name__}.{public}({needed})"
 
 
 def no_attribute(owner: str, name: str, instead: str) -> AttributeError:
@@ -99,7 +100,7 @@ def no_attribute(owner: str, name: str, instead: str) -> AttributeError:
 def missing(module: str, name: str) -> Callable[..., NoReturn]:
     """What a module gives for a name that is not there."""
     if name in ("complex64", "complex128"):
-        raise _NoSuchDType("complex numbers are not supported yet", at=here())
+        raise _NoSuchDType.here("complex numbers are not supported yet")
     if name not in _REASONS:
         raise no_attribute(module, name, spelling(name))
 

@@ -13,7 +13,7 @@ from tdsl.lang import trace
 from tdsl.lang.linalg import autocast
 from tdsl.lang.operands import addressable, as_node, describe, need_kind, promote, same_size, to_size
 from tdsl.lang.tensor import Tensor
-from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
+from tdsl.nn.sliding import count_windows, need_image, per_axis, slide_over
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -78,16 +78,14 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
                 f'padding is numbers, "valid" or, with a stride of 1, "same", not {padding!r}'
             )
         paddings = [total // 2 for total in totals]
-        slides = [
-            slide_over(*axis) for axis in zip(x.shape[-rank:], w.shape[2:], strides, dilations, paddings)
-        ]
+        slides = list(map(slide_over, x.shape[-rank:], w.shape[2:], strides, dilations, paddings))
         counts = [
             count_windows(x, axis, w.shape[axis], slide, False, what, after=total - slide.padding)
             for axis, slide, total in zip(range(-rank, 0), slides, totals)
         ]
         return _apply("out", x, w, bias, (w.shape[0], *counts), slides, groups)
 
-    return named(conv, what)
+    return trace.named(what, conv)
 
 
 def _transposed(rank: int) -> Callable[..., Tensor]:
@@ -107,14 +105,10 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         x, w, groups = _operands(input, weight, groups, rank, what)
         problem = f"{what} needs as many input channels as the weight's first axis"
         same_size(x.shape[-rank - 1], w.shape[0], problem, [x, w])
-        options = ((stride, "stride", 1), (dilation, "dilation", 1), (padding, "padding", 0))
-        slides = [
-            Slide(*slide) for slide in zip(*(per_axis(v, rank, name, least) for v, name, least in options))
-        ]
-        lengths = []
-        for axis, slide, extra in zip(
-            range(-rank, 0), slides, per_axis(output_padding, rank, "output_padding", 0)
-        ):
+        strides, dilations = per_axis(stride, rank, "stride", 1), per_axis(dilation, rank, "dilation", 1)
+        slides = list(map(Slide, strides, dilations, per_axis(padding, rank, "padding", 0)))
+        extras, lengths = per_axis(output_padding, rank, "output_padding", 0), []
+        for axis, slide, extra in zip(range(-rank, 0), slides, extras):
             problem = f"output_padding must be smaller than the stride or the dilation, not {extra}"
             trace.need(extra + 1, "<=", sizes.maximum(slide.stride, slide.dilation), problem)
             reach = (x.shape[axis] - 1) * slide.stride + slide.span(w.shape[axis])
@@ -124,7 +118,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
             trace.need(1, "<=", lengths[-1], problem, "Use less padding.")
         return _apply("image", x, w, bias, (w.shape[1] * groups, *lengths), slides, groups)
 
-    return named(conv_transpose, what)
+    return trace.named(what, conv_transpose)
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))

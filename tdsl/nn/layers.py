@@ -13,7 +13,16 @@ from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap
 from tdsl.lang.linalg import autocast
-from tdsl.lang.operands import as_float, as_node, as_tensor, describe, need_kind, need_rank, same_size
+from tdsl.lang.operands import (
+    as_float,
+    as_node,
+    as_tensor,
+    describe,
+    in_dtype,
+    need_kind,
+    need_rank,
+    same_size,
+)
 from tdsl.lang.reductions import peak, reduce
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, need, operation
@@ -70,7 +79,7 @@ def embedding(
     if table.ndim != 2:
         raise ShapeError.here(f"embedding's weight must be [count, width], not {describe(table.node)}")
     count = table.shape[0]
-    indices = Tensor(prims.convert(_in_range(input, count, "embedding").node, dtypes.int64))
+    indices = in_dtype(_in_range(input, count, "embedding"), dtypes.int64)
     rows = Tensor(prims.gather(table.node, [0], [lang.clip(indices, 0, count - 1).node]))
     if scale_grad_by_freq:
         uses = lang.zeros(count, dtypes.int32).at[indices].add(1)[indices][..., None]
@@ -80,13 +89,9 @@ def embedding(
     if padding_idx is None:
         return rows
     padding = padding_idx + count if padding_idx < 0 else padding_idx
-    for low, high in ((0, padding), (padding + 1, count)):
-        need(
-            operands.to_size(low),
-            "<=",
-            operands.to_size(high),
-            f"padding_idx {padding_idx} is not one of {count} rows",
-        )
+    row, problem = operands.to_size(padding), f"padding_idx {padding_idx} is not one of {count} rows"
+    need(0, "<=", row, problem)
+    need(row + 1, "<=", table.node.shape[0], problem)
     return lang.where((indices == padding)[..., None], Tensor(control.stop_gradient(rows.node)), rows)
 
 
@@ -146,7 +151,6 @@ def _axis(dim: Any, axis: Any, default: int) -> Any:
 
 
 def _shifted(input: Any, dim: Any, axis: Any, dtype: Any) -> tuple[Tensor, Any]:
-    """The input less its maximum, and the axis."""
     x = as_float(input if dtype is None else lang.asarray(input, dtype))
     axis = _axis(dim, axis, 0 if x.ndim in (0, 1, 3) else 1)  # torch's choice
     axis = axis if x.ndim else None
@@ -168,9 +172,12 @@ def log_softmax(input: Any, dim: Any = None, *, dtype: Any = None, axis: Any = N
     return x - lang.log(lang.sum(lang.exp(x), axis, keepdims=True))
 
 
+def _unit_rms(x: Tensor, axes: Any, eps: Any) -> Tensor:
+    return x * lang.rsqrt(lang.mean(x * x, axes, keepdims=True) + eps)
+
+
 def _standardised(x: Tensor, axes: Any, eps: Any) -> Tensor:
-    centred = x - lang.mean(x, axes, keepdims=True)
-    return centred * lang.rsqrt(lang.mean(centred * centred, axes, keepdims=True) + eps)
+    return _unit_rms(x - lang.mean(x, axes, keepdims=True), axes, eps)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, trailing: int, what: str) -> Tensor:
@@ -179,11 +186,7 @@ def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, trailing: int, what
     for value, name, combine in ((weight, "weight", lang.multiply), (bias, "bias", lang.add)):
         if value is not None:
             y = combine(y, exactly(value, shape, f"{what}'s {name}", x)[(..., *[None] * trailing)])
-    return _like(y, x)
-
-
-def _like(y: Tensor, x: Tensor) -> Tensor:
-    return Tensor(prims.convert(y.node, x.dtype))
+    return in_dtype(y, x.dtype)
 
 
 def _last_axes(x: Tensor, normalized_shape: Any, what: str) -> tuple[Shape, range]:
@@ -215,9 +218,7 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     x = as_float(input)
     shape, axes = _last_axes(x, normalized_shape, "rms_norm")
     eps = lang.finfo(dtypes.widened(x.dtype)).eps if eps is None else eps
-    return _affine(
-        x * lang.rsqrt(lang.mean(x * x, axes, keepdims=True) + eps), weight, None, shape, 0, "rms_norm"
-    )
+    return _affine(_unit_rms(x, axes, eps), weight, None, shape, 0, "rms_norm")
 
 
 @operation
@@ -260,7 +261,7 @@ def batch_norm(
             exactly(statistic, channels, "batch_norm's statistics", x)[(..., *[None] * trailing)]
             for statistic in (running_mean, running_var)
         )
-        y = _like((x - mean) * lang.rsqrt(variance + eps), x)
+        y = in_dtype((x - mean) * lang.rsqrt(variance + eps), x.dtype)
     return _affine(y, weight, bias, channels, trailing, "batch_norm")
 
 
@@ -276,7 +277,7 @@ def _norm(x: Tensor, p: Any, axis: Any, least: Any) -> Tensor:
         return lang.sum(terms, axis, keepdims=True)
 
     special: dict[float, Callable[[], Tensor]] = {
-        0: lambda: total(_like(x != 0, x)),
+        0: lambda: total(in_dtype(x != 0, x.dtype)),
         math.inf: lambda: reduce("max", lang.abs(x).node, axis, keepdims=True),
         -math.inf: lambda: reduce("min", lang.abs(x).node, axis, keepdims=True),
     }
@@ -340,7 +341,7 @@ def scaled_dot_product_attention(
             raise DTypeError.here(f"attn_mask must be bool or float, not {describe(mask.node)}")
         operands.stretch(mask.node, scores.node.shape, "attn_mask")
         if mask.dtype.is_float:
-            scores, mask = _like(scores + mask, scores), mask != -math.inf
+            scores, mask = in_dtype(scores + mask, scores.dtype), mask != -math.inf
         allowed = mask if allowed is None else allowed & mask
     weights = softmax(scores if allowed is None else lang.where(allowed, scores, -math.inf), -1)
     if attn_mask is not None:  # an empty row's NaNs must reach neither the result nor a gradient

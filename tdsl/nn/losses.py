@@ -6,10 +6,9 @@ from typing import Any
 
 from tdsl import lang
 from tdsl.ir import dtypes
-from tdsl.ir import primitives as prims
 from tdsl.ir.errors import TraceError
 from tdsl.lang import operands, trace
-from tdsl.lang.operands import as_float, as_tensor
+from tdsl.lang.operands import as_float, as_tensor, in_dtype
 from tdsl.lang.reductions import peak
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
@@ -20,7 +19,7 @@ __all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "mse_loss"]
 
 def _prediction(input: Any) -> Tensor:
     x = as_float(input)
-    return Tensor(prims.convert(x.node, dtypes.widened(x.dtype))) if trace.current().autocast else x
+    return in_dtype(x, dtypes.widened(x.dtype)) if trace.current().autocast else x
 
 
 def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
@@ -88,19 +87,15 @@ def cross_entropy(
         y = lang.moveaxis(y, min(1, x.ndim - 1), -1)
         y = y * (1 - label_smoothing) + label_smoothing / lang.multiply(classes, 1.0) if smooth else y
         return _reduced(lang.sum(y * surprises, -1), reduction)
-    labels = exactly(
-        target,
-        x.node.shape[:-1],
-        "a target of classes (axis 1 of the input holds the logits)",
-        as_tensor(input),
-    )
+    what = "a target of classes (axis 1 of the input holds the logits)"
+    labels = exactly(target, x.node.shape[:-1], what, as_tensor(input))
     operands.need_kind(labels.node, ["int", "float"], "cross_entropy's target")
     counted = labels != ignore_index
     lang.require(~counted | ((labels >= 0) & (labels < classes)), "cross_entropy has a target out of range")
     # Selecting by comparison keeps the loss and its gradient in the kernel that reads the row.
     chosen = lang.arange(classes) == labels[..., None]
     losses = log_total[..., 0] - (lang.sum(lang.where(chosen, x, 0), -1) - top[..., 0])
-    shares = Tensor(prims.convert(counted.node, x.dtype))
+    shares = in_dtype(counted, x.dtype)
     if weights is not None:
         shares = shares * weights[lang.clip(labels.astype(dtypes.int64), 0, classes - 1)]
         losses = losses * shares

@@ -13,7 +13,7 @@ from tdsl.ir.windows import first_max, windows
 from tdsl.lang import trace
 from tdsl.lang.operands import as_float, as_node, listed, need_kind
 from tdsl.lang.tensor import Tensor
-from tdsl.nn.sliding import count_windows, named, need_image, per_axis, slide_over
+from tdsl.nn.sliding import count_windows, need_image, per_axis, slide_over
 
 __all__ = [
     "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d", "sum_pool1d",
@@ -39,7 +39,7 @@ class _Pool:
         self.widths = tuple(per_axis(kernel, rank, "kernel_size", 1))
         strides = self.widths if stride is None or not listed(stride) else per_axis(stride, rank, "stride", 1)
         options = strides, per_axis(dilation, rank, "dilation", 1), per_axis(padding, rank, "padding", 0)
-        self.slides = [slide_over(*axis) for axis in zip(x.shape[-rank:], self.widths, *options)]
+        self.slides = list(map(slide_over, x.shape[-rank:], self.widths, *options))
         for width, slide in zip(self.widths, self.slides):
             problem = f"the padding of {what} may be half the kernel size, {width}, but is {slide.padding}"
             trace.need(2 * slide.padding, "<=", width, problem)
@@ -98,7 +98,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         ties = op("or", op("eq", view, unreduce(largest, pool.taps, view.shape)), op("ne", view, view))
         return Tensor(largest), Tensor(prims.reduce("min", op("where", ties, places, nowhere), pool.taps))
 
-    return named(max_pool, what)
+    return trace.named(what, max_pool)
 
 
 def _avg_pool(rank: int) -> Callable[..., Any]:
@@ -122,7 +122,7 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
             raise ShapeError.here("divisor_override cannot be 0")
         return Tensor(pool.total(x)) / divisor_override
 
-    return named(avg_pool, what)
+    return trace.named(what, avg_pool)
 
 
 def _sum_pool(rank: int) -> Callable[..., Any]:
@@ -135,7 +135,7 @@ def _sum_pool(rank: int) -> Callable[..., Any]:
         x = as_node(input)
         return Tensor(_Pool(what, rank, x, kernel_size, stride, padding, 1, ceil_mode).total(x))
 
-    return named(sum_pool, what)
+    return trace.named(what, sum_pool)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tdsl.ir import Node, Size, sizes
@@ -10,12 +9,6 @@ from tdsl.ir.errors import ShapeError
 from tdsl.ir.windows import Slide
 from tdsl.lang import trace
 from tdsl.lang.operands import addressable, capped, describe, listed, to_size
-
-
-def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """One of a family of operations, which differ in their number of spatial axes."""
-    function.__name__ = function.__qualname__ = name
-    return trace.operation(function)
 
 
 def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
@@ -50,14 +43,9 @@ def count_windows(
     span = slide.span(width)
     padded = x.shape[axis] + slide.padding + after
     room = padded + (slide.stride - 1 if ceil_mode else 0)
-    trace.need(
-        span,
-        "<=",
-        room,
-        f"the window of {what} spans {span}, but the padded input has only {padded} along that axis",
-        f"input: {describe(x)}",
-        "Use a smaller kernel or dilation, or more padding.",
-    )
+    problem = f"the window of {what} spans {span}, but the padded input has only {padded} along that axis"
+    advice = "Use a smaller kernel or dilation, or more padding."
+    trace.need(span, "<=", room, problem, f"input: {describe(x)}", advice)
     count = (room - span) // slide.stride + 1
     if ceil_mode:  # the last window may not start in the padding
         return sizes.minimum(count, sizes.ceildiv(x.shape[axis] + slide.padding, slide.stride))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,11 +19,10 @@ from tdsl.function.tracing import Array, Traced
 from tdsl.ir import DType, Graph, Node, Size, Spec, control, dtypes, sizes
 from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError
 from tdsl.lang import pytree
-from tdsl.lang.annotations import Each, Fields
+from tdsl.lang.annotations import Each, Fields, symbols_in
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
 from tdsl.runtime.settings import suggestion
-from tdsl.testing.own_example import OwnExample, can_be_drawn
 from tdsl.testing.tensors import LAYOUTS, PATTERNS, Recipe, representable
 from tdsl.testing.verify import jitted
 
@@ -39,6 +38,7 @@ _REACH = 4096  # how far a size is moved to meet a condition
 
 Ranges = Mapping[str, tuple[Any, Any]]
 NamedSizes = dict[str, int]
+Choose = Callable[[Any], Any]
 
 
 def arguments(
@@ -56,8 +56,9 @@ def arguments(
 
 @dataclass(frozen=True)
 class Example:
-    #: The arguments by parameter, with a recipe in place of each tensor.
-    recipes: dict[str, Any]
+    #: Of the arguments by parameter, with a recipe in place of each tensor.
+    leaves: Sequence[Any] = ()
+    structure: pytree.Structure = None
     positional: int = 0
     device: torch.device | None = None
     cost: int = 0
@@ -68,26 +69,56 @@ class Example:
         return self.map(lambda recipe: recipe.make(self.device or "cpu"))
 
     def map(self, change: Callable[[Recipe], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        made = pytree.tree_map(lambda x: change(x.recipe) if isinstance(x, _Made) else x, self.recipes)
+        made = pytree.unflatten(self.structure, (change(x) if type(x) is Recipe else x for x in self.leaves))
         return tuple(made.values())[: self.positional], dict(list(made.items())[self.positional :])
-
-
-class _Made:
-    """Keeps a recipe, which is a tuple, a leaf."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-    def __repr__(self) -> str:
-        return repr(self.recipe)
 
 
 def _covers(key: str, path: str) -> bool:
     return path == key or path.startswith((f"{key}.", f"{key}["))
 
 
+def _is_pair(ends: Any, suits: Callable[[Any], bool]) -> bool:
+    return isinstance(ends, tuple | list) and len(ends) == 2 and all(map(suits, ends))
+
+
 def _at(size: Size, values: NamedSizes) -> int:
     return sizes.evaluate(size, {s: values.get(s.name, int(s.range[0])) for s in sizes.symbols(size)})
+
+
+def can_be_drawn(function: Function, name: str, made: Any) -> bool:
+    """Only a single tensor or number with a spec is: a model's floats may be real weights."""
+    return function.signature.templates.get(name) is not None and not pytree.split(made)
+
+
+class _OwnExample:
+    """`named` are the sizes that the user has bounded."""
+
+    def __init__(self, function: Function, named: Collection[str]) -> None:
+        assert function.options.example is not None
+        self.function, self.make = function, function.options.example
+        parameters = inspect.signature(self.make).parameters.values()
+        fixed = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        wanted = [p.name for p in fixed if p.default is p.empty or p.name in named]
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            wanted += [*named, *(s.name for s in symbols_in(function.signature.templates))]
+        self.takes_dtype = "dtype" in wanted
+        #: The sizes that it must be given.
+        self.sizes = sorted(set(wanted) - {"dtype"})
+
+    def __call__(self, known: NamedSizes, dtype: DType, seed: int) -> dict[str, Any]:
+        """The arguments by parameter. `seed` decides what it gets from torch's generator for the CPU."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            made = self.make(**known, **({"dtype": dtype.torch} if self.takes_dtype else {}))
+        args = tuple(made) if type(made) in (tuple, list) else (made,)
+        signature = self.function.signature
+        try:
+            found = dict(signature.python.bind_partial(*args).arguments)
+        except TypeError as error:
+            raise ConfigError(f"{self.function.__name__}'s example returns {error}") from None
+        if name := signature.rest:
+            found |= {f"{name}[{n}]": x for n, x in enumerate(found.pop(name, ()))}
+        return found
 
 
 @dataclass
@@ -101,39 +132,32 @@ class Examples:
     dtype: DType | None = None
 
     def __post_init__(self) -> None:
+        self.name = self.function.__name__
         for key, ends in self.ranges.items():
-            pair = isinstance(ends, tuple | list) and len(ends) == 2
-            if not (
-                pair and all(isinstance(end, Dim) or (isinstance(end, Real) and end == end) for end in ends)
-            ):
+            if not _is_pair(ends, lambda end: isinstance(end, Dim) or (isinstance(end, Real) and end == end)):
                 raise ConfigError(
                     f"ranges[{key!r}] must be (least, greatest), in numbers or sizes, not {ends!r}"
                 )
-        self.own = OwnExample(self.function, self.limits) if self.function.options.example else None
+        self.own = _OwnExample(self.function, self.limits) if self.function.options.example else None
         self.spans: dict[str, sizes.Interval] = dict.fromkeys(
             self.own.sizes if self.own else (), (0, math.inf)
         )
         for name in self.spans.keys() & self.limits.keys():
             self._narrow(name, self.limits[name])
         stand_ins, _ = self._stand_ins(lambda options: options[-1])
-        leaves = dict(zip(pytree.named_paths(stand_ins), pytree.tree_leaves(stand_ins)))
-        written = [n for x in leaves.values() for n in (x.sizes if isinstance(x, Spec) else [x])]
-        symbols = [s for n in written if isinstance(n, Dim) for s in n.size.symbols]
-        self.spans |= {s.name: sizes.interval(s) for s in sorted(symbols, key=str)}
+        self.spans |= {s.name: sizes.interval(s) for s in symbols_in(stand_ins)}
+        leaves = zip(pytree.named_paths(stand_ins), pytree.tree_leaves(stand_ins))
+        drawn = {path: x for path, x in leaves if self._is_drawn(path, x)}
         for name, limit in self.limits.items():
             self._narrow(name, limit)
         for key, ends in self.ranges.items():
-            found = [x for path, x in leaves.items() if _covers(key, path) and self._is_drawn(path, x)]
+            found = [x for path, x in drawn.items() if _covers(key, path)]
             if not found:
-                advice = suggestion(key, [path for path, x in leaves.items() if self._is_drawn(path, x)])
+                advice = suggestion(key, drawn)
                 raise ConfigError(
                     f"ranges names {key!r}, which is no tensor or number of {self.name}", advice
                 )
             self._check_range(key, ends, found)
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
 
     def _narrow(self, name: str, limit: Any) -> None:
         if name not in self.spans:
@@ -141,9 +165,7 @@ class Examples:
                 f"sizes names {name!r}, which is no size of {self.name}", suggestion(name, self.spans)
             )
         ends = (limit, limit) if isinstance(limit, Integral) else limit
-        if not (
-            isinstance(ends, tuple | list) and len(ends) == 2 and all(isinstance(n, Integral) for n in ends)
-        ):
+        if not _is_pair(ends, lambda end: isinstance(end, Integral)):
             raise ConfigError(f"sizes[{name!r}] must be a number or (least, greatest), not {limit!r}")
         least, most = self.spans[name]
         self.spans[name] = max(least, int(ends[0])), min(most, int(ends[1]))
@@ -153,10 +175,10 @@ class Examples:
             )
 
     def _check_range(self, key: str, ends: Any, leaves: list[Any]) -> None:
-        for symbol in sizes.symbols(*(end.size for end in ends if isinstance(end, Dim))):
+        for symbol in symbols_in(ends):
             if symbol.name not in self.spans:
                 raise ConfigError(f"ranges[{key!r}] uses {symbol}, which is no size of {self.name}")
-        known = {s: self.spans[s.name] for end in ends if isinstance(end, Dim) for s in end.size.symbols}
+        known = {s: self.spans[s.name] for s in symbols_in(ends)}
         low, high = (
             sizes.interval(x.size, known)[n] if isinstance(x, Dim) else x for n, x in enumerate(ends)
         )
@@ -167,11 +189,11 @@ class Examples:
 
     def _is_drawn(self, path: str, leaf: Any) -> bool:
         """A Python number is drawn if it has a range."""
-        parameter = self.function.signature.python.parameters.get(path)
+        parameter = self.function.signature.parameters.get(path)
         counts = parameter is not None and parameter.annotation in (int, "int")
         return isinstance(leaf, Spec) or (path not in self.fixed and (isinstance(leaf, float) or counts))
 
-    def _given(self, choose: Callable[[Any], Any], dtype: DType) -> tuple[Mapping[str, Any], NamedSizes]:
+    def _given(self, choose: Choose, dtype: DType) -> tuple[Mapping[str, Any], NamedSizes]:
         """The arguments that are not drawn, and the sizes that they were made for."""
         if self.own is None:
             return self.fixed, {}
@@ -190,7 +212,7 @@ class Examples:
 
         return {name: x for name, x in made.items() if not is_drawn(name, x)}, known
 
-    def _stand_ins(self, choose: Callable[[Any], Any]) -> tuple[dict[str, Any], NamedSizes]:
+    def _stand_ins(self, choose: Choose) -> tuple[dict[str, Any], NamedSizes]:
         """Arguments for `trace`, with every dtype, rank and length chosen; and the sizes settled so far."""
         floats = (self.dtype,) if self.dtype else _FLOATS
         usual, mixed = choose(floats), choose((False, False, False, True))
@@ -222,7 +244,7 @@ class Examples:
             )
 
         found, (given, known) = {}, self._given(choose, usual)
-        for name, parameter in self.function.signature.python.parameters.items():
+        for name, parameter in self.function.signature.parameters.items():
             template, number = self.function.signature.templates.get(name), parameter.annotation
             if name in given:
                 found[name] = given[name]
@@ -237,18 +259,13 @@ class Examples:
                 found[name] = parameter.default
             elif template is None and number in (float, "float"):
                 found[name] = 0.5
-            elif parameter.kind is parameter.VAR_POSITIONAL and isinstance(template, tuple):
+            elif name == self.function.signature.rest and isinstance(template, tuple):
                 found |= {f"{name}[{n}]": made(item, f"{name}[{n}]") for n, item in enumerate(template)}
             elif parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 found[name] = made(template, name)
         if not any(isinstance(x, Spec | Dim | Array) for x in pytree.tree_leaves(found)):
-            made(None, ", ".join(self.function.signature.python.parameters) or "list")
+            made(None, ", ".join(self.function.signature.parameters) or "list")
         return found, known
-
-    @cached_property
-    def _keywords(self) -> int:
-        parameters = self.function.signature.python.parameters.values()
-        return sum(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters)
 
     def strategy(self) -> st.SearchStrategy[Example]:
         @st.composite
@@ -256,7 +273,7 @@ class Examples:
             try:
                 return self._example(lambda options: options[draw(st.integers(0, len(options) - 1))])
             except (DTypeError, ShapeError, _Impossible) as error:
-                return Example({}, problem=str(error))
+                return Example(problem=str(error))
 
         return example()
 
@@ -271,9 +288,10 @@ class Examples:
 
         return self._example(choose)
 
-    def _example(self, choose: Callable[[Any], Any]) -> Example:
+    def _example(self, choose: Choose) -> Example:
         stand_ins, known = self._stand_ins(choose)
-        positional, given = len(stand_ins) - self._keywords, list(stand_ins.items())
+        keywords = sum(p.kind is p.KEYWORD_ONLY for p in self.function.signature.parameters.values())
+        positional, given = len(stand_ins) - keywords, list(stand_ins.items())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* has been traced")
             invocation = self.function.prepare([x for _, x in given[:positional]], dict(given[positional:]))
@@ -286,24 +304,23 @@ class Examples:
         needs += [
             (n.size, "<=") for x in leaves if isinstance(x, Spec) for n in x.sizes if isinstance(n, Dim)
         ]
-        for gap in (
-            ends[1] - ends[0] for ends in ranges if ends and all(isinstance(x, Dim | int) for x in ends)
-        ):
-            needs += [(gap.size, "<=")] if isinstance(gap, Dim) else []
+        gaps = (ends[1] - ends[0] for ends in ranges if ends and all(isinstance(x, Dim | int) for x in ends))
+        needs += [(gap.size, "<=") for gap in gaps if isinstance(gap, Dim)]
         known |= {symbol.name: n for symbol, n in invocation.sizes.items()}
         values = self._sizes(choose, traced.graph, needs, known)
         indexed, awkward = _index_limits(traced, values), choose(range(len(leaves)))
 
+        def settled(x: Any) -> Any:
+            return _at(x.size, values) if isinstance(x, Dim) else x
+
         def made(n: int, leaf: Any) -> Any:
-            ends: Any = tuple(_at(x.size, values) if isinstance(x, Dim) else x for x in ranges[n] or ())
-            if isinstance(leaf, Dim):
-                return _at(leaf.size, values)
+            ends: Any = tuple(map(settled, ranges[n] or ()))
             if isinstance(leaf, float) and ends and paths[n] not in self.fixed:
                 number = Recipe("float64", (), choose(PATTERNS[:3]), range=ends, seed=choose(range(64)))
                 return number.make().item()
             if not isinstance(leaf, Spec) or leaf.dtype is None:
-                return leaf
-            shape = tuple(_at(size.size, values) if isinstance(size, Dim) else size for size in leaf.sizes)
+                return settled(leaf)
+            shape = tuple(map(settled, leaf.sizes))
             if not ends and leaf.dtype.kind == "int" and paths[n] in indexed:
                 ends = [0, max(indexed[paths[n]] - 1, 0)]
             if ends and (ends := representable(ends[0], ends[1], leaf.dtype)) is None:
@@ -311,31 +328,27 @@ class Examples:
             patterns = PATTERNS[: None if n == awkward else 3] + ("edges",) * (2 if ranges[n] else 0)
             pattern, layout = choose(PATTERNS[:1] * 3 + patterns), choose(LAYOUTS[:1] * 3 + LAYOUTS)
             seed = choose(range(64)) * len(leaves) + n
-            return _Made(Recipe(leaf.dtype.name, shape, pattern, layout, ends or None, seed))
+            return Recipe(leaf.dtype.name, shape, pattern, layout, ends or None, seed)
 
-        recipes = pytree.unflatten(structure, itertools.starmap(made, enumerate(leaves)))
-        return Example(recipes, positional, self._device(invocation), _cost(traced.graph, values))
+        recipes = [made(n, leaf) for n, leaf in enumerate(leaves)]
+        return Example(recipes, structure, positional, self._device(invocation), _cost(traced.graph, values))
 
     def _device(self, invocation: Any) -> torch.device:
         """That of any tensors which the function already has."""
-        own = [*invocation.values, *(capture.value for capture in invocation.traced.captures)]
+        own = [*invocation.values, *(capture.value for capture in invocation.captures)]
         if any(isinstance(x, torch.Tensor) and x.ndim for x in own):
             return invocation.device()
         return choose.default_device(self.function.settings.backend)
 
     def _sizes(
-        self, choose: Callable[[Any], Any], graph: Graph, needs: list[tuple[Size, str]], known: NamedSizes
+        self, choose: Choose, graph: Graph, needs: list[tuple[Size, str]], known: NamedSizes
     ) -> NamedSizes:
         spans = {name: (known[name],) * 2 if name in known else span for name, span in self.spans.items()}
         values, least = dict(known), {name: int(low) for name, (low, _) in spans.items()}
         for name, (low, high) in spans.items():
             ends = [int(n) for n in (low, low + 1, high - 1, high) if math.isfinite(n)]
-            options = [
-                n
-                for n in (*_SMALL * 2, *(ends if low > 0 or high < math.inf else ()), *_EDGES)
-                if low <= n <= high
-            ]
-            values[name] = choose(options)
+            options = (*_SMALL * 2, *(ends if low > 0 or high < math.inf else ()), *_EDGES)
+            values[name] = choose([n for n in options if low <= n <= high])
         budget = max(_BUDGET, 4 * _cost(graph, known | least))
         while _cost(graph, values) > budget:
             name = max(spans, key=lambda name: values[name] - least[name])
@@ -382,7 +395,7 @@ def _cost(graph: Graph, values: NamedSizes) -> int:
 def _index_limits(traced: Traced, values: NamedSizes) -> dict[str, int]:
     """For each integer argument that may be used as an index, the shortest axis that it may index."""
     graph, limits = traced.graph, dict[Node, int]()
-    lengths = [_at(n, values) for x in graph.inputs if x.dtype.is_float for n in x.shape]
+    shortest = min((_at(n, values) for x in graph.inputs if x.dtype.is_float for n in x.shape), default=1)
     for node in reversed(graph.nodes):
         limit, args = limits.get(node), node.args
         if node.op in ("gather", "scatter"):
@@ -390,9 +403,9 @@ def _index_limits(traced: Traced, values: NamedSizes) -> dict[str, int]:
                 limits[index] = min(limits.get(index, 2**62), _at(args[0].shape[axis], values))
             args = args[:1]
         elif control.effects_of(node):
-            limit = min(lengths, default=1)
+            limit = shortest
         for arg in args if limit is not None else ():
             if arg.dtype.kind == "int":
                 limits[arg] = min(limits.get(arg, 2**62), limit or 0)
-    fallback = {x: min(lengths, default=1) for x in graph.inputs if graph.effects}
+    fallback = dict.fromkeys(graph.inputs if graph.effects else (), shortest)
     return {node["name"]: limit for node, limit in (fallback | limits).items() if node.op == "input"}

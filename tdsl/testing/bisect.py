@@ -28,7 +28,6 @@ from tdsl.passes.gradients import expand_gradients
 from tdsl.runtime import choose, library
 from tdsl.runtime.built import Built
 from tdsl.testing import scripts
-from tdsl.testing.differences import check_gradients
 from tdsl.testing.verify import Expectation, Report, call, compare, jitted
 
 
@@ -125,7 +124,7 @@ def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwar
         crash = found
     if not control.contains(expected.graph, "custom_vjp"):  # whose gradient is whatever its author says
         with _blaming("expand_gradients", "pass", _raised_at):
-            check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
+            expected.check_gradients()
     if crash is None:
         return report
     _try_passes(stages, expected)
@@ -140,7 +139,7 @@ def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation) -> N
     for number, (name, graph) in enumerate(stages):
         marks = _Marks(expand_gradients(graph, expected.hints))
         widened = any(name == "widen" for name, _ in stages[: number + 1])
-        evaluate = Evaluator(expected.invocation.sizes, not widened, observe=marks)
+        evaluate = Evaluator(expected.sizes, not widened, observe=marks)
         with _blaming(name, "pass", lambda error: marks.first_changed(before) or _raised_at(error)):  # noqa: B023
             expected.compare(evaluate(marks.graph, expected.inputs), finite=False)
         before = marks.seen
@@ -185,16 +184,14 @@ class _OnData(Trial):
         self.flag.zero_()
 
     def _made_up(self, node: Node) -> torch.Tensor:
-        return dtypes.to_torch(np.array(self.data[node], node.dtype.numpy).reshape(-1)).to(
-            self.backend.device
-        )
+        return arrays.dense(np.array(self.data[node], node.dtype.numpy).reshape(-1), self.backend.device)
 
 
 class _Kernels:
     """Runs each kernel by itself, in memory of its own, on what the kernels before it gave."""
 
     def __init__(self, function: Function, expected: Expectation) -> None:
-        self.expected, self.sizes = expected, expected.invocation.sizes
+        self.inputs, self.sizes = expected.inputs, expected.sizes
         self.program = function.program(expected.invocation.traced)
         backend = choose.backend_for_device(function.settings.backend, expected.invocation.device())
         self.tuner = self.program.tuner(backend)
@@ -203,13 +200,12 @@ class _Kernels:
     def try_all(self) -> None:
         with _blaming("fuse", "pass", _raised_at):
             flow = self.program.plan(self.sizes, self.tuner.backend.target.name).storage.flow
-        self._flow(flow, self.expected.inputs)
+        self._flow(flow, self.inputs)
 
     def _flow(self, flow: Flow, inputs: Sequence[Any]) -> list[np.ndarray]:
         values = dict(zip(flow.inputs, inputs, strict=True))
         for step in flow.steps:
-            run: Any = self._repeat if isinstance(step, Repeat) else self._kernel
-            run = self._call if isinstance(step, LibraryCall) else run
+            run: Any = {Repeat: self._repeat, LibraryCall: self._call}.get(type(step), self._kernel)
             values.update(zip(step.outputs, run(step, values)))
         return [values[node] for node in flow.outputs]
 
@@ -256,9 +252,8 @@ class _Kernels:
             config = " ".join(f"{key}={value}" for key, value in built.config.items())
             names = [f"with {config}, its output {n}" for n in range(len(results))]
             compare(results, wanted, kernel.outputs, names, finite=False)
-            if trial.flag.item() and all(
-                x.all() for n, x in zip(kernel.outputs, results) if n.op == "require"
-            ):
+            holds = all(x.all() for n, x in zip(kernel.outputs, results) if n.op == "require")
+            if holds and trial.flag.item():
                 raise NumericsError(f"with {config}, it fails a check that holds")
         return results
 

@@ -18,9 +18,9 @@ from tdsl.ir import dtypes
 from tdsl.ir.errors import CheckError, CompileError, ConfigError, NumericsError, ShapeError
 from tdsl.lang import pytree
 from tdsl.runtime.triton import triton_version
-from tdsl.testing import scripts
+from tdsl.testing import plain, scripts
 from tdsl.testing.arguments import Example, Examples, Ranges
-from tdsl.testing.differences import check_gradients, with_gradients
+from tdsl.testing.differences import with_gradients
 from tdsl.testing.search import search
 from tdsl.testing.verify import Expectation, Report, call, jitted
 
@@ -189,7 +189,7 @@ def _examine(
             )
         truth = [*theirs, *truth[len(theirs) :]]
     if differences:
-        check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
+        expected.check_gradients()
     try:
         results = call(function, args, kwargs)
     except (CheckError, CompileError) as error:
@@ -208,8 +208,7 @@ def _truth(
     """None where NumPy has no answer: it refuses some empty arrays, and even float64 can overflow."""
 
     def widened(x: Any) -> Any:
-        array = dtypes.to_numpy(x) if isinstance(x, Array) else None
-        return x if array is None else array.astype(array.dtype if array.dtype.kind in "biu" else np.float64)
+        return plain.widened(dtypes.to_numpy(x)) if isinstance(x, Array) else x
 
     args, kwargs = pytree.tree_map(widened, (tuple(args), kwargs))
     given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, np.ndarray)]

@@ -96,12 +96,9 @@ def check_gradients(graph: Graph, inputs: Sequence[Any], known: Sizes) -> None:
         reached = control.between([variable], suspects)
         while suspects:  # follows wrong derivatives back to the operation whose arguments all have right ones
             suspect = suspects.pop()
-            testable = suspect.dtype.is_float and not control.is_runtime(*suspect.shape)
-            if (
-                testable
-                and suspect in reached
-                and (wrong := probe.mismatch([suspect], [_weights(suspect)], [variable]))
-            ):
+            if suspect not in reached or not suspect.dtype.is_float or control.is_runtime(*suspect.shape):
+                continue
+            if wrong := probe.mismatch([suspect], [_weights(suspect)], [variable]):
                 found, culprit = wrong, suspect
                 suspects = list((suspect.args[0] if suspect.op == "pick" else suspect).args)
         name = variable.args[0].params.get("name", "its variable")

@@ -28,7 +28,7 @@ from tdsl.passes import pipeline
 from tdsl.runtime import choose
 from tdsl.runtime.triton import triton_version
 from tdsl.testing import plain
-from tdsl.testing.differences import check_gradients, weights_like, with_gradients
+from tdsl.testing.differences import weights_like, with_gradients
 from tdsl.testing.exported import run_exported
 from tdsl.testing.programs import Case, cases
 from tdsl.testing.random_configs import GPU_TARGET, Choices, RandomFunction
@@ -78,24 +78,20 @@ def _by_autograd(function: Function, args: dict[str, Any], constant: Sequence[st
     results = pytree.tree_leaves(function(*args.values()))
     for left in range(times)[::-1]:
         flowing = [y for y in results if y.requires_grad]
-        results += (
-            torch.autograd.grad(
-                flowing,
-                variables,
-                list(map(weights_like, flowing)),
-                create_graph=left > 0,
-                materialize_grads=True,
+        if flowing:
+            weights = list(map(weights_like, flowing))
+            results += torch.autograd.grad(
+                flowing, variables, weights, create_graph=left > 0, materialize_grads=True
             )
-            if flowing
-            else map(torch.zeros_like, variables)
-        )
+        else:
+            results += map(torch.zeros_like, variables)
     return results
 
 
 def _by_numpy(case: Case) -> list[np.ndarray]:
     program = case.define({"xp": plain.xp, "at": plain.Updated}, annotated=False)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        wide = [plain.xp.astype(x, x.dtype) if isinstance(x, np.ndarray) else x for x in case.values()]
+        wide = [plain.widened(x) if isinstance(x, np.ndarray) else x for x in case.values()]
         return [np.asarray(result) for result in program(*wide)]
 
 
@@ -118,12 +114,12 @@ def run_case(case: Case, backend: str, compiling: bool = True) -> Report:
         by_numpy = _by_numpy(case)
         truth = [*by_numpy, *expected.truth[len(by_numpy) :]]  # the rest are gradients
         for node, dtype, value in zip(expected.graph.outputs, case.results, by_numpy):
-            shape = tuple(symbolic.evaluate(n, expected.invocation.sizes) for n in node.shape)
+            shape = tuple(symbolic.evaluate(n, expected.sizes) for n in node.shape)
             if (node.dtype.name, shape) != (dtype, value.shape):
                 message = f"a result is traced as {node.type}, but should be {dtype}{list(value.shape)}"
                 raise NumericsError(message, at=node.location)
         if case.has_slopes:
-            check_gradients(expected.graph, expected.inputs, expected.invocation.sizes)
+            expected.check_gradients()
         results = [dtypes.to_numpy(x) for x in _results(case, function, args, backend, compiling)]
     expected.check_types(results)
     report = expected.compare(results, truth, finite=False)
@@ -185,10 +181,8 @@ def fuzz_here(
     programs = cases(max(LONG) if backend == "cpu" else _LONGEST_ON_TRITON)
     if failed := search(programs, attempt, lambda: len(seen) >= count, seed, shrink_seconds):
         outcome.case, error = _pruned(*failed, run) if shrink_seconds else failed
-        ours = isinstance(error, NumericsError)
-        outcome.failure = "".join(
-            traceback.format_exception(error, limit=0 if ours else -6, chain=False)
-        ).strip()
+        frames = 0 if isinstance(error, NumericsError) else -6
+        outcome.failure = "".join(traceback.format_exception(error, limit=frames, chain=False)).strip()
     return outcome
 
 

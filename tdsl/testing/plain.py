@@ -15,9 +15,8 @@ from tdsl.ir import dtypes
 from tdsl.ir.elementwise import ELEMENTWISE
 
 
-def _astype(x: Any, dtype: np.dtype[Any]) -> Any:
-    result = np.asarray(x).astype(dtype)
-    return result if result.dtype.kind in "biu" else result.astype(np.float64)
+def widened(x: np.ndarray) -> np.ndarray:
+    return x.astype(x.dtype if x.dtype.kind in "biu" else np.float64)
 
 
 def _signed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,18 +37,17 @@ def _logsumexp(x: Any, axis: Any, keepdims: bool = False) -> Any:
 
 def _attention(q: Any, k: Any, v: Any, attn_mask: Any = 0.0, is_causal: bool = False) -> Any:
     scores = q @ k.mT / np.sqrt(q.shape[-1]) + attn_mask
-    return (
-        _softmax(np.where(np.tril(np.ones(scores.shape, bool)) | (not is_causal), scores, -math.inf), -1) @ v
-    )
+    return _softmax(np.where(np.tri(*scores.shape[-2:]), scores, -math.inf) if is_causal else scores, -1) @ v
 
 
-def _windows(x: Any, width: int, stride: int, padding: int, dilation: int = 1, fill: float = 0) -> Any:
+def _windows(x: Any, window: tuple[int, ...], dilation: int = 1, fill: float = 0) -> Any:
+    width, stride, padding = window
     padded = np.pad(x, [(0, 0), (0, 0), (padding, padding)], constant_values=fill)
     return sliding_window_view(padded, (width - 1) * dilation + 1, -1)[..., ::stride, ::dilation]
 
 
 def _conv1d(x: Any, w: Any, stride: int, padding: int, dilation: int) -> Any:
-    return np.einsum("bcik,ock->boi", _windows(x, w.shape[-1], stride, padding, dilation), w)
+    return np.einsum("bcik,ock->boi", _windows(x, (w.shape[-1], stride, padding), dilation), w)
 
 
 def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool) -> tuple[Any, Any]:
@@ -101,7 +99,7 @@ class _Plain(SimpleNamespace):
 xp = _Plain(
     **{dtype.name: dtype.numpy for dtype in dtypes.ALL},
     **{name: _signed(getattr(np, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
-    astype=_astype,
+    astype=lambda x, dtype: widened(np.asarray(x).astype(dtype)),
     finfo=lambda dtype: SimpleNamespace(min=float(ml_dtypes.finfo(dtype).min)),
     rsqrt=lambda x: 1 / np.sqrt(x),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
@@ -118,9 +116,7 @@ xp = _Plain(
         softmax=_softmax,
         scaled_dot_product_attention=_attention,
         conv1d=_conv1d,
-        max_pool1d=lambda x, width, stride, padding: _windows(x, width, stride, padding, 1, -math.inf).max(
-            -1
-        ),
-        avg_pool1d=lambda x, *window: _windows(x, *window).mean(-1),
+        max_pool1d=lambda x, *window: _windows(x, window, fill=-math.inf).max(-1),
+        avg_pool1d=lambda x, *window: _windows(x, window).mean(-1),
     ),
 )

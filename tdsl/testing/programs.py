@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
-from tdsl.ir import dtypes
+from tdsl.lang import finfo
+from tdsl.lang.operands import to_dtype
 from tdsl.passes import pipeline
 from tdsl.testing.statements import write_statements
 from tdsl.testing.writer import LONG, Data, Writer
@@ -78,8 +78,9 @@ class Case:
         yield from (replace(self, **{option.name: option.default}) for option in options)  # type: ignore[arg-type]
         returned = _mentions(self.source.splitlines()[-1])[1:]
         for name in re.findall(r"^    (v\d+) =", self.source, re.MULTILINE):
-            yield from [] if [name] == returned else [self._returning([name])]
-        for n in range(len(returned) * (len(returned) > 1)):
+            if [name] != returned:
+                yield self._returning([name])
+        for n in range(len(returned)) if len(returned) > 1 else ():
             yield self._returning(returned[:n] + returned[n + 1 :])
 
     def _returning(self, names: list[str]) -> Case:
@@ -106,8 +107,7 @@ class Case:
 
     def _array(self, name: str, data: Data) -> np.ndarray:
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        dtype, shape = dtypes.lookup(data.dtype), data.shape
-        assert dtype is not None
+        dtype, shape = to_dtype(data.dtype), data.shape
         values: Any
         limit = int(data.limit)
         if data.kind == "distinct":
@@ -117,11 +117,9 @@ class Case:
             values = random.integers(*((-limit, limit) if data.kind == "indices" else (0, limit + 1)), shape)
         elif data.kind == "mask":
             hidden = (random.random(shape) < 0.3) | (random.random((*shape[:-1], 1)) < 0.3)
-            values = hidden * max(-float(limit), float(ml_dtypes.finfo(dtype.numpy).min))
+            values = hidden * max(-float(limit), finfo(dtype).min)
         elif data.kind == "offset" and dtype.is_float:  # 16 bits must still hold the noise
-            values = min(limit, 0.25 / float(ml_dtypes.finfo(dtype.numpy).eps)) + random.standard_normal(
-                shape
-            )
+            values = min(limit, 0.25 / finfo(dtype).eps) + random.standard_normal(shape)
         elif data.kind == "offset":
             values = limit + random.integers(0, 3, shape)
         elif dtype.is_float:
@@ -132,9 +130,8 @@ class Case:
             values = np.where(odd, random.choice([math.nan, math.inf, -math.inf, -math.inf], shape), values)
         else:
             values = random.integers(0, 2, shape) if dtype.kind == "bool" else random.integers(-9, 10, shape)
-            values = values * (
-                1 if data.kind == "tied" or dtype.kind == "bool" else random.integers(1, 14, shape)
-            )
+            if data.kind != "tied" and dtype.kind != "bool":
+                values = values * random.integers(1, 14, shape)
         return np.array(values).astype(dtype.numpy)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,11 +15,11 @@ from tdsl.compiler import Program
 from tdsl.function.jit import Function
 from tdsl.ir import Graph, Sizes
 from tdsl.ir import sizes as symbolic
+from tdsl.ir.tile import Launch
 from tdsl.runtime import choose, cpu
-from tdsl.runtime.backend import Backend
-from tdsl.runtime.binaries import Binaries
+from tdsl.runtime.backend import Backend, Binary, Variant
+from tdsl.runtime.binaries import Binaries, Failure
 from tdsl.runtime.built import Built, Draft, build, draft
-from tdsl.testing.together import Together
 
 #: What the interpreter's kernels must also compile for, since it accepts code that the compiler rejects.
 GPU_TARGET = "cuda:90"
@@ -108,6 +109,32 @@ def _per_thread(one: Draft) -> float:
     return max(tiles, default=1) / (one.config["warps"] * one.space.target.warp_size)
 
 
+_FILE_SCOPE = re.compile(r"\b(unnamed_kernel|arguments|worker|tdsl_\w+|dot_\w+)\b")
+#: By the compiler's flags and the source.
+_known: dict[tuple[tuple[str, ...], str], Binary] = {}
+
+
+class _Together(Binaries):
+    """Compiles all of a program's C kernels in one run, which halves the cost. Keeps nothing on disk."""
+
+    backend: cpu.CpuBackend
+
+    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | Failure]:
+        flags = self.backend.instructions.flags
+        sources = [self.backend.source(variant.launch, anonymous=True) for variant in variants]
+        missing = {text: x.launch for text, x in zip(sources, variants) if (flags, text) not in _known}
+        for wide in {launch.wide for launch in missing.values()}:  # which is a setting of the header
+            self._compile_all({text: launch for text, launch in missing.items() if launch.wide == wide})
+        return [_known[flags, text] for text in sources]
+
+    def _compile_all(self, launches: dict[str, Launch]) -> None:
+        first, *rest = (_FILE_SCOPE.sub(rf"\1_{n}", text) for n, text in enumerate(launches))
+        source = "".join([first, *(text.partition('#include "tdsl.h"')[2] for text in rest)])
+        code = self.backend.run_compiler(source, "of a random program")
+        for n, (text, launch) in enumerate(launches.items()):
+            _known[self.backend.instructions.flags, text] = cpu.CpuBinary(launch, code, f"_{n}")
+
+
 class _RandomProgram(Program):
     choices = Choices()
 
@@ -119,7 +146,7 @@ class _RandomProgram(Program):
             chosen = chance.choice([*known[:1] * 5, *known])
             # Our source is under test more than the compiler's optimiser, which takes most of the time.
             chosen = replace(chosen, flags=(*chosen.flags, *chance.choice([(), *[_QUICKLY] * 7])))
-            tuner.binaries = Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
+            tuner.binaries = _Together(cpu.CpuBackend(chosen), self.settings.cache_dir, self.counts)
         return tuner
 
 

@@ -7,31 +7,29 @@ only as Python literals.
 from __future__ import annotations
 
 import base64
-import functools
 import keyword
 import math
 import sys
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from tdsl.function import arrays
-from tdsl.function.jit import Function, jit
+from tdsl.function.jit import Function, dotted, jit
 from tdsl.function.tracing import Array, Invocation
 from tdsl.ir import DType, Graph, Location, Node, Spec, Sym, control, dtypes, sizes
 from tdsl.ir.graph import Condition
 from tdsl.ir.rules import PRIMITIVES
 from tdsl.lang import pytree, trace
 from tdsl.lang.dims import wrap
+from tdsl.lang.operands import to_dtype
 from tdsl.lang.tensor import Tensor
+from tdsl.testing.arguments import Example
 from tdsl.testing.tensors import Recipe
-
-if TYPE_CHECKING:
-    from tdsl.testing.arguments import Example
 
 #: The most elements that are written as numbers, and the most bytes that are written at all.
 _LISTED, _PACKED = 64, 4 << 20
@@ -56,9 +54,8 @@ def rebuilt(graph: Graph, symbols: Sequence[Sym], conditions: Sequence[Any], **o
     names = {s: sizes.symbol(s.name, *s.range, role="name") for s in symbols}
     specs = [x.dtype[tuple(wrap(sizes.substitute(n, names)) for n in x.shape)] for x in graph.inputs]
     parameters = ", ".join(f"x{n}" for n in range(len(specs) + len(names)))
-    named = eval(
-        f"lambda {parameters}: function({parameters})", {"function": function}
-    )  # donation is by name
+    # Donation is by name.
+    named = eval(f"lambda {parameters}: function({parameters})", {"function": function})
     return jit(named, specs=(*specs, *map(wrap, names.values())), **options)
 
 
@@ -71,12 +68,12 @@ class _Unwritable(Exception):
 
 
 class _ScriptText:
-    def __init__(self) -> None:
+    def __init__(self, recipes: dict[int, Recipe]) -> None:
         self.folders: dict[str, None] = {}
-        self.imports = dict.fromkeys(["import tdsl"])
+        self.imports = {"import tdsl"}
         self.lines: list[str] = []
         self.names: dict[Any, str] = {}
-        self.recipes: dict[int, Recipe] = {}
+        self.recipes = recipes
         self.room = _PACKED
 
     def __str__(self) -> str:
@@ -84,7 +81,7 @@ class _ScriptText:
         return "\n".join([*(paths if self.folders else ()), *sorted(self.imports)[::-1], "", *self.lines, ""])
 
     def need(self, module: str, name: str) -> str:
-        self.imports[f"from {module} import {name}"] = None
+        self.imports.add(f"from {module} import {name}")
         return name
 
     def let(self, key: Any, stem: str, text: str) -> str:
@@ -95,7 +92,7 @@ class _ScriptText:
     def imported(self, thing: Any) -> str:
         """How a new process names a function or a class."""
         module, path = sys.modules.get(getattr(thing, "__module__", "")), getattr(thing, "__qualname__", "")
-        found = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
+        found = dotted(module, path)
         file, parts = getattr(module, "__file__", None), getattr(module, "__name__", "").split(".")
         same = thing is found or (isinstance(found, Function) and found.function is thing)
         if not same or not file or parts == ["__main__"]:
@@ -108,7 +105,7 @@ class _ScriptText:
         if list(source.parts[-len(parts) :]) != parts or not plain:
             raise _Unwritable
         self.folders[str(source.parents[len(parts) - 1])] = None
-        self.imports[f"import {'.'.join(parts)}"] = None
+        self.imports.add(f"import {'.'.join(parts)}")
         return ".".join([*parts, path])
 
     def literal(self, x: Any) -> str:
@@ -120,33 +117,29 @@ class _ScriptText:
             return repr(x).replace("inf", "tdsl.inf").replace("nan", "tdsl.nan")
         if x is None or type(x) in (bool, int, float, str):
             return repr(x)
-        if isinstance(x, DType | Sym | Graph):
-            return (
-                f"tdsl.{x}"
-                if isinstance(x, DType)
-                else self._size(x)
-                if isinstance(x, Sym)
-                else self._graph(x)
-            )
+        if isinstance(x, DType):
+            return f"tdsl.{x}"
+        if isinstance(x, Sym | Graph):
+            return self._size(x) if isinstance(x, Sym) else self._graph(x)
         if (parts := pytree.split(x)) is None:
             raise _Unwritable
         kind, keys, items = parts[0], parts[1], [self.literal(item) for item in parts[2]]
-        if kind in (tuple, list):
-            return (
-                f"[{', '.join(items)}]" if kind is list else f"({', '.join(items)}{',' * (len(items) == 1)})"
-            )
+        if kind is list:
+            return f"[{', '.join(items)}]"
+        if kind is tuple:
+            return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
         if issubclass(kind, dict):
             return f"{{{', '.join(f'{self.literal(key)}: {item}' for key, item in zip(keys, items))}}}"
         return f"{self.imported(kind)}({', '.join(f'{key}={item}' for key, item in zip(keys, items))})"
 
     def _tensor(self, x: Any) -> str:
-        self.imports["import torch"] = None
+        self.imports.add("import torch")
         values, shape, device = dtypes.to_numpy(x), tuple(x.shape), arrays.device_of(x)
-        dtype, moved = dtypes.lookup(values.dtype), f".to({str(device)!r})" * (device.type != "cpu")
-        assert dtype is not None
+        dtype, moved = to_dtype(values.dtype), "" if device.type == "cpu" else f".to({str(device)!r})"
         if values.size <= _LISTED:
             numbers = self.literal(values.astype(np.float64 if dtype.is_float else values.dtype).tolist())
-            text = f"torch.tensor({numbers}, dtype={dtype.torch})" + f".reshape({shape})" * (not values.size)
+            text = f"torch.tensor({numbers}, dtype={dtype.torch})"
+            text += "" if values.size else f".reshape({shape})"
         elif id(x) in self.recipes:
             recipe = ", ".join(map(self.literal, self.recipes[id(x)]))
             return f"{self.need('tdsl.testing.tensors', 'Recipe')}({recipe}).make({str(device)!r})"
@@ -157,9 +150,8 @@ class _ScriptText:
         else:
             spread, mean = (self.literal(float(f(values.astype(np.float32)))) for f in (np.std, np.mean))
             text = f"(torch.randn({shape}) * {spread} + {mean}).to({dtype.torch})"
-            self.lines += (
-                [] if self.room < 0 else ["torch.manual_seed(0)  # for tensors too large to write here"]
-            )
+            if self.room >= 0:
+                self.lines.append("torch.manual_seed(0)  # for tensors too large to write here")
             self.room = -1
         if isinstance(x, torch.Tensor) and values.size and (x.storage_offset() % 16 or not x.is_contiguous()):
             helper = self.need("tdsl.testing.tensors", "strided")
@@ -195,9 +187,7 @@ class _ScriptText:
     def function(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Defines `fn`, `args` and `kwargs`."""
         name = self.imported(function.function)
-        original = functools.reduce(
-            getattr, function.function.__qualname__.split("."), sys.modules[function.__module__]
-        )
+        original = dotted(sys.modules[function.__module__], function.function.__qualname__)
         if function.options.specs is not (original.options.specs if isinstance(original, Function) else None):
             raise _Unwritable
         jitting = f"{name}.with_options(" if isinstance(original, Function) else f"tdsl.jit({name}, "
@@ -206,10 +196,8 @@ class _ScriptText:
 
     def graph(self, function: Function, invocation: Invocation) -> None:
         """The same, for a function that takes the graph's inputs."""
-        graph, options = (
-            invocation.traced.graph,
-            self._options(function, function.donations(invocation.traced)),
-        )
+        graph = invocation.traced.graph
+        options = self._options(function, function.donations(invocation.traced))
         conditions = [(c.left, c.relation, c.right) for c in graph.conditions]
         parts = ", ".join(map(self.literal, (graph, list(invocation.sizes), conditions)))
         self.lines.append(f"fn = {self.need(__name__, 'rebuilt')}({parts}, {options})")
@@ -217,13 +205,10 @@ class _ScriptText:
 
     def _options(self, function: Function, donate: Sequence[Any]) -> str:
         settings, options = function.settings, function.options
-        chosen: dict[str, Any] = {
-            "backend": settings.backend,
-            "tune": settings.tune,
-            "disable": sorted(settings.disable),
-        }
-        chosen |= {"donate": tuple(donate), "checks": options.checks, "tf32": options.tf32}
-        return ", ".join(f"{key}={value!r}" for key, value in chosen.items())
+        return (
+            f"backend={settings.backend!r}, tune={settings.tune!r}, disable={sorted(settings.disable)}, "
+            f"donate={tuple(donate)}, checks={options.checks!r}, tf32={options.tf32!r}"
+        )
 
     def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         rows = [f"    {self.literal(x)}," for x in args]
@@ -234,13 +219,11 @@ def _defining(
     function: Function, args: Sequence[Any], kwargs: dict[str, Any], recipes: dict[int, Recipe]
 ) -> tuple[_ScriptText, bool]:
     """A script so far, and whether it imports the function."""
-    script = _ScriptText()
-    script.recipes = recipes
+    script = _ScriptText(recipes)
     try:
         script.function(function, args, kwargs)
     except _Unwritable:
-        script = _ScriptText()
-        script.recipes = recipes
+        script = _ScriptText(recipes)
         script.graph(function, function.prepare(args, kwargs))
         return script, False
     return script, True
@@ -269,7 +252,7 @@ def for_check(
 
     args, kwargs = example.map(make)
     script, importing = _defining(function, args, kwargs, recipes)
-    options = f", backend={backend!r}" * bool(backend) + ", grad=True" * grad
+    options = (f", backend={backend!r}" if backend else "") + (", grad=True" if grad else "")
     if truth is not None:
         try:
             if not importing:

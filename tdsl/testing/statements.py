@@ -25,8 +25,9 @@ from tdsl.testing.writer import (
     promoted,
 )
 
+Statement = Callable[[Writer], object]
 #: Each statement, as many times as it should be more likely than the rarest.
-STATEMENTS: list[Callable[[Writer], object]] = []
+STATEMENTS: list[Statement] = []
 
 UNARY = {
     "float": (
@@ -61,6 +62,11 @@ BINARY = {
     ),
     "bool": ("{0} & {1}", "{0} | {1}", "{0} ^ {1}"),
 }
+_REDUCTIONS = {
+    "float": ("sum", "max", "mean", "min", "var", "logsumexp", "sum", "prod", "argmax"),
+    "int": ("sum", "max", "min", "prod", "argmin"),
+    "bool": ("sum", "any", "all"),
+}
 #: Dependent reductions, which fusion and the one-pass forms look for. {1} is the axes, with keepdims.
 _ROWS = (
     "xp.nn.softmax({0}, {2})",
@@ -75,8 +81,8 @@ _ROWS = (
 )
 
 
-def statement(weight: int) -> Callable[[Callable[[Writer], object]], Callable[[Writer], object]]:
-    def register(function: Callable[[Writer], object]) -> Callable[[Writer], object]:
+def statement(weight: int) -> Callable[[Statement], Statement]:
+    def register(function: Statement) -> Statement:
         STATEMENTS.extend([function] * weight)
         return function
 
@@ -265,9 +271,7 @@ def extend(w: Writer) -> None:
 def reduction(w: Writer) -> None:
     x = w.pick(least=1)
     axes, keep = _axes(w, x), w.one_in(2)
-    names = {"float": ("sum", "max", "mean", "min", "var", "logsumexp", "sum", "prod", "argmax")}
-    names |= {"int": ("sum", "max", "min", "prod", "argmin"), "bool": ("sum", "any", "all")}  # type: ignore[dict-item]
-    name = w.choose(names[x.dtype.kind])
+    name = w.choose(_REDUCTIONS[x.dtype.kind])
     if name not in ("sum", "prod", "any", "all"):
         _filled(w, *(x.shape[axis] for axis in axes))
     axes = axes[:1] if "arg" in name else axes
@@ -314,10 +318,8 @@ def contract(w: Writer) -> None:
         shared = [letter for letter in own if letter not in summed and w.one_in(3)]
     new = [] if w.one_in(8) and not shared else ["n"]
     own["n"] = w.choose(x.shape) if w.one_in(3) else w.size()
-    right, out = (
-        [*shared, *summed, *new],
-        [letter for letter in own if letter not in summed][: None if new else -1],
-    )
+    right = [*shared, *summed, *new]
+    out = [letter for letter in own if letter not in summed][: None if new else -1]
     y = w.beside(tuple(own[letter] for letter in right), [x.dtype.kind], whole=True)
     out = w.shuffled(out) if not plain and w.one_in(2) else out
     text = (

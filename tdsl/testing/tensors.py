@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tdsl.ir import DType, dtypes
+from tdsl.lang.operands import to_dtype
 
 #: Simplest first. The last three are far from 1, which one argument of an example is at most.
 PATTERNS = ("ordinary", "tied", "edges", "huge", "tiny", "offset")
@@ -39,8 +40,7 @@ class Recipe(NamedTuple):
     seed: int = 0
 
     def make(self, device: str | torch.device = "cpu") -> torch.Tensor:
-        dtype = dtypes.lookup(self.dtype)
-        assert dtype is not None
+        dtype = to_dtype(self.dtype)
         random = np.random.default_rng(self.seed)
         with np.errstate(all="ignore"):
             values = self._floats(random) if dtype.is_float else self._integers(random, dtype)
@@ -67,11 +67,8 @@ class Recipe(NamedTuple):
         }.get(self.pattern, x)
         low, high = self.range or (-math.inf, math.inf)
         near = max(low, min(high, 0)) + np.abs(x) * (1 if high == math.inf else -1)
-        share = (
-            np.round(random.random(self.shape) * 4) / 4
-            if self.pattern == "tied"
-            else random.random(self.shape)
-        )
+        share = random.random(self.shape)
+        share = np.round(share * 4) / 4 if self.pattern == "tied" else share
         inside = low * (1 - share) + high * share if math.isfinite(low) and math.isfinite(high) else near
         x = np.clip(np.where((x >= low) & (x <= high), x, inside), low, high)
         if self.pattern != "edges":

@@ -19,6 +19,7 @@ from tdsl.ir.errors import NumericsError
 from tdsl.lang import pytree
 from tdsl.lang.tensor import Tensor
 from tdsl.passes import pipeline
+from tdsl.testing.differences import check_gradients
 
 #: The widest tolerance that still checks an element, as a share of its value.
 _WIDEST = 0.25
@@ -90,13 +91,13 @@ class Expectation:
     def __init__(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.invocation: Invocation = function.prepare(args, kwargs)
         traced = self.invocation.traced
-        self.graph = traced.graph
+        self.graph, self.sizes = traced.graph, self.invocation.sizes
         self.inputs = [dtypes.to_numpy(x) for x in self.invocation.inputs()]
         self.truth = [x for x in pytree.tree_leaves(self.invocation.reference()) if isinstance(x, np.ndarray)]
         # Attention, and above all its gradient, rounds at other places than the operations that spell it.
-        self.hints = Hints(self.invocation.sizes)
+        self.hints = Hints(self.sizes)
         lowered = self._lowered(function.settings.disable)
-        self.bounds = bounds(lowered, self.inputs, self.invocation.sizes, function.options.tf32)
+        self.bounds = bounds(lowered, self.inputs, self.sizes, function.options.tf32)
         if control.contains(lowered, "attend"):
             self._allow_for_cancelled_terms(function.options.tf32)
             for exact, tolerance in zip(self.truth, self.bounds.tolerance):
@@ -112,9 +113,7 @@ class Expectation:
         triples = zip(self.truth, self.bounds.exact, self.bounds.tolerance)
         with np.errstate(all="ignore"):
             if any(a.dtype.kind == "f" and (np.abs(a - b) > room / 2).any() for a, b, room in triples):
-                spelled = bounds(
-                    self._lowered({"recognise_attention"}), self.inputs, self.invocation.sizes, tf32
-                )
+                spelled = bounds(self._lowered({"recognise_attention"}), self.inputs, self.sizes, tf32)
                 for tolerance, other in zip(self.bounds.tolerance, spelled.tolerance):
                     np.maximum(tolerance, other, out=tolerance)
 
@@ -124,6 +123,9 @@ class Expectation:
         """With `finite`, an overflow on the way does not excuse a result that is not finite."""
         wanted = replace(self.bounds, exact=list(self.truth if truth is None else truth))
         return compare(results, wanted, self.graph.outputs, self.names, finite)
+
+    def check_gradients(self) -> None:
+        check_gradients(self.graph, self.inputs, self.sizes)
 
     def check_types(self, results: Sequence[np.ndarray]) -> None:
         for result, node, name in zip(results, self.graph.outputs, self.names, strict=True):
@@ -155,17 +157,15 @@ def compare(
         if (wrong := (used > 1) | lost).any():
             worst = np.unravel_index(np.argmax(np.where(lost, math.inf, used)), used.shape)
             place = f"{name}{list(map(int, worst)) or ''}"
-            causes = [
-                f"a value overflows {d} at {x.location}: {x.location.text}"
-                for d, x in wanted.overflows.items()
-            ]
+            advice = [f"the tolerance there is {tolerance[worst]:.3g}; tdsl.testing.bisect finds the cause."]
+            if lost.any():
+                places = ((dtype, x.location) for dtype, x in wanted.overflows.items())
+                advice = [f"a value overflows {dtype} at {line}: {line.text}" for dtype, line in places]
+                advice.append("tdsl.fp16.audit says how to avoid that.")
             raise NumericsError(
                 f"{place} is {result[worst].item():.9g}, but should be {exact[worst].item():.9g}",
                 f"{wrong.sum():,} of {wrong.size:,} elements of {node.type} are wrong",
-                *(causes if lost.any() else []),
-                "tdsl.fp16.audit says how to avoid that."
-                if lost.any() and causes
-                else f"the tolerance there is {tolerance[worst]:.3g}; tdsl.testing.bisect finds the cause.",
+                *advice,
                 at=node.location,
             )
         largest = float(error.max(initial=0, where=np.isfinite(error)))

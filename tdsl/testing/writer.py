@@ -13,6 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 from tdsl.ir import DType, Shape, Size, Sym, dtypes, sizes
+from tdsl.lang.operands import to_dtype
 
 T = TypeVar("T")
 
@@ -62,9 +63,7 @@ class Abandoned(Exception):
 
 
 def promoted(*values: Variable) -> DType:
-    found = dtypes.lookup(reduce(torch.promote_types, [x.dtype.torch for x in values if x.dtype]))
-    assert found is not None
-    return found
+    return to_dtype(reduce(torch.promote_types, [x.dtype.torch for x in values if x.dtype]))
 
 
 class Writer:
@@ -142,7 +141,6 @@ class Writer:
         return None if not found else self.choose(found) if self.one_in(3) else found[0]
 
     def pick(self, kinds: Sequence[str] = ANY, least: int = 0, most: int = MOST_AXES) -> Variable:
-        """A value with between `least` and `most` axes."""
         if found := self.known(lambda x: x.dtype.kind in kinds and least <= x.ndim <= most):
             return found
         rank = min(max(self.choose((2, 1, 3, 2)), least), most)
@@ -168,10 +166,10 @@ class Writer:
                 places[axis] = self.choose([place for place in free if shape[place] == size])
                 free.remove(places[axis])
         order = [*sorted(places, key=places.__getitem__), *(a for a in range(x.ndim) if a not in places)]
-        text = x.text if order == sorted(order) or list(places) == order[: len(places)] else ""
-        text = text or f"xp.permute_dims({x}, {tuple(order)})"
+        in_order = list(places) == order[: len(places)]
+        text = x.text if in_order else f"xp.permute_dims({x}, {tuple(order)})"
         wanted = tuple(1 if axis in free else size for axis, size in enumerate(shape))
-        now = x.shape if text == x.text else tuple(x.shape[axis] for axis in order)
+        now = x.shape if in_order else tuple(x.shape[axis] for axis in order)
         if now != wanted and (whole or (1,) * (len(shape) - x.ndim) + now != wanted):
             text = f"xp.reshape({text}, {wanted})"
         return Variable(text, wanted, x.dtype)

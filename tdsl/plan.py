@@ -116,9 +116,8 @@ class Plan:
             yield f"\n[{number}] {kernel.name}: {fused.family}, {_bytes(kernel.bytes_moved)}, {config}"
             yield from (f"    {place}  {place.text}".rstrip() for place in kernel.locations)
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
-            yield from (
-                ["    runs on the vendor's GEMM, which was faster"] if kernel.step.schedule.call else ()
-            )
+            if kernel.step.schedule.call:
+                yield "    runs on the vendor's GEMM, which was faster"
         for node in (step.node for step in self.storage.steps if isinstance(step, LibraryCall)):
             yield f"\nlibrary call: {node.op}\n    {node.location}  {node.location.text}".rstrip()
 

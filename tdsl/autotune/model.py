@@ -68,10 +68,8 @@ def _executions(launch: Launch, trips: Mapping[Loop, float]) -> Iterator[tuple[V
 
 def _launch_seconds(launch: Launch, sizes: Sizes, target: Target) -> float:
     if launch.jobs:  # as one long job
-        launch, sizes = (
-            launch.one_job,
-            {launch.one_job.symbols[0]: sum(evaluate(job.length, sizes) for job in launch.jobs)},
-        )
+        length = sum(evaluate(job.length, sizes) for job in launch.jobs)
+        launch, sizes = launch.one_job, {launch.one_job.symbols[0]: length}
     rates = _GPU if target.is_gpu else _CPU
     programs = evaluate(launch.programs, sizes)
     extents = {axis: max(evaluate(axis.extent, sizes), 1) for axis in launch.axes}

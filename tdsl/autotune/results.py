@@ -89,10 +89,8 @@ class Results:
                 if _legal(space, entry):
                     found.append(entry)
                 else:
-                    message = (
-                        f"tdsl skips an entry of {path}: {dict(entry.config)} is not a config of its kernel"
-                    )
-                    warnings.warn(message, stacklevel=1)
+                    reason = f"{dict(entry.config)} is not a config of its kernel"
+                    warnings.warn(f"tdsl skips an entry of {path}: {reason}", stacklevel=1)
         return self.nearest_first(found, size_list(space, sizes))
 
     def nearest_first(self, entries: Sequence[Entry], sizes: Sequence[int]) -> list[Entry]:

@@ -87,9 +87,7 @@ class Trial:
     def __init__(self, space: Space, sizes: Sizes, backend: Backend) -> None:
         self.space, self.kernel, self.sizes, self.backend = space, space.kernel, sizes, backend
         needed = byte_count((*self.kernel.inputs, *self.kernel.outputs), sizes)
-        if (
-            backend.device.type == "cpu" and needed > _host_bytes() / 8
-        ):  # the system would kill us, not refuse
+        if backend.device.type == "cpu" and needed > _host_bytes() / 8:  # the system would kill, not refuse
             raise MemoryError(f"its trials would need {needed >> 20} MiB")
         self.random = torch.Generator(backend.device).manual_seed(0)
         self.positive = _kept_positive(self.kernel)
@@ -124,11 +122,8 @@ class Trial:
             if not signed or node in self.positive:
                 return tensor.uniform_(0.25, 1, generator=self.random)
             # Larger weights would make a recurrence chaotic, so that right results differ.
-            most = (
-                max(evaluate(size, self.sizes) for size in node.shape[-2:])
-                if self.kernel.family == "loop"
-                else 4
-            )
+            sides = node.shape[-2:] if self.kernel.family == "loop" else (4,)
+            most = max(evaluate(size, self.sizes) for size in sides)
             return tensor.uniform_(-1, 1, generator=self.random).div_(math.sqrt(most or 1))
         if node.dtype is dtypes.bool:
             return tensor.bernoulli_(0.9, generator=self.random)

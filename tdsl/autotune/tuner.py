@@ -76,17 +76,17 @@ class Tuner:
 
     def config(self, space: Space, sizes: Sizes) -> Config:
         """What a call would use if it did not search."""
-        sizes = _own(space, sizes)
+        sizes = space.own(sizes)
         entries = self.serving(space, sizes, self.settings.tune)
         return entries[0].config if entries else self.guess(space, sizes)
 
     def build(self, spaces: Sequence[Space], configs: Sequence[Config], sizes: Sizes) -> list[Built]:
         """Exactly these configs."""
-        drafts = [draft(space, config, _own(space, sizes)) for space, config in zip(spaces, configs)]
+        drafts = [draft(space, config, space.own(sizes)) for space, config in zip(spaces, configs)]
         built = []
         for one in build(drafts, self.binaries):
             if isinstance(one, Exception):
-                raise _own_error(one)
+                raise CompileError(str(one))
             built.append(one)
         return built
 
@@ -96,7 +96,7 @@ class Tuner:
         policy = self.settings.tune if recorded is None and self.backend.native else "off"
         keys, pending = [], {}
         for space in spaces:
-            own = _own(space, sizes)
+            own = space.own(sizes)
             if recorded is not None:
                 recorded.append(Request(self, space, own))
             place = (space, *map(bucket, own.values()))
@@ -161,10 +161,12 @@ class Tuner:
             others = (build([draft(space, config, sizes)], binaries, save)[0] for config in configs)
             tried = itertools.chain([first], others)
             built = next((one for one in tried if isinstance(one, Built | Overrun)), first)
-            if not isinstance(built, Built):
-                raise (
-                    _miss(space, sizes, self.settings) if isinstance(built, CacheMiss) else _own_error(built)
-                )
+            if isinstance(built, CacheMiss):
+                raise _miss(space, sizes, self.settings)
+            if not isinstance(
+                built, Built
+            ):  # threads share a compiler's error, and must not share a traceback
+                raise CompileError(str(built))
             found.append(built)
         return found
 
@@ -218,15 +220,6 @@ class Tuner:
             if dropped.wrong:
                 warnings.warn(f"tdsl's tuner, on {message}", stacklevel=1)
         return outcome
-
-
-def _own(space: Space, sizes: Sizes) -> Sizes:
-    return {symbol: sizes[symbol] for symbol in space.kernel.symbols}
-
-
-def _own_error(error: Exception) -> CompileError:
-    """Threads that waited for one compiler share its error, and raising it would mix their tracebacks."""
-    return CompileError(str(error))
 
 
 def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:

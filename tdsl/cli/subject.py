@@ -20,12 +20,12 @@ import torch
 from tdsl.function import arrays
 from tdsl.function.jit import Function, dotted, jit
 from tdsl.ir import DType, Spec, dtypes, sizes
-from tdsl.ir.errors import ConfigError, Error
+from tdsl.ir.errors import ConfigError, Error, suggestion
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields, axes_in, symbols_in
 from tdsl.lang.dims import Dim, wrap
 from tdsl.runtime import choose
-from tdsl.runtime.settings import FIRST_FOLDER, suggestion, working_folder
+from tdsl.runtime.settings import FIRST_FOLDER, working_folder
 
 MOST_COMBINATIONS = 10_000
 _BATCH = re.compile(r"batch\d")

@@ -60,7 +60,7 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
             halves = function.differentiable(traced, wanted).programs
             programs += dict.fromkeys((*halves(sizes), *halves({})))  # the second pair is torch.compile's
         for space in (space for program in programs for space in program.spaces(sizes, tuner.backend.target)):
-            yield Request(tuner, space, {symbol: sizes[symbol] for symbol in space.kernel.symbols})
+            yield Request(tuner, space, space.own(sizes))
 
 
 def _same_buckets(values: Values, names: Sequence[str]) -> Iterator[Values]:

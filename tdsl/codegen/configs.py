@@ -42,6 +42,9 @@ class Space:
         kernel = self.kernel.whole if isinstance(self.kernel, Bundle) else self.kernel
         return LoopGeometry(kernel) if isinstance(kernel, FusedLoop) else Geometry(cast(Fused, kernel))
 
+    def own(self, sizes: Sizes) -> Sizes:
+        return {symbol: sizes[symbol] for symbol in self.kernel.symbols}
+
     def _hinted(self, sizes: Sizes) -> Geometry | LoopGeometry:
         key = tuple(bucket(sizes[symbol]) for symbol in self.kernel.symbols)
         if key not in self._geometries:

@@ -18,12 +18,7 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
     dots = [value for value in launch.values if value.op == "dot"]
     plain = {"dot", "load", "index", "const", "carry", "result", "convert"}
     work = set(launch.values).difference(*(x.updates for x in walk(launch.body) if isinstance(x, Loop)))
-    if (
-        schedule.scratch
-        or len(dots) != 1
-        or len(launch.stores) != 1
-        or any(value.op not in plain for value in work)
-    ):
+    if schedule.scratch or len(dots) != 1 or len(launch.stores) != 1 or {x.op for x in work} - plain:
         return None
     (dot,), (store,) = dots, launch.stores
     stored = store.value.args[0] if store.value.op == "convert" else store.value

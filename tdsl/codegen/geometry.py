@@ -82,14 +82,12 @@ class Geometry:
         self._accesses = accesses
         singles = self._singles(Hints({}))
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
-        if (
-            kernel.family == "contract"
-        ):  # full tiles are worth dividing positions for, as a padding's mask must
-            expressions = [offset.param[0] for offset, _, _ in accesses]
+        offsets = [offset.param[0] for offset, _, _ in accesses]
+        if kernel.family == "contract":  # full tiles are worth dividing positions for, as a mask must
+            expressions = offsets
         self._order(_merge([*singles.values()], axes, expressions, kernel, apart))
         #: Whether some access spans the domain; if none does, the arithmetic outweighs the traffic.
         self.dense = any(len(offset.axes) == len(singles) for offset, _, _ in accesses)
-        offsets = [offset.param[0] for offset, _, _ in accesses]
         slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)
         strides = [stride for stride in slopes if stride is not None]
         edges = [run.extent for run in self.runs if run.contiguous]
@@ -173,13 +171,8 @@ def _merge(
         together = all((ends[0] in layout) == (ends[1] in layout) for layout in kernel.layouts.values())
         pairs = zip(slopes[ends[0]], slopes[ends[1]])
         even = all(a is not None and b is not None and a == b * axes[ends[1]].extent for a, b in pairs)
-        return (
-            outer is not inner
-            and outer.role == inner.role
-            and together
-            and even
-            and not any(end in apart for end in ends)
-        )
+        alike = outer is not inner and outer.role == inner.role
+        return alike and together and even and not any(end in apart for end in ends)
 
     while pair := next(((a, b) for a in runs for b in runs if continues(a, b)), None):
         runs = [pair[0].then(pair[1]) if run is pair[0] else run for run in runs if run is not pair[1]]

@@ -96,12 +96,8 @@ class LoopGeometry:
         fixed = set(self.loop.reads[self.loop.outputs[0].args[0]["xs"] :])
         weights = {self.places[node] for stage in self.products for node in stage.kernel.inputs} & fixed
         rows = hints(sizes.product(self.extents))
-        shared = (
-            rows >= 2 and sum(hints(node.size) * node.dtype.itemsize for node in weights) <= _CACHED_BYTES
-        )
-        return hints(self.step_work) <= _SMALL_STEP or (
-            shared and hints(self.step_work) <= 8 * _SMALL_STEP * rows
-        )
+        cached = sum(hints(node.size) * node.dtype.itemsize for node in weights) <= _CACHED_BYTES
+        return hints(self.step_work) <= _SMALL_STEP * (8 * rows if rows >= 2 and cached else 1)
 
 
 def _stage_config(stage: Geometry, config: Config, rows: int, target: Target) -> Config:

@@ -185,11 +185,8 @@ class Lowering:
     @lowering_rule("convert", "bitcast", *ELEMENTWISE)
     def _pointwise(self, node: Node, index: Shape, valid: Value | None) -> Value:
         build = self.builder
-        if (
-            node.op == "where"
-            and (test := self.value(node.args[0], index, valid)).op == "test"
-            and not test.scope
-        ):
+        test = self.value(node.args[0], index, valid)
+        if node.op == "where" and test.op == "test" and not test.scope:
             # The sizes alone decide, and where they say no, what it would read may never have been stored.
             chosen = self.value(node.args[1], index, build.all_of(valid, test))
             return build.op("where", test, chosen, self.value(node.args[2], index, valid))

@@ -46,22 +46,20 @@ def _offset(*axes: Axis) -> Size:
     return sizes.flatten(tuple(axis.index for axis in axes), tuple(axis.extent for axis in axes))
 
 
+@dataclass
 class _Scheduler:
-    def __init__(
-        self, geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool
-    ) -> None:
-        self.geometry, self.config, self.target, self.bounds, self.tf32 = (
-            geometry,
-            config,
-            target,
-            bounds,
-            tf32,
-        )
-        self.kernel = geometry.kernel
+    geometry: Geometry
+    config: Config
+    target: Target
+    bounds: Bounds
+    tf32: bool
+
+    def __post_init__(self) -> None:
+        self.kernel = self.geometry.kernel
         self.buffers = kernel_buffers(self.kernel)
         self.partials: dict[Node, list[Buffer]] = {}
-        self.tiles = tile_runs(geometry, config, target, {})
-        self.split = config.get("split", 1) if geometry.of("inner") else 1
+        self.tiles = tile_runs(self.geometry, self.config, self.target, {})
+        self.split = self.config.get("split", 1) if self.geometry.of("inner") else 1
 
     @property
     def scratch(self) -> list[Buffer]:

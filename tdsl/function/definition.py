@@ -18,7 +18,7 @@ from tdsl.function.autograd import Differentiable
 from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
 from tdsl.ir import Graph, dtypes
-from tdsl.ir.errors import ConfigError, TraceError
+from tdsl.ir.errors import ConfigError, TraceError, suggestion
 from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
@@ -90,7 +90,7 @@ class Definition:
             if isinstance(one, int) and 0 <= one < len(names):
                 one = names[one]
             if one not in names:
-                advice = configuration.suggestion(one, names)
+                advice = suggestion(one, names)
                 raise ConfigError.here(f"{self.__name__} has no argument {one!r} to donate", advice)
             found.append(one)
         return frozenset(found)

@@ -133,14 +133,10 @@ class _Module:
         return f"{header}{kernels}\n\n{definitions}\n"
 
     def signature(self) -> str:
-        plain = [
-            p.replace(
-                annotation=p.empty, default=p.default if _literal(p.default) == repr(p.default) else None
-            )
-            if p.default is not p.empty
-            else p.replace(annotation=p.empty)
-            for p in self.parameters
-        ]
+        def default(x: Any) -> Any:
+            return x if x is inspect.Parameter.empty or _literal(x) == repr(x) else None
+
+        plain = [p.replace(annotation=p.empty, default=default(p.default)) for p in self.parameters]
         return str(inspect.Signature(plain))
 
     def size(self, size: Size) -> str:
@@ -162,10 +158,10 @@ class _Module:
         yield from (f"{self.symbols[s]} = {sizes.python(value, spelled)}" for s, value in solved.items())
         for symbol, name in self.symbols.items():
             low, high = symbol.range
-            yield from _refusal(f"{name} < {low}", f"{name} must be at least {low}") if low else ()
-            yield from (
-                _refusal(f"{name} > {high}", f"{name} must be at most {high}") if high is not None else ()
-            )
+            if low:
+                yield from _refusal(f"{name} < {low}", f"{name} must be at least {low}")
+            if high is not None:
+                yield from _refusal(f"{name} > {high}", f"{name} must be at most {high}")
         for i, (leaf, kind) in enumerate(zip(leaves, traced.kinds)):
             if kind.role == "static" and (text := _literal(self.values[i])):
                 yield from _refusal(

@@ -79,10 +79,10 @@ def contains(graph: Graph, *ops: str) -> bool:
     return any(n.op in ops or any(contains(g, *ops) for g in subgraphs(n)) for n in graph.nodes)
 
 
-def inline(graph: Graph, args: Sequence[Node]) -> Fragment:
+def inline(graph: Graph, args: Sequence[Node], *rule: Callable[[Node, Node], Node]) -> Fragment:
     """The outputs and effects of `graph`, built again on `args`."""
-    done = graph.apply(args)
-    return [done[node] for node in graph.outputs], [done[node] for node in graph.effects]
+    built = graph.renamed(graph.apply(args, *rule))
+    return built.outputs, built.effects
 
 
 def now() -> int:
@@ -129,8 +129,8 @@ def _stand_in(name: str, shape: Shape, dtype: DType, source: Node | None) -> Nod
 def close(inputs: Sequence[Node], traced: Fragment) -> Graph:
     """The graph from `inputs`, which may be any nodes, to what was traced from them."""
     fresh = tuple(placeholder(node) for node in inputs)
-    outputs, effects = inline(Graph(tuple(inputs), tuple(traced[0]), tuple(traced[1])), fresh)
-    return Graph(fresh, tuple(outputs), tuple(effects))
+    graph = Graph(tuple(inputs), tuple(traced[0]), tuple(traced[1]))
+    return graph.renamed(graph.apply(fresh))
 
 
 def scan(
@@ -248,45 +248,35 @@ def custom_vjp(
     return _several(_custom_vjp, (*outputs, *primals, *closed, *residuals), backward=graph, **counts)
 
 
-def mark(x: Node) -> Node:
-    """`x`, as a variable of its own to differentiate by."""
-    return Node(_mark, (x,), x.shape, x.dtype)
-
-
 def gradient(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Sequence[Node]) -> list[Node]:
     """The cotangent of each of `variables` (marks, or a graph's inputs), given those of `outputs`."""
     node = _several(_gradient, (*outputs, *cotangents, *variables), outputs=len(outputs))
     return [pick(node, index) for index in range(len(variables))]
 
 
-def stop_gradient(x: Node) -> Node:
-    return Node(_stop_gradient, (x,), x.shape, x.dtype)
-
-
-def barrier(x: Node) -> Node:
-    """`x`, as a value that no rewrite takes for `x`, so that what is computed from it is computed again."""
-    return Node(_barrier, (x,), x.shape, x.dtype)
-
-
-def saved(x: Node, copy: Node) -> Node:
-    """`x`, whose value is read from an equal `copy`. Its gradient is that of `x`."""
-    return Node(_saved, (x, copy), x.shape, x.dtype)
-
-
 def _gradient_result(node: Node, index: int) -> tuple[Shape, DType]:
     return _type(node.args[2 * node["outputs"] + index])
 
 
-# These only steer differentiation, and are gone before a graph is evaluated.
+def _same(name: str, **traits: Any) -> Callable[..., Node]:
+    """The constructor of a primitive whose value is that of its first argument."""
+    op = primitive(name, prims.same_type, moves=True, **traits)(lambda node, x: x)
+    return lambda x, *rest: Node(op, (x, *rest), x.shape, x.dtype)
+
+
+#: A variable of its own to differentiate by.
+mark = _same("mark", transitory=True)
+stop_gradient = _same("stop_gradient", transitory=True)
+#: `saved(x, copy)` is read from the equal `copy`, and has the gradient of `x`.
+saved = _same("saved", transitory=True)
+#: A value that no rewrite takes for its argument, so that what is computed from it is computed again.
+barrier = _same("barrier", inline=True)
+
 _marker = partial(primitive, transitory=True)
-_mark, _stop_gradient, _saved = (
-    _marker(name, prims.same_type, moves=True)(None) for name in ("mark", "stop_gradient", "saved")
-)
 _checkpoint = _marker("checkpoint", lambda node, *x: [_alike(node["body"].inputs, x)], result=_output)(None)
 _custom_vjp = _marker("custom_vjp", lambda *_: [], result=lambda node, index: _type(node.args[index]))(None)
 _gradient = _marker("gradient", lambda *_: [], result=_gradient_result)(None)
-_barrier = primitive("barrier", prims.same_type, moves=True, inline=True)(lambda node, x: x)
-_bind_size = _marker("bind_size", lambda node, x: [(_type(x), ((), dtypes.int64))], effect=True)(None)
+_bind_size = primitive("bind_size", lambda node, x: [(x.ndim, 0)], effect=True, transitory=True)(None)
 
 
 def bind_size(value: Node, symbol: Sym) -> Node:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
 from typing import Any, Self
 
 from tdsl.ir.location import Location, here
@@ -60,3 +62,11 @@ class NumericsError(Error, AssertionError):
 
     #: The text of a script that reproduces the failure, where one was made.
     script: str = ""
+
+
+def suggestion(word: Any, options: Iterable[str]) -> str:
+    """The option that `word` most likely meant, or all of them."""
+    options = list(options)
+    close = difflib.get_close_matches(str(word).lower(), [option.lower() for option in options], 1)
+    meant = "".join(f"Did you mean {option}? " for option in options if option.lower() in close)
+    return f"{meant}The choices are {', '.join(options)}."

@@ -160,13 +160,8 @@ class Graph:
         `new` is `old` on the rewritten arguments. Nodes that the rule makes inherit the location.
         An effect that is rewritten to a constant is dropped.
         """
-        done = self.apply(self.inputs, rule)
-        effects = (done[node] for node in self.effects)
-        return replace(
-            self,
-            outputs=tuple(done[node] for node in self.outputs),
-            effects=tuple(dict.fromkeys(node for node in effects if node.op != "const")),
-        )
+        graph = self.renamed(self.apply(self.inputs, rule))
+        return replace(graph, effects=tuple(dict.fromkeys(x for x in graph.effects if x.op != "const")))
 
     def apply(
         self, args: Sequence[Node], rule: Callable[[Node, Node], Node] = lambda old, new: new
@@ -180,8 +175,12 @@ class Graph:
 
     def map_sizes(self, change: Callable[[Sym], Size]) -> Graph:
         inputs = tuple(node.map_sizes(change) for node in self.inputs)
-        done = self.apply(inputs, lambda old, new: new.map_sizes(change))
-        outputs, effects = (tuple(done[node] for node in nodes) for nodes in (self.outputs, self.effects))
+        return self.renamed(self.apply(inputs, lambda old, new: new.map_sizes(change)))
+
+    def renamed(self, done: Mapping[Node, Node]) -> Graph:
+        """The graph of each node's counterpart."""
+        ends = self.inputs, self.outputs, self.effects
+        inputs, outputs, effects = (tuple(done[node] for node in nodes) for nodes in ends)
         return Graph(inputs, outputs, effects, self.conditions)
 
     def __str__(self) -> str:

@@ -50,9 +50,7 @@ class Kernel:
         """The first few things that the user's lines call, as an identifier."""
         working = [node for node in self.nodes if not (node.primitive.view or node.op in _UNNAMED)]
         words = [re.sub(r"[^a-z0-9_]", "", node.location.via.lower()) or node.op for node in working]
-        calls = [word for word in dict.fromkeys(words) if word not in _OPERATORS] or list(
-            dict.fromkeys(words)
-        )
+        calls = [*dict.fromkeys([word for word in words if word not in _OPERATORS] or words)]
         return "_".join([*(calls[:3] or ["copy"]), "kernel"]).lstrip("0123456789")
 
     @property
@@ -202,9 +200,8 @@ class Repeat:
         checks = any(node.op == "require" for stage in self.stages for node in stage.outputs)
         if checks or self.stages != self.body.steps:
             return None
-        return FusedLoop(
-            "loop", Graph(self.inputs, (*self.outputs, *(x.outputs[0] for x in ends))), self, ends
-        )
+        outputs = (*self.outputs, *(end.outputs[0] for end in ends))
+        return FusedLoop("loop", Graph(self.inputs, outputs), self, ends)
 
 
 Step = Kernel | LibraryCall | Repeat

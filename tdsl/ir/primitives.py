@@ -54,8 +54,8 @@ def const(value: bool | float, shape: Shape, dtype: DType) -> Node:
 
 
 @primitive("const", lambda node: [], inline=True)
-def _const(node: Node) -> Any:
-    return np.broadcast_to(node["value"], _numbers(node.shape))
+def _const(node: Any) -> Any:
+    return np.broadcast_to(node["value"], node.shape)
 
 
 def iota(length: Size) -> Node:
@@ -63,8 +63,8 @@ def iota(length: Size) -> Node:
 
 
 @primitive("iota", lambda node: [((node.ndim, node.dtype), (1, dtypes.int64))], inline=True)
-def _iota(node: Node) -> Any:
-    return np.arange(*_numbers(node.shape))
+def _iota(node: Any) -> Any:
+    return np.arange(*node.shape)
 
 
 def size_value(size: Size) -> Node:
@@ -130,8 +130,8 @@ def reshape(x: Node, shape: Sequence[Size]) -> Node:
 
 
 @primitive("reshape", lambda node, x: [(x.size, node.size)], **VIEW)
-def _reshape(node: Node, x: np.ndarray) -> Any:
-    return x.reshape(_numbers(node.shape))
+def _reshape(node: Any, x: np.ndarray) -> Any:
+    return x.reshape(node.shape)
 
 
 def permute(x: Node, order: Sequence[int]) -> Node:
@@ -157,8 +157,8 @@ def broadcast(x: Node, shape: Sequence[Size]) -> Node:
     lambda node, x: [(x.ndim, node.ndim), (squeezed(x.shape), squeezed(x.shape, node.shape))],
     **VIEW,
 )
-def _broadcast(node: Node, x: np.ndarray) -> Any:
-    return np.broadcast_to(x, _numbers(node.shape))
+def _broadcast(node: Any, x: np.ndarray) -> Any:
+    return np.broadcast_to(x, node.shape)
 
 
 def slice_axis(x: Node, axis: int, start: Size, size: Size, step: Size = 1, skew: Size = 0) -> Node:
@@ -181,8 +181,8 @@ def _positions(node: Node, shape: Sequence[int]) -> list[np.ndarray]:
 
 
 @primitive("slice", _resized, **VIEW, along=True)
-def _slice(node: Node, x: np.ndarray) -> Any:
-    return x[tuple(_positions(node, _numbers(node.shape)))]
+def _slice(node: Any, x: np.ndarray) -> Any:
+    return x[tuple(_positions(node, node.shape))]
 
 
 def pad_axis(
@@ -200,18 +200,12 @@ def pad_axis(
 
 
 @primitive("pad", _resized, **VIEW, along=True)
-def _pad(node: Node, x: np.ndarray) -> Any:
-    out = np.full(_numbers(node.shape), node["value"], x.dtype)
+def _pad(node: Any, x: np.ndarray) -> Any:
+    out = np.full(node.shape, node["value"], x.dtype)
     index = np.broadcast_arrays(*_positions(node, x.shape))
     lands = (index[node["axis"]] >= 0) & (index[node["axis"]] < node.shape[node["axis"]])
     out[tuple(i[lands] for i in index)] = x[lands]
     return out
-
-
-def window(x: Node, axis: int, count: Size, width: Size, stride: Size = 1, dilation: Size = 1) -> Node:
-    """out[…, i, …, k] = x[…, i*stride + k*dilation, …]: `count` windows, each along a new last axis."""
-    repeated = broadcast(reshape(x, (*x.shape, 1)), (*x.shape, width))
-    return slice_axis(repeated, axis, 0, count, stride, dilation)
 
 
 def gather(x: Node, axes: Sequence[int], indices: Sequence[Node]) -> Node:
@@ -238,9 +232,9 @@ def _indexed(node: Node, x: np.ndarray, indices: Sequence[np.ndarray]) -> tuple[
 
 
 @primitive("gather", lambda node, x, *indices: _picks(node, x, node, indices), moves=True, inline=True)
-def _gather(node: Node, x: np.ndarray, *indices: np.ndarray) -> Any:
+def _gather(node: Any, x: np.ndarray, *indices: np.ndarray) -> Any:
     moved, inside, index = _indexed(node, x, indices)
-    out = np.zeros(_numbers(node.shape), x.dtype)
+    out = np.zeros(node.shape, x.dtype)
     out[inside] = moved[index]
     return out
 
@@ -327,7 +321,7 @@ def _paired(node: Node, a: Node, b: Node) -> list[tuple[Any, Any]]:
 
 
 @primitive("contract", lambda node, a, b: [(a.dtype, b.dtype), *_paired(node, a, b)], contraction=True)
-def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
+def _contract(node: Any, a: np.ndarray, b: np.ndarray) -> Any:
     batch, inner = node["batch"], node["inner"]
     count, k = math.prod(a.shape[:batch]), math.prod(a.shape[a.ndim - inner :])
     m, n = math.prod(a.shape[batch : a.ndim - inner]), math.prod(b.shape[batch + inner :])
@@ -338,7 +332,7 @@ def _contract(node: Node, a: np.ndarray, b: np.ndarray) -> Any:
     total = a[..., :step] @ b[:, :step]
     for start in range(step, k, step):
         total += a[..., start : start + step] @ b[:, start : start + step]
-    return total.reshape(_numbers(node.shape))
+    return total.reshape(node.shape)
 
 
 def transient(product: Node) -> Node:
@@ -402,7 +396,3 @@ def _require(node: Node, condition: np.ndarray) -> Any:
     if not condition.all():
         raise CheckError(node["message"], at=node.location)
     return condition
-
-
-def _numbers(shape: Shape) -> tuple[int, ...]:
-    return tuple(size for size in shape if isinstance(size, int))

@@ -50,7 +50,8 @@ def as_views(node: Node) -> Node:
         if slide.padding != 0 or not sizes.at_most(reach, x.shape[axis]):
             x = prims.pad_axis(x, axis, slide.padding, sizes.maximum(reach, 0), fill=node["value"])
     for axis, count, width, slide in axes:
-        x = prims.window(x, axis, count, width, slide.stride, slide.dilation)
+        repeated = prims.broadcast(prims.reshape(x, (*x.shape, 1)), (*x.shape, width))
+        x = prims.slice_axis(repeated, axis, 0, count, slide.stride, slide.dilation)
     return x
 
 

@@ -135,9 +135,7 @@ class _Match:
     side: int  # which of its operands the weights are
     scores: Node
     views: tuple[Node, ...]  # from the scores' shape to the operand's
-    changes: tuple[
-        tuple[Node, int], ...
-    ]  # what scales or drops weights, and the position of the weights in it
+    changes: tuple[tuple[Node, int], ...]  # what scales or drops weights, and their position in it
 
 
 def _scaled_argument(node: Node) -> int | None:

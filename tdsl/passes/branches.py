@@ -37,5 +37,4 @@ def inline_unless(skipped: Node, graph: Graph, args: Sequence[Node]) -> control.
         body = control.close(inputs, inline_unless(inputs[-1], new["body"], inputs[:-1]))
         return replace(new, args=(*new.args, skipped), params={**new.params, "body": body})
 
-    done = graph.apply(args, excuse)
-    return [done[node] for node in graph.outputs], [done[node] for node in graph.effects]
+    return control.inline(graph, args, excuse)

@@ -140,7 +140,9 @@ def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
         state = [
             control.placeholder(node, "carry" if i < len(starts) else "ys") for i, node in enumerate(outputs)
         ]
-        reads = [replace(control.placeholder(node), params=_name(node)) for node in (*xs, *consts)]
+        reads = [
+            replace(node) if node.op == "input" else control.placeholder(node) for node in (*xs, *consts)
+        ]
         slices = [prims.gather(x, [0], [step]) for x in reads[: len(xs)]]
         results, effects = control.inline(body, [*state[: len(starts)], *slices, *reads[len(xs) :]])
         stacks = zip(state[len(starts) :], results[len(starts) :])
@@ -182,7 +184,3 @@ def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
         else:
             steps.append(step)
     return replace(flow, steps=tuple(steps))
-
-
-def _name(node: Node) -> Mapping[str, object]:
-    return node.params if node.op == "input" else {"name": "value", "by_value": False}

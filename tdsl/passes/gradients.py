@@ -77,8 +77,8 @@ def pull_back(
     for node in reversed(path):
         with at(node.location):
             if node in picked:
-                request = Wanted(picked.pop(node), [arg in active for arg in node.args], effects, hints)
-                give(node.args, gradient_rule[node.primitive](node, request))
+                asked = Wanted(picked.pop(node), [arg in active for arg in node.args], effects, hints)
+                give(node.args, gradient_rule[node.primitive](node, asked))
             elif node in totals and node.op == "pick":
                 parts = picked.setdefault(node.args[0], {})
                 parts[node["index"]] = _sum(parts.get(node["index"]), totals.pop(node))
@@ -112,73 +112,68 @@ def _pull_back_through(
     )
     effects = [done[node] for node in graph.effects if node.op == "bind_size"]  # the rest were checked before
     variables = [x for x, want in zip(marked, wanted) if want]
-    found = iter(
-        pull_back(
-            [done[graph.outputs[i]] for i in cotangents], [*cotangents.values()], variables, effects, hints
-        )
-    )
+    outputs = [done[graph.outputs[index]] for index in cotangents]
+    found = iter(pull_back(outputs, [*cotangents.values()], variables, effects, hints))
     return [next(found) if want else None for want in wanted], effects
 
 
 @gradient_rule("checkpoint")
-def _checkpoint(node: Node, request: Wanted) -> Cotangents:
+def _checkpoint(node: Node, asked: Wanted) -> Cotangents:
     args = [control.barrier(arg) for arg in node.args]
-    found, effects = _pull_back_through(
-        node["body"], args, request.cotangents, request.arguments, request.hints
-    )
-    request.effects.extend(effects)
+    found, effects = _pull_back_through(node["body"], args, asked.cotangents, asked.arguments, asked.hints)
+    asked.effects.extend(effects)
     return found
 
 
 @gradient_rule("custom_vjp")
-def _custom_vjp(node: Node, request: Wanted) -> Cotangents:
+def _custom_vjp(node: Node, asked: Wanted) -> Cotangents:
     outputs = node["outputs"]
     closed, residuals = outputs + node["primals"], outputs + node["primals"] + node["closed"]
-    if any(request.arguments[closed:residuals]):
+    if any(asked.arguments[closed:residuals]):
         raise TraceError(
             "a gradient is wanted for a tensor that this custom_vjp function captures",
             "pass that tensor as an argument, or capture tdsl.stop_gradient of it",
             at=node.location,
         )
-    cotangents = [request.cotangents.get(i) or zeros_like(node.args[i]) for i in range(outputs)]
+    cotangents = [asked.cotangents.get(i) or zeros_like(node.args[i]) for i in range(outputs)]
     found, effects = control.inline(node["backward"], [*cotangents, *node.args[residuals:]])
-    request.effects.extend(effects)
+    asked.effects.extend(effects)
     return [*[None] * outputs, *found]
 
 
 @gradient_rule("cond")
-def _cond(node: Node, request: Wanted) -> Cotangents:
+def _cond(node: Node, asked: Wanted) -> Cotangents:
     """Another cond, so that nothing of the branch not taken reaches the gradient."""
-    (predicate, *args), wanted = node.args, request.arguments[1:]
+    (predicate, *args), wanted = node.args, asked.arguments[1:]
 
     def branch(name: str) -> control.Fragment:
-        found, effects = _pull_back_through(node[name], args, request.cotangents, wanted, request.hints)
+        found, effects = _pull_back_through(node[name], args, asked.cotangents, wanted, asked.hints)
         return [g or zeros_like(arg) for g, arg, want in zip(found, args, wanted) if want], effects
 
     backward = control.cond(predicate, lambda: (branch("if_true"), branch("if_false")))
-    request.effects.extend(control.effects_of(backward))
+    asked.effects.extend(control.effects_of(backward))
     results = (control.pick(backward, index) for index in range(sum(wanted)))
     return [None, *(next(results) if want else None for want in wanted)]
 
 
 @gradient_rule("scan")
-def _scan(node: Node, request: Wanted) -> Cotangents:
+def _scan(node: Node, asked: Wanted) -> Cotangents:
     """A scan the other way, whose step computes the original one again from its history.
 
     It carries the cotangents of the carries, and the running totals of those of the consts.
     """
     body, count = node["body"], node["carries"]
     init, xs, consts = control.scan_parts(node, node.args)
-    roots = [body.inputs[index] if index < count else body.outputs[index] for index in request.cotangents]
+    roots = [body.inputs[index] if index < count else body.outputs[index] for index in asked.cotangents]
     needed = control.scan_needs(node, roots)
     wanted = [
-        x in needed and x.dtype.is_float and (index < count or request.arguments[index])
+        x in needed and x.dtype.is_float and (index < count or asked.arguments[index])
         for index, x in enumerate(body.inputs)
     ]
     by_carry, by_slice, by_const = (
         [index for index in part if wanted[index]] for part in control.scan_parts(node, range(len(wanted)))
     )
-    seeded = [index for index in request.cotangents if index >= count]
+    seeded = [index for index in asked.cotangents if index >= count]
     products = {y: index for index, y in enumerate(body.outputs) if index >= count and y.op == "contract"}
     history = [control.pick(node, len(body.outputs) - count + index) for index in range(count)]
 
@@ -186,20 +181,18 @@ def _scan(node: Node, request: Wanted) -> Cotangents:
         primals, rest = slices[: count + len(xs)], slices[count + len(xs) :]
         seeds, known = rest[: len(seeded)], dict(zip(products, rest[len(seeded) :]))
         cotangents = dict(zip([*by_carry, *seeded], [*carries[: len(by_carry)], *seeds]))
-        found, effects = _pull_back_through(
-            body, [*primals, *consts], cotangents, wanted, request.hints, known
-        )
+        found, effects = _pull_back_through(body, [*primals, *consts], cotangents, wanted, asked.hints, known)
         dense = [g or zeros_like(x) for g, x in zip(found, body.inputs)]
         totals = [_sum(total, dense[index]) for total, index in zip(carries[len(by_carry) :], by_const)]
         return [*(dense[i] for i in by_carry), *totals, *(dense[i] for i in by_slice)], effects
 
-    start = [request.cotangents.get(index) or zeros_like(init[index]) for index in by_carry]
+    start = [asked.cotangents.get(index) or zeros_like(init[index]) for index in by_carry]
     start += [zeros_like(node.args[index]) for index in by_const]
-    sequences = [*history, *xs, *(request.cotangents[index] for index in seeded)]
+    sequences = [*history, *xs, *(asked.cotangents[index] for index in seeded)]
     sequences += [control.pick(node, index) for index in products.values()]
     backward = control.scan(step, start, sequences, node["length"], not node["reverse"])
-    backward = with_history(backward, request.hints, is_frugal(node))
-    request.effects.extend(control.effects_of(backward))
+    backward = with_history(backward, asked.hints, is_frugal(node))
+    asked.effects.extend(control.effects_of(backward))
     order = [*by_carry, *by_const, *by_slice]
     results = {index: control.pick(backward, place) for place, index in enumerate(order)}
     return [results.get(index) for index in range(len(node.args))]

@@ -25,15 +25,12 @@ from tdsl.passes.splice import splice
 
 
 def hoist_loops(graph: Graph, hints: Hints) -> Graph:
-    return prune_loops(_hoisted(prune_loops(graph), hints)) if control.contains(graph, "scan") else graph
+    def hoisted(graph: Graph) -> Graph:
+        return splice(graph, lambda node: _Scan(node, hints).split() if node.op == "scan" else ([node], []))
 
-
-def _hoisted(graph: Graph, hints: Hints) -> Graph:
-    def hoist(node: Node) -> control.Fragment:
-        node = control.map_subgraphs(node, lambda body: _hoisted(body, hints))
-        return _Scan(node, hints).split() if node.op == "scan" else ([node], [])
-
-    return splice(graph, hoist)
+    if not control.contains(graph, "scan"):
+        return graph
+    return prune_loops(control.everywhere(prune_loops(graph), hoisted))
 
 
 def _is_heavy(value: Node) -> bool:

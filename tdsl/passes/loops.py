@@ -81,8 +81,7 @@ def prune_loops(graph: Graph) -> Graph:
             else:
                 form = pruned[node][0] if node in pruned else control.map_subgraphs(node, prune_loops)
                 done[node] = form.on(*(done[arg] for arg in form.args))
-    outputs, effects = (tuple(done[node] for node in nodes) for nodes in (graph.outputs, graph.effects))
-    return replace(graph, outputs=outputs, effects=effects)
+    return graph.renamed(done)
 
 
 def _copied(pick: Node) -> Node | None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tdsl.ir import Graph, Hints, control
-from tdsl.ir.errors import ConfigError
+from tdsl.ir.errors import ConfigError, suggestion
 from tdsl.ir.kernel import Flow
 from tdsl.ir.verifier import verify_graph
 from tdsl.passes import simplify
@@ -66,12 +65,8 @@ def optional_names() -> list[str]:
 
 def check_names(disable: Collection[str]) -> None:
     for name in sorted(set(disable) - set(optional_names())):
-        close = difflib.get_close_matches(name, optional_names(), n=1)
-        raise ConfigError(
-            f"disable names {name!r}, which is not an optional pass",
-            *(f"did you mean {match!r}?" for match in close),
-            f"the optional passes are {', '.join(optional_names())}",
-        )
+        problem = f"disable names {name!r}, which is not an optional pass"
+        raise ConfigError(problem, suggestion(name, optional_names()))
 
 
 def _warn_skipped(name: str, error: Exception) -> None:

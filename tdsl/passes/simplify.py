@@ -178,9 +178,9 @@ def select_rows(graph: Graph) -> Graph:
         if node.op != "scatter" or node["mode"] != "add" or node.args[0].op in ("input", "scatter"):
             return node
         x, updates, *indices = node.args
-        return (
-            len(indices) == x.ndim and add_by_selection(x, x.shape, updates, node["axes"], indices)
-        ) or node
+        if len(indices) < x.ndim:
+            return node
+        return add_by_selection(x, x.shape, updates, node["axes"], indices) or node
 
     return graph.rewrite(select) if any(node.op == "scatter" for node in graph.nodes) else graph
 

@@ -30,6 +30,4 @@ def splice(graph: Graph, rule: Callable[[Node], control.Fragment]) -> Graph:
         return results[0]
 
     done = graph.apply(graph.inputs, visit)
-    return replace(
-        graph, outputs=tuple(done[node] for node in graph.outputs), effects=tuple(dict.fromkeys(effects))
-    )
+    return replace(graph.renamed(done), effects=tuple(dict.fromkeys(effects)))

@@ -17,7 +17,7 @@ from tdsl.runtime import blocks, host, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 from tdsl.runtime.leases import Lease
-from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages, byte_size
+from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages
 
 #: A program for one set of sizes. It takes contiguous tensors, and numbers for by-value inputs.
 Executable = Callable[..., tuple[torch.Tensor, ...]]
@@ -36,7 +36,7 @@ class Launcher:
     def __init__(self, storage: Storage, shared: Sequence[int], symbols: Sequence[Sym]) -> None:
         self.storage, self.shared, self.symbols, self.loops = storage, shared, symbols, storage.flow.loops
         self.calls = [step for step in storage.steps if isinstance(step, LibraryCall)]
-        self.counts = [byte_size(node) for node in storage.intermediates]
+        self.counts = [node.size * node.dtype.itemsize for node in storage.intermediates]
         shapes = (size for node in storage.results for size in node.shape)
         self.needed = list(dict.fromkeys([*shapes, *(loop.length for loop in self.loops), *self.counts]))
         self.evaluate = sizes.evaluator(self.needed, symbols)

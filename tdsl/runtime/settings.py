@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tdsl.ir.errors import ConfigError
+from tdsl.ir.errors import ConfigError, suggestion
 
 BACKENDS = ("auto", "triton", "cpu", "interpret", "numpy")
 TUNE_POLICIES = ("quick", "full", "off", "frozen")
@@ -34,14 +33,6 @@ class Settings:
     workspace_limit: int | None
     #: For each setting, where its value came from, in words.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
-
-
-def suggestion(word: Any, options: Iterable[str]) -> str:
-    """The option that `word` most likely meant, or all of them."""
-    options = list(options)
-    close = difflib.get_close_matches(str(word).lower(), [option.lower() for option in options], 1)
-    meant = "".join(f"Did you mean {option}? " for option in options if option.lower() in close)
-    return f"{meant}The choices are {', '.join(options)}."
 
 
 def _one_of(options: tuple[str, ...], value: Any) -> str:

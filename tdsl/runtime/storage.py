@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 
-from tdsl.ir import Node, Size, Sizes, sizes
+from tdsl.ir import Node, Sizes, sizes
 from tdsl.ir.kernel import Aliases, Flow, Kernel, LibraryCall, Repeat
 
 ALIGNMENT = 256
@@ -19,10 +19,6 @@ _HUGE_PAGE = 2 << 20
 
 def aligned(count: int) -> int:
     return -(-count // ALIGNMENT) * ALIGNMENT
-
-
-def byte_size(node: Node) -> Size:
-    return node.size * node.dtype.itemsize
 
 
 class Storage:
@@ -106,7 +102,7 @@ class Storage:
         changes = [0] * (len(self.steps) + 2)
         for n, node in enumerate((*self.intermediates, *self.results)):
             first, last = self._lives[node]
-            count = sizes.evaluate(byte_size(node), values)
+            count = sizes.byte_count([node], values)
             changes[first] += count
             changes[last + 1 if n < len(self.intermediates) else -1] -= count
         return max(accumulate(changes))

@@ -17,12 +17,11 @@ from hypothesis import strategies as st
 from tdsl.function.jit import Function
 from tdsl.function.tracing import Array, Traced
 from tdsl.ir import DType, Graph, Node, Size, Spec, control, dtypes, sizes
-from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError
+from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError, suggestion
 from tdsl.lang import pytree
 from tdsl.lang.annotations import Each, Fields, symbols_in
 from tdsl.lang.dims import Dim
 from tdsl.runtime import choose
-from tdsl.runtime.settings import suggestion
 from tdsl.testing.tensors import LAYOUTS, PATTERNS, Recipe, representable
 from tdsl.testing.verify import jitted
 

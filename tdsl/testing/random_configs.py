@@ -50,10 +50,10 @@ class _RandomTuner(Tuner):
     choices = Choices()
 
     def config(self, space: Space, sizes: Sizes) -> Config:
-        return self._drawn(space, {s: sizes[s] for s in space.kernel.symbols}).config
+        return self._drawn(space, space.own(sizes)).config
 
     def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
-        drafts = [self._draft(space, {s: sizes[s] for s in space.kernel.symbols}) for space in spaces]
+        drafts = [self._draft(space, space.own(sizes)) for space in spaces]
         builders = [self.binaries]
         if self.backend.name == "interpret" and self.settings.tune != "off":
             gpu = choose.backend_for_target(GPU_TARGET)

@@ -42,7 +42,7 @@ CASES = {
     "reshape and permute": (lambda x: x.reshape(2, 3, 2).transpose(2, 0, 1), X),
     "broadcast": (lambda x, y: x[:, None, :1] * y[0], X, Y),
     "slice": (lambda x: [x[1:, ::2], x[::-1, 3:0:-2], x[0]], X),
-    "skewed slice": (primitive(prims.window, axis=0, count=3, width=2, stride=2, dilation=3), randn(9, 2)),
+    "skewed slice": (primitive(prims.slice_axis, axis=0, start=0, size=3, step=2, skew=3), randn(9, 2)),
     "pad": (lambda x: tdsl.pad(x, ((1, 2), (0, 1)), constant_values=3), X),
     "pad that drops": (primitive(prims.pad_axis, axis=0, start=-2, size=5, step=2, skew=1), X),
     "backward pad that drops": (primitive(prims.pad_axis, axis=1, start=4, size=4, step=-2), X),

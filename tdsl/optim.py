@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from tdsl import lang
-from tdsl.ir import DType, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, dtypes, prims
 from tdsl.ir.errors import ConfigError, DTypeError, TraceError
 from tdsl.lang import pytree, trace
 from tdsl.lang.control import need_same_type

@@ -12,7 +12,6 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config, Schedule
 from tdsl.ir import Location, Sizes, Sym, sizes
-from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
 from tdsl.runtime.backend import Backend, Resources
@@ -86,7 +85,8 @@ class Plan:
     @property
     def bytes_moved(self) -> int:
         """Each kernel's distinct inputs and outputs, summed."""
-        return sum(kernel.bytes_moved for kernel in self.kernels)
+        viewed = (view.memory for call in self.storage.calls for view in call.views)
+        return sum(kernel.bytes_moved for kernel in self.kernels) + sizes.byte_count(viewed, self.sizes)
 
     @property
     def peak_bytes(self) -> int:
@@ -105,9 +105,9 @@ class Plan:
         Path(path).write_text(self.exporter(self), encoding="utf-8")
 
     def summary(self) -> Iterator[str]:
-        given = [f"{s} = {n}{' (assumed)' * (s in self.assumed)}" for s, n in self.sizes.items()]
+        given = [f"{s} = {n}{' (assumed)' if s in self.assumed else ''}" for s, n in self.sizes.items()]
         yield ", ".join([f"{self.name} for {self.backend.target.name}", *given])
-        count = f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}"
+        count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         yield f"{count}, {_bytes(self.bytes_moved)} moved, {_bytes(self.peak_bytes)} at the peak"
         yield f"optional passes: {', '.join(pipeline.optional_names())}"
         for number, kernel in enumerate(self.kernels):
@@ -118,7 +118,7 @@ class Plan:
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
             if kernel.step.schedule.call:
                 yield "    runs on the vendor's GEMM, which was faster"
-        for node in (step.node for step in self.storage.steps if isinstance(step, LibraryCall)):
+        for node in (call.node for call in self.storage.calls):
             yield f"\nlibrary call: {node.op}\n    {node.location}  {node.location.text}".rstrip()
 
     def __str__(self) -> str:

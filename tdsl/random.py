@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from tdsl import lang
-from tdsl.ir import DType, Node, Shape, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Node, Shape, dtypes, prims
 from tdsl.ir.errors import DTypeError, ShapeError
 from tdsl.ir.formulas import op, ordinals, positions
 from tdsl.lang import trace

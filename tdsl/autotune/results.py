@@ -71,7 +71,7 @@ class Results:
 
     def _paths(self, space: Space, folder: Path) -> list[Path]:
         """For a GPU that is not here, the files of every device of its architecture."""
-        name = f"{space.kernel.key}{'-tf32' * space.tf32}.json"
+        name = f"{space.kernel.key}{'-tf32' if space.tf32 else ''}.json"
         if self.kind is None:
             return sorted(folder.glob(f"{_slug(self.target.name)}-*/{name}"))
         return [folder / self.kind / name]
@@ -79,7 +79,7 @@ class Results:
     def entries(self, space: Space, sizes: Sizes, local: bool = True) -> list[Entry]:
         """The kernel's valid entries: first those in the buckets of `sizes`, and then the nearest first."""
         found: list[Entry] = []
-        for path in self._paths(space, self.shared) + self._paths(space, self.local) * local:
+        for path in self._paths(space, self.shared) + (self._paths(space, self.local) if local else []):
             try:
                 record = store.read(path)
             except Unreadable as problem:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
-from tdsl.ir import Node, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, dtypes, prims
 from tdsl.ir.tile import Axis, Value
 
 Partial = Sequence[Value]

@@ -8,7 +8,7 @@ from tdsl.codegen.cascade import is_stretch
 from tdsl.codegen.geometry import slope
 from tdsl.codegen.schedule import Schedule
 from tdsl.ir import sizes
-from tdsl.ir.kernel import Fused, LibraryCall, View
+from tdsl.ir.kernel import Fused, LibraryCall, Strided
 from tdsl.ir.tile import Axis, Buffer, Loop, Value, walk
 
 
@@ -32,14 +32,14 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
     if len(others) > 1 or not set(others) <= set(launch.grid):
         return None
 
-    def matrices(buffer: Buffer, offset: Value, *inner: Axis) -> View | None:
+    def matrices(buffer: Buffer, offset: Value, *inner: Axis) -> Strided | None:
         axes, expression = [*others, *inner], offset.param[0]
         strides = [slope(expression, axis.index) for axis in axes]
         known = tuple(s for s in strides if s is not None and sizes.nonnegative(s))
         start = sizes.substitute(expression, {axis.index: 0 for axis in launch.axes})
         if len(known) < len(axes) or not sizes.symbols(start, *known) <= set(launch.symbols):
             return None
-        return View(buffer, tuple(axis.extent for axis in axes), known, start)
+        return Strided(buffer, tuple(axis.extent for axis in axes), known, start)
 
     found = (
         matrices(loads[0].param, loads[0].args[0], m, k),

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
-from tdsl.ir import Node, Shape, Size, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Shape, Size, dtypes, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.graph import ancestors
 from tdsl.ir.kernel import Fused, Kernel
@@ -18,9 +17,7 @@ from tdsl.ir.sizes import replaced, squeezed, unsqueezed
 from tdsl.ir.tile import Axis, Buffer, Value
 
 #: A rule takes a `Lowering`, a node, an index into it and where that is valid, and gives the element.
-lowering_rule: Rules[Callable[..., Value] | None] = Rules(
-    "lowering", lambda x: not (x.transitory or x.library)
-)
+lowering_rule: Rules[Callable[..., Value] | None] = Rules("lowering", lambda x: not (x.marker or x.library))
 # The schedules and the planner see to these.
 lowering_rule("input", "scatter", "require", "cumulate", "attend", "attend_statistic", "scan", "pick")(None)
 
@@ -238,10 +235,10 @@ class Lowering:
 
     @lowering_rule("reduce")
     def _short_reduction(self, node: Node, index: Shape, valid: Value | None) -> Value:
-        """It is written out for the most terms that there can be, or is a loop if sizes have no bound."""
+        """It is written out for the most terms that there can be; with no bound, eight at a time."""
         (x,), build, kind = node.args, self.builder, node["kind"]
         shape = tuple(x.shape[axis] for axis in node["axes"])
-        most, empty = [build.most(size) for size in shape], prims.identity_of(kind, node.dtype)
+        empty = prims.identity_of(kind, node.dtype)
 
         def term_at(place: Shape) -> Value:
             kept, reduced = iter(index), iter(place)
@@ -250,16 +247,23 @@ class Lowering:
             term = self.value(x, at, build.all_of(valid, there))
             return build.op("where", there, term, build.const(empty, node.dtype)) if there else term
 
-        if not 0 < math.prod(most) <= 128:  # as in an exported module, whose sums must not drift either
-            axis = build.axis("term", sizes.product(shape), 1)
-            wide = dtypes.float64 if node.dtype.is_float else node.dtype
-            term = build.convert(term_at(self._unflattened(axis.index, shape)), wide)
-            start, scope = [build.const(empty, wide)], [term.scope - {axis}]
-            (total,) = build.loop(axis, lambda old: [self.combine(kind, old[0], term)], start, scope)
-            return build.convert(total, node.dtype)
-        terms = [term_at(place) for place in itertools.product(*(range(int(n)) for n in most))]
+        # Few lengths are written out, so that many sizes share a binary.
+        most = [
+            n if isinstance(n, int) else min((m for m in (4, 16, 32) if build.most(n) <= m), default=0)
+            for n in shape
+        ]
+        if 0 < math.prod(most) <= 128:
+            return self._total(kind, [term_at(place) for place in itertools.product(*map(range, most))])
+        axis = build.axis("terms", sizes.ceildiv(sizes.product(shape), 8), 1)
+        part = self._total(kind, [term_at(self._unflattened(8 * axis.index + n, shape)) for n in range(8)])
+        part = build.convert(part, dtypes.float64 if node.dtype.is_float else node.dtype)  # or it would drift
+        start, scope = [build.const(empty, part.dtype)], [part.scope - {axis}]
+        (total,) = build.loop(axis, lambda old: [self.combine(kind, old[0], part)], start, scope)
+        return build.convert(total, node.dtype)
+
+    def _total(self, kind: str, terms: Sequence[Value]) -> Value:
         chains = 1 + len(terms) // 8  # so that few additions wait for one another
-        totals = terms[:chains]
+        totals = list(terms[:chains])
         for number, term in enumerate(terms[chains:]):
             total = totals[number % chains]
             fuses = kind == "sum" and term.op == "mul" and term.dtype.is_float

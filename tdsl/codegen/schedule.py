@@ -18,7 +18,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, Tiles, spread, tile_runs
+from tdsl.codegen.tiling import Config, Tiles, share_out, tile_runs
 from tdsl.ir import Node, Size, Sym, sizes
 from tdsl.ir.kernel import Bundle, LibraryCall
 from tdsl.ir.sizes import Interval
@@ -124,7 +124,7 @@ class _Scheduler:
     def merging_tiles(self, inner: bool) -> Tiles:
         runs = [run for run in self.tiles if (run.role == "inner") == inner]
         budget = max(2048 // self.split, 8) if self.target.is_gpu else 256
-        return self.tiles | spread(runs, budget, self.target)
+        return self.tiles | share_out(runs, budget, self.target)
 
     def with_columns(self) -> list[Launch]:
         """Each program takes a share of the rows and sums its own columns; a second launch adds those up."""

@@ -30,7 +30,7 @@ def fitted(tile: int, extent: Size, target: Target, least: int = 1) -> int:
     return max(bucket(most) if target.is_gpu else int(most), least, 2)
 
 
-def spread(runs: Sequence[Run], budget: int, target: Target, first: int | None = None) -> Tiles:
+def share_out(runs: Sequence[Run], budget: int, target: Target, first: int | None = None) -> Tiles:
     """Tiles that hold about `budget` elements, filled from the innermost run, which takes at most `first`."""
     tiles: Tiles = {}
     for run in reversed(runs):
@@ -60,8 +60,8 @@ def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping
         if kernel.family == "cumulate" and len(inner) > 1:  # a reshape has cut its axis, whose order matters
             inner = [reduce(Run.then, sorted(inner, key=lambda run: kernel.inner.index(run.axes[0])))]
             order = [*geometry.of("outer"), *inner]
-        tiles = spread(free("outer"), config["outer"], target, config.get("lane"))
-        tiles |= spread(inner, config.get("inner", 1), target) | dict(given)
+        tiles = share_out(free("outer"), config["outer"], target, config.get("lane"))
+        tiles |= share_out(inner, config.get("inner", 1), target) | dict(given)
         return {run: tiles[run] for run in order}
 
     # Attention keeps its positions apart from its heads, so that masks can be told from them.

@@ -18,8 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.sums import accumulated, roundoff, scattered
-from tdsl.ir import DType, Graph, Node, Sizes, control, dtypes, formulas, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Graph, Node, Sizes, control, dtypes, formulas, prims, sizes
 from tdsl.ir.graph import ancestors
 from tdsl.ir.rules import PRIMITIVES
 
@@ -269,6 +268,13 @@ class _Runs:
             args = [self._nudged(node, args[0])]
         if op in _CURVED and len(args[0]) > 1:
             args = [_stretched(op, args[0])]
+        if node.primitive.library and dtype.is_float and not node.primitive.moves:
+            # A routine is taken to give the exact result for arguments that are off by a few roundings.
+            unit = 4 * roundoff(dtypes.widened(dtype))
+            args = [
+                _disturbed(x, unit * np.abs(x[0]), _noise(x[0], 6)) if x.dtype.kind == "f" else x
+                for x in args
+            ]
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tdsl.function import arrays, modes
-from tdsl.ir import Graph, Hints, Sizes, control
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Hints, Sizes, control, prims
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.ir.hints import ByHints
 from tdsl.passes.partition import partition

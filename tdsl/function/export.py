@@ -90,7 +90,7 @@ def _literal(value: Any) -> str | None:
 
 
 def _tuple(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 class _Module:
@@ -98,7 +98,7 @@ class _Module:
         self.traced, self.values, self.plan = invocation.traced, invocation.values, plan
         self.captures, self.storage = invocation.captures, plan.storage
         name = plan.name if plan.name.isidentifier() else identifier(plan.name)
-        self.name = name + "_" * keyword.iskeyword(name)
+        self.name = f"{name}_" if keyword.iskeyword(name) else name
         passed = {leaf.parameter for leaf in self.traced.leaves}
         self.parameters = [
             p for p in signature.parameters.values() if p.name in passed or p.default is p.empty
@@ -257,9 +257,13 @@ class _Module:
 
     def routine(self, node: Node) -> str:
         if node.op not in self.routines:
-            function: Any = ast.parse(textwrap.dedent(inspect.getsource(library_rule[node.primitive]))).body[
-                0
-            ]
+            rule = library_rule[node.primitive]
+            outer = inspect.getclosurevars(rule)
+            if outer.nonlocals or outer.globals.keys() - {"torch"} or rule.__name__ == "<lambda>":
+                raise ConfigError(
+                    f"the routine for {node.op} is not a def that uses only torch", at=node.location
+                )
+            function: Any = ast.parse(textwrap.dedent(inspect.getsource(rule))).body[0]
             function.name = self.routines[node.op] = self.names.fresh(node.op)
             function.decorator_list = []
             self.definitions.append(ast.unparse(function))
@@ -280,7 +284,9 @@ class _Module:
             if value is Tensor:
                 node = next(outputs)
                 owner = self.storage.owners[node]
-                return self.places[owner] + f".view({self.shape(node.shape)})" * (owner.shape != node.shape)
+                return self.places[owner] + (
+                    "" if owner.shape == node.shape else f".view({self.shape(node.shape)})"
+                )
             text = self.size(value.size) if isinstance(value, Dim) else _literal(value)
             if text is None:
                 raise ConfigError(f"a result of type {type(value).__name__} cannot be exported")

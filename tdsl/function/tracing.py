@@ -19,8 +19,22 @@ from tdsl.function import arrays, modes
 from tdsl.function.captures import LiveCaptures
 from tdsl.function.guards import Guard, Recorder
 from tdsl.function.reads import watching
-from tdsl.ir import DType, Graph, Hints, Location, Node, Shape, Size, Sizes, Spec, Sym, control, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import (
+    DType,
+    Graph,
+    Hints,
+    Location,
+    Node,
+    Shape,
+    Size,
+    Sizes,
+    Spec,
+    Sym,
+    control,
+    dtypes,
+    prims,
+    sizes,
+)
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator, Observer

@@ -1,9 +1,10 @@
 """The data that every stage shares, and its NumPy meaning."""
 
+from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType, Spec
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.hints import Hints
 from tdsl.ir.location import Location
 from tdsl.ir.sizes import Shape, Size, Sizes, Sym
 
-__all__ = ["DType", "Graph", "Hints", "Location", "Node", "Shape", "Size", "Sizes", "Spec", "Sym"]
+__all__ = ["DType", "Graph", "Hints", "Location", "Node", "Shape", "Size", "Sizes", "Spec", "Sym", "prims"]

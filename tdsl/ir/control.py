@@ -215,7 +215,7 @@ def _output(node: Node, index: int) -> tuple[Shape, DType]:
     return _type(subgraphs(node)[0].outputs[index])
 
 
-@primitive("cond", _cond_type, result=_output, transitory=True)
+@primitive("cond", _cond_type, result=_output, marker=True)
 def _cond(node: Node, run: Any, known: Any, predicate: np.ndarray, *args: np.ndarray) -> Any:
     return run(node["if_true" if predicate else "if_false"], args)
 
@@ -265,18 +265,18 @@ def _same(name: str, **traits: Any) -> Callable[..., Node]:
 
 
 #: A variable of its own to differentiate by.
-mark = _same("mark", transitory=True)
-stop_gradient = _same("stop_gradient", transitory=True)
+mark = _same("mark", marker=True)
+stop_gradient = _same("stop_gradient", marker=True)
 #: `saved(x, copy)` is read from the equal `copy`, and has the gradient of `x`.
-saved = _same("saved", transitory=True)
+saved = _same("saved", marker=True)
 #: A value that no rewrite takes for its argument, so that what is computed from it is computed again.
 barrier = _same("barrier", inline=True)
 
-_marker = partial(primitive, transitory=True)
+_marker = partial(primitive, marker=True)
 _checkpoint = _marker("checkpoint", lambda node, *x: [_alike(node["body"].inputs, x)], result=_output)(None)
 _custom_vjp = _marker("custom_vjp", lambda *_: [], result=lambda node, index: _type(node.args[index]))(None)
 _gradient = _marker("gradient", lambda *_: [], result=_gradient_result)(None)
-_bind_size = primitive("bind_size", lambda node, x: [(x.ndim, 0)], effect=True, transitory=True)(None)
+_bind_size = primitive("bind_size", lambda node, x: [(x.ndim, 0)], effect=True, marker=True)(None)
 
 
 def bind_size(value: Node, symbol: Sym) -> Node:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from tdsl.ir import sizes
-from tdsl.ir.sizes import Size, Sizes, Sym
+from tdsl.ir.sizes import Interval, Size, Sizes, Sym
 
 T = TypeVar("T")
 
@@ -30,6 +30,11 @@ class Hints:
     def __call__(self, size: Size) -> int:
         """`size`, with each symbol at the top of its bucket."""
         return sizes.evaluate(size, {s: self.buckets.get(s) or nominal(s) for s in sizes.symbols(size)})
+
+    def range(self, size: Size) -> Interval:
+        """Numbers that enclose `size` all over these buckets."""
+        tops = {symbol: self(symbol) for symbol in sizes.symbols(size)}
+        return sizes.interval(size, {s: (top // 2 + (top > 1), top) for s, top in tops.items()})
 
     def ask(self, question: Callable[..., bool], *about: Hashable) -> bool:
         """`question(self, *about)`. A pass learns of sizes only in this way."""

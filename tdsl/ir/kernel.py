@@ -148,7 +148,7 @@ class FusedLoop(Kernel):
         return tuple(dict.fromkeys((*super().locations, *inside)))
 
 
-class View(NamedTuple):
+class Strided(NamedTuple):
     """Elements of a stored value, as a tensor of torch's."""
 
     memory: Node | Buffer
@@ -162,7 +162,7 @@ class LibraryCall:
     """Runs the routine for `node`'s primitive and parameters. The last of its `views` is the result."""
 
     node: Node
-    views: tuple[View, ...]
+    views: tuple[Strided, ...]
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -209,12 +209,12 @@ Step = Kernel | LibraryCall | Repeat
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """Steps in order. A stored value that is not in `storage` has memory of its own."""
+    """Steps in order. A stored value that is not in `reused` has memory of its own."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     steps: tuple[Step, ...]
-    storage: Mapping[Node, Node]
+    reused: Mapping[Node, Node]
     #: Updates of donated inputs that could not be made in place.
     copied: tuple[Node, ...] = ()
 
@@ -225,4 +225,4 @@ class Flow:
 
     def storage_of(self, node: Node) -> Node:
         """The value that first had the memory that `node` is in."""
-        return self.storage.get(node, node)
+        return self.reused.get(node, node)

@@ -110,7 +110,7 @@ def astype(x: Node, dtype: DType) -> Node:
     return Node(_astype, (x,), x.shape, dtype)
 
 
-@primitive("astype", same_shape, **POINTWISE, transitory=True)
+@primitive("astype", same_shape, **POINTWISE, marker=True)
 def _astype(node: Node, x: np.ndarray) -> Any:
     return x.astype(node.dtype.numpy)
 

@@ -28,7 +28,7 @@ class Primitive:
     along: bool = False  # it works along its "axis" or "axes", and treats the others alike
     contraction: bool = False  # it sums over the last axes of its first argument, against its second
     effect: bool = False
-    transitory: bool = False  # a mandatory pass replaces it, so that no back end meets it
+    marker: bool = False  # a mandatory pass replaces it, so that no back end meets it
     library: bool = False  # a routine of torch's computes it, between kernels
 
 

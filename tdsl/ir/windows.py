@@ -18,7 +18,7 @@ from tdsl.ir.rules import primitive
 from tdsl.ir.sizes import Shape, Size
 
 _windows, _first_max, _convolve = (
-    primitive(name, lambda node, x, *_: [(node.dtype, x.dtype)], transitory=True)(None)
+    primitive(name, lambda node, x, *_: [(node.dtype, x.dtype)], marker=True)(None)
     for name in ("windows", "first_max", "convolve")
 )
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeGuard
 
-from tdsl.ir import Node, control
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, control, prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import zeros_like
 from tdsl.lang import pytree, trace

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import DType, Node, Size, control
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Node, Size, control, prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.ir.formulas import op
 from tdsl.lang import pytree, trace

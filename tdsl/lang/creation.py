@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tdsl.ir import DType, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, dtypes, prims, sizes
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands, pytree
@@ -162,13 +161,13 @@ def _diagonal(k: Any, shape: sizes.Shape) -> Any:
 def eye(n_rows: Any, n_cols: Any = None, /, k: Any = 0, dtype: Any = None, *, device: Any = None) -> Tensor:
     """Ones on the `k`-th diagonal, zeros elsewhere."""
     shape = to_shape((n_rows, n_rows if n_cols is None else n_cols))
-    offsets = operands.positions(shape, 1) - operands.positions(shape, 0)
+    offsets = operands.counting(shape, 1) - operands.counting(shape, 0)
     return _cast(offsets == _diagonal(k, shape), dtype or dtypes.float32)
 
 
 def _triangle(x: Any, k: Any, lower: bool) -> Tensor:
     node = operands.need_rank(as_node(x), 2, "tril" if lower else "triu")
-    row, column = (operands.positions(node.shape[-2:], axis) for axis in (0, 1))
+    row, column = (operands.counting(node.shape[-2:], axis) for axis in (0, 1))
     row = row if isinstance(k, int) and k == 0 else row + _diagonal(k, node.shape)
     return ew.where(column <= row if lower else column >= row, Tensor(node), False)
 

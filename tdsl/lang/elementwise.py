@@ -7,8 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import DType, Node, control, dtypes, formulas, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Node, control, dtypes, formulas, prims, sizes
 from tdsl.ir.dtypes import rounded
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import DTypeError
@@ -93,7 +92,7 @@ def apply(op: str, *args: Any, name: str = "", unrounded: bool = False) -> Tenso
         return operands.in_dtype(apply(op, *wide, name=name), dtype)
     nodes = [operands.converted(value, dtypes.bool, shape) for value in condition]
     nodes += [operands.converted(value, dtype, shape) for value in values]
-    result = prims.elementwise(op, *(operands.spread(node, shape) for node in nodes))
+    result = prims.elementwise(op, *(operands.broadcast(node, shape) for node in nodes))
     return Tensor(result, weak and not shape and result.dtype.kind != "bool")
 
 
@@ -302,7 +301,7 @@ def nextafter(x1: Any, x2: Any, /) -> Tensor:
     def backward(cotangents: list[Node]) -> control.Fragment:
         return [formulas.op("where", arrived.node, 0, cotangents[0])], []
 
-    primal = operands.spread(start.node, result.node.shape)
+    primal = operands.broadcast(start.node, result.node.shape)
     return Tensor(control.pick(control.custom_vjp([result.node], [primal], [], backward), 0))
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from tdsl.ir import Node, Shape, Size, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Shape, Size, dtypes, prims, sizes
 from tdsl.ir.errors import CheckError, ShapeError, TraceError
 from tdsl.ir.formulas import unpermute
 from tdsl.lang import elementwise as ew
@@ -78,7 +77,7 @@ class _Selection:
                 node, after = pick.places().node, len(spans) - 1 - list(spans).index(axis)
             else:
                 node, after = pick if isinstance(pick, Node) else prims.size_value(pick), len(spans)
-            indices.append(operands.spread(prims.reshape(node, (*node.shape, *[1] * after)), shape))
+            indices.append(operands.broadcast(prims.reshape(node, (*node.shape, *[1] * after)), shape))
         return indices
 
     def order(self, axes: Sequence[int]) -> list[int]:
@@ -196,5 +195,5 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
             "take_along_axis needs indices of the tensor's rank", *map(operands.describe, (node, index))
         )
     axis = to_axis(axis, node.ndim)
-    every = [Tensor(index) if a == axis else operands.positions(node.shape, a) for a in range(node.ndim)]
+    every = [Tensor(index) if a == axis else operands.counting(node.shape, a) for a in range(node.ndim)]
     return Tensor(node)[tuple(every)]

@@ -6,8 +6,7 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tdsl.ir import Node, Size, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Size, dtypes, prims
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import operands, trace
 from tdsl.lang.operands import as_node, describe, same_size, to_axes, to_axis

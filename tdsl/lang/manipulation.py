@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import Node, Size, dtypes, formulas, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Size, dtypes, formulas, prims, sizes
 from tdsl.ir.errors import ShapeError, TraceError
 from tdsl.ir.sizes import replaced
 from tdsl.lang import elementwise as ew
@@ -136,7 +135,7 @@ def broadcast_arrays(*arrays: Any) -> list[Tensor]:
     """Each stretched to their common shape."""
     nodes = [as_node(x) for x in arrays]
     shape = operands.broadcast_shapes(nodes, "broadcast_arrays")
-    return [Tensor(operands.spread(node, shape)) for node in nodes]
+    return [Tensor(operands.broadcast(node, shape)) for node in nodes]
 
 
 @operation
@@ -198,7 +197,7 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
         return Tensor(node)
     result, *others = (Tensor(prims.pad_axis(part, axis, start, total)) for start, part in zip(starts, parts))
     for start, other in zip(starts[1:], others):
-        result = ew.where(operands.positions(shape, axis) < wrap(start), result, other)
+        result = ew.where(operands.counting(shape, axis) < wrap(start), result, other)
     return result
 
 
@@ -356,7 +355,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
             node = prims.pad_axis(node, axis, before, total, fill=low["value"])
         else:
             padded = Tensor(prims.pad_axis(node, axis, before, total))
-            index = operands.positions(padded.node.shape, axis)
+            index = operands.counting(padded.node.shape, axis)
             padded = ew.where(index < wrap(before + length), padded, Tensor(high))
             node = ew.where(index < wrap(before), Tensor(low), padded).node
     return Tensor(node)

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tdsl.ir import DType, Node, Shape, Size, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Node, Shape, Size, dtypes, prims, sizes
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import trace
 from tdsl.lang.dims import Dim, resolve
@@ -244,7 +243,7 @@ def _is_clamped_one(size: Size) -> bool:
     return isinstance(size, sizes.Sym) and size.kind == "min" and 1 in size.operands
 
 
-def spread(x: Node, shape: Shape) -> Node:
+def broadcast(x: Node, shape: Shape) -> Node:
     """`x` broadcast to `shape`, whose sizes have been checked against its own."""
     own = list(x.shape)
     for axis, wanted in enumerate(shape[len(shape) - x.ndim :]):
@@ -280,7 +279,7 @@ def stretch(x: Node, shape: Shape, what: str) -> Node:
     for size, wanted in zip(x.shape[::-1], shape[::-1]):
         if size != 1 and not _is_clamped_one(size):
             trace.need(size, "==", wanted, f"{problem}: {size} is not {wanted}")
-    return spread(x, shape)
+    return broadcast(x, shape)
 
 
 def fit(value: Any, shape: Shape, dtype: DType, what: str) -> Node:
@@ -317,6 +316,6 @@ def as_float(value: Any) -> Tensor:
     return x if x.dtype.is_float else in_dtype(x, dtypes.float32)
 
 
-def positions(shape: Shape, axis: int) -> Tensor:
+def counting(shape: Shape, axis: int) -> Tensor:
     """Each element's index along `axis`, shaped to broadcast against `shape`."""
     return Tensor(prims.reshape(prims.iota(shape[axis]), (shape[axis], *[1] * (len(shape) - axis - 1))))

@@ -6,8 +6,7 @@ import builtins
 import math
 from typing import Any
 
-from tdsl.ir import Node, control, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, control, dtypes, prims, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
@@ -146,7 +145,7 @@ def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 def _first(found: Tensor, axis: int, keepdims: bool) -> Tensor:
     """The index of the first True along `axis`, which has one."""
     length = found.node.shape[axis]
-    index = operands.positions(found.node.shape, axis)
+    index = operands.counting(found.node.shape, axis)
     if not sizes.at_most(_INT32_MAX, length):
         need(length, "<=", _INT32_MAX, "a search along a symbolic axis takes at most 2**31 - 1 elements")
         index = in_dtype(index, dtypes.int32)
@@ -266,7 +265,7 @@ def _ordinal(x: Tensor) -> Tensor:
 
 def _few_best(keys: Tensor, k: int) -> Tensor:
     """The indices of the `k` greatest along the last axis: each is the best of those after the last."""
-    index = operands.positions(keys.node.shape, keys.ndim - 1)
+    index = operands.counting(keys.node.shape, keys.ndim - 1)
     left: Any = True
     chosen = []
     for _ in range(k):
@@ -289,7 +288,7 @@ def _many_best(keys: Tensor, k: Any) -> Tensor:
     cut, _ = scan(raise_cut, lowest, Tensor(prims.iota(width)), reverse=True)
     room = k - sum(keys > cut, -1, keepdims=True)
     kept = (keys > cut) | ((keys == cut) & (cumsum(keys == cut, -1) <= room))
-    index = operands.positions(keys.node.shape, keys.ndim - 1)
+    index = operands.counting(keys.node.shape, keys.ndim - 1)
     chosen = _placed(index, ew.where(kept, cumsum(kept, -1) - 1, -1), k)
     best = take_along_axis(keys, chosen, axis=-1)
     mine, other = best[..., None], best[..., None, :]
@@ -300,7 +299,7 @@ def _many_best(keys: Tensor, k: Any) -> Tensor:
 def _placed(values: Tensor, places: Tensor, length: Any) -> Tensor:
     """Rows of `length` with each value at its place; those whose place is -1 are dropped."""
     shape = places.node.shape
-    rows = [operands.positions(shape, axis) for axis in range(len(shape) - 1)]
+    rows = [operands.counting(shape, axis) for axis in range(len(shape) - 1)]
     updates, *indices = (prims.broadcast(x.node, shape) for x in (values, *rows, places))
     empty = prims.const(0, (*shape[:-1], operands.to_size(length)), dtypes.int64)
     return Tensor(prims.scatter(empty, updates, range(len(shape)), indices, "set", unique=True))

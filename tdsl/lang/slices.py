@@ -5,8 +5,7 @@ from __future__ import annotations
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tdsl.ir import Node, Size, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Size, dtypes, prims, sizes
 from tdsl.ir.errors import CheckError, ShapeError
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands

@@ -10,8 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
-from tdsl.ir import DType, Graph, Node, Size, Sym, control, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Graph, Node, Size, Sym, control, prims, sizes
 from tdsl.ir.errors import Error, ShapeError, TraceError
 from tdsl.ir.graph import Condition
 from tdsl.ir.location import here

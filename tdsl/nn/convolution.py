@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import Node, Size, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Size, prims, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.windows import Slide, convolve
 from tdsl.lang import trace

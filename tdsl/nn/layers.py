@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tdsl import lang
-from tdsl.ir import Shape, control, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Shape, control, dtypes, prims
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap

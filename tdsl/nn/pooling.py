@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tdsl.ir import Node, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, dtypes, prims, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op, ordinals, positions, unreduce
 from tdsl.ir.windows import first_max, windows

@@ -44,6 +44,7 @@ class _Cost:
     follows: bool = False  # whether it could be computed by the kernel of an anchor that it reads
     sources: frozenset[Node] = frozenset()
     transient: bool = False  # whether it holds a contraction
+    inline: bool = False  # whether it can be computed wherever it is read
 
     @property
     def bytes(self) -> int:
@@ -83,7 +84,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
             node = node.args[0]
         anchors.add(node)
         for view in reversed(views):
-            expressions[view] = _measure(view, [read(view.args[0])])
+            expressions[view] = _measure(view, [read(view.args[0])], hints)
 
     for node in graph.nodes[len(graph.inputs) :]:
         for position, arg in enumerate(stored_arguments(node)):
@@ -91,15 +92,16 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
                 anchors.add(arg)
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
                 anchor_behind_views(arg)
-        if _measure(node, [read(arg) for arg in node.args]).operations > _LARGEST and node.op != "reduce":
+        if (
+            _measure(node, [read(arg) for arg in node.args], hints).operations > _LARGEST
+            and node.op != "reduce"
+        ):
             anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
-        expression = expressions[node] = _measure(node, [read(arg) for arg in node.args])
+        expression = expressions[node] = _measure(node, [read(arg) for arg in node.args], hints)
         if _is_free(node) or (node.primitive.inline and not node.args) or stays_inline(node):
             continue
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
-        if not (fuse and _can_inline(node, expression, hints)) or (
-            readers[node] > 1 and dear and node.size != 1
-        ):
+        if not (fuse and expression.inline) or (readers[node] > 1 and dear and node.size != 1):
             anchors.add(node)
     return anchors - _only_starts(graph)
 
@@ -178,32 +180,32 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
     return False
 
 
-def _terms(node: Node) -> Size:
-    """How many times an operation reads its argument for one element."""
-    return product(node.args[0].shape[axis] for axis in node["axes"]) if node.op == "reduce" else 1
+def _at_most(hints: Hints, size: Size, limit: int) -> bool:
+    return hints.range(size)[1] <= limit
 
 
-def _is_short(hints: Hints, terms: Size) -> bool:
-    return 0 < hints(terms) <= _SHORT
-
-
-def _can_inline(node: Node, expression: _Cost, hints: Hints) -> bool:
-    """A short reduction over windows or broadcasts counts as elementwise work."""
-    if node.op != "reduce":
-        return node.primitive.inline
+def _terms(node: Node, hints: Hints) -> int:
+    """How many terms a reduction has, if it is short; else 0."""
+    count = product(node.args[0].shape[axis] for axis in node["axes"])
+    if not hints.ask(_at_most, count, _SHORT):
+        return 0
     return (
-        not expression.bytes and expression.operations <= 4 * _LARGEST and hints.ask(_is_short, _terms(node))
+        count if isinstance(count, int) else next(2**n for n in range(6) if hints.ask(_at_most, count, 2**n))
     )
 
 
-def _measure(node: Node, args: list[_Cost]) -> _Cost:
+def _measure(node: Node, args: list[_Cost], hints: Hints) -> _Cost:
     args = list(dict(zip(node.args, args)).values())
     own = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else int(not _is_free(node) and bool(args))
-    terms = count if isinstance(count := _terms(node), int) else _SHORT  # the most that is ever inline
+    loads = frozenset().union(*(arg.loads for arg in args if node.op != "broadcast"))
+    # A short reduction over windows or broadcasts counts as elementwise work.
+    terms = int(node.primitive.inline) if node.op != "reduce" or loads else _terms(node, hints)
+    operations = (max(terms, 1) + 3) // 4 * (1 + sum(arg.operations for arg in args))
     return _Cost(
-        operations=(terms + 3) // 4 * (1 + sum(arg.operations for arg in args)),
-        work=terms * (own + sum(arg.work for arg in args)),
-        loads=frozenset().union(*(arg.loads for arg in args if node.op != "broadcast")),
+        operations=operations,
+        inline=terms > 0 and (node.op != "reduce" or operations <= 4 * _LARGEST),
+        work=max(terms, 1) * (own + sum(arg.work for arg in args)),
+        loads=loads,
         follows=not (node.primitive.along or node.op == "gather") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
         transient=is_transient(node) or any(arg.transient for arg in args),

@@ -12,8 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from tdsl.ir import Graph, Node, control, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, control, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import constant_of, op, transposed
 from tdsl.ir.sizes import squeezed

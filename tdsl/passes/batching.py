@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tdsl.ir import Node, Size
-from tdsl.ir import primitives as prims
+from tdsl.ir import Node, Size, prims
 from tdsl.ir.formulas import other_axes, positions
 from tdsl.ir.location import at
 from tdsl.ir.rules import Rules
 
 #: A rule takes a node, for each argument its one value or None, and all arguments with the new axis.
-batching_rule: Rules[Callable[..., Node] | None] = Rules("batching", lambda one: not one.transitory)
+batching_rule: Rules[Callable[..., Node] | None] = Rules("batching", lambda one: not one.marker)
 batching_rule("input", "const", "iota", "size", "scatter", "attend", "attend_statistic")(None)
 batching_rule("scan", "pick", "barrier")(None)
 
@@ -26,8 +25,10 @@ def batched(node: Node, args: Sequence[Node], length: Size) -> Node:
     rule = batching_rule[node.primitive]
     assert rule is not None
     with at(node.location):
-        same = [x if x.ndim == old.ndim else None for x, old in zip(args, node.args)]
-        return rule(node, same, *(prims.broadcast(x, (length, *x.shape)) if x in same else x for x in args))
+        unbatched = [x if x.ndim == old.ndim else None for x, old in zip(args, node.args)]
+        return rule(
+            node, unbatched, *(prims.broadcast(x, (length, *x.shape)) if x in unbatched else x for x in args)
+        )
 
 
 def move_first(x: Node, place: int) -> Node:
@@ -36,7 +37,7 @@ def move_first(x: Node, place: int) -> Node:
 
 @batching_rule(trait="along")
 @batching_rule("reshape", "permute", "broadcast", "require", trait="pointwise")
-def _shifted(node: Node, same: Sequence[Node | None], *args: Node) -> Node:
+def _shifted(node: Node, unbatched: Sequence[Node | None], *args: Node) -> Node:
     params = dict(node.params)
     if "axis" in params:
         params["axis"] += 1
@@ -48,16 +49,16 @@ def _shifted(node: Node, same: Sequence[Node | None], *args: Node) -> Node:
 
 
 @batching_rule("gather")
-def _gather(node: Node, same: Sequence[Node | None], x: Node, *indices: Node) -> Node:
-    if same[0]:
-        return prims.gather(same[0], node["axes"], indices)
+def _gather(node: Node, unbatched: Sequence[Node | None], x: Node, *indices: Node) -> Node:
+    if unbatched[0]:
+        return prims.gather(unbatched[0], node["axes"], indices)
     axes = [0, *(axis + 1 for axis in node["axes"])]
     return prims.gather(x, axes, [positions(indices[0].shape, 0), *indices])
 
 
 @batching_rule("contract")
-def _contract(node: Node, same: Sequence[Node | None], a: Node, b: Node) -> Node:
-    (left, right), batch, inner = same, node["batch"], node["inner"]
+def _contract(node: Node, unbatched: Sequence[Node | None], a: Node, b: Node) -> Node:
+    (left, right), batch, inner = unbatched, node["batch"], node["inner"]
     if right:
         place, product = batch, prims.contract(move_first(a, batch), right, batch, inner)
     elif left:

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tdsl.ir import Graph, Node, Size, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, Size, prims, sizes
 from tdsl.ir.kernel import Bundle, Flow, Fused, Kernel, Step
 
 _FEWEST = 4

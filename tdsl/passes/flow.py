@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
-from tdsl.ir import Graph, Hints, Node, control, dtypes
-from tdsl.ir import primitives as prims
-from tdsl.ir.kernel import Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, View
+from tdsl.ir import Graph, Hints, Node, control, dtypes, prims
+from tdsl.ir.kernel import Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
 from tdsl.ir.location import at
 from tdsl.ir.rules import PRIMITIVES
 from tdsl.ir.sizes import strides
@@ -56,14 +55,14 @@ def _plan(
     wanted = {graph.outputs[position]: node for position, node in in_place.items()}
     spare = set(donated) - set(in_place.values())
     results = set(graph.outputs)
-    storage: dict[Node, Node] = {}
+    reused: dict[Node, Node] = {}
     ordered: list[Step] = []
 
     def is_dead(node: Node, number: int) -> bool:
         return node not in pinned and last_read.get(node, -1) <= number
 
     def move_in(node: Node, old: Node) -> None:
-        storage[node] = storage.get(old, old)
+        reused[node] = reused.get(old, old)
         pinned.add(old)  # its memory now has another owner
 
     for number, step in enumerate(steps):
@@ -90,12 +89,12 @@ def _plan(
     outputs = list(graph.outputs)
     copied = []
     for position, old in in_place.items():
-        if storage.get(outputs[position], outputs[position]) is not old:
+        if reused.get(outputs[position], outputs[position]) is not old:
             copied.append(outputs[position])
             ordered.append(_copying(outputs[position]))
             (outputs[position],) = ordered[-1].outputs
-            storage[outputs[position]] = old
-    return Flow(graph.inputs, tuple(outputs), tuple(ordered), storage, tuple(copied))
+            reused[outputs[position]] = old
+    return Flow(graph.inputs, tuple(outputs), tuple(ordered), reused, tuple(copied))
 
 
 def _reads_base(kernel: Fused, base: Node, scatter: Node) -> bool:
@@ -126,7 +125,7 @@ def _step(one: Fused | Node, graph: Graph, hints: Hints, fusing: bool) -> Step:
         return one
     if one.op == "scan":
         return _repeat(one, graph, hints, fusing)
-    return LibraryCall(one, tuple(View(x, x.shape, strides(x.shape)) for x in (*one.args, one)))
+    return LibraryCall(one, tuple(Strided(x, x.shape, strides(x.shape)) for x in (*one.args, one)))
 
 
 def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
@@ -176,7 +175,7 @@ def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
             isinstance(step, Fused)
             and [x.op for x in step.nodes] == ["convert"]
             and step.inputs[0] in made
-            and step.outputs[0] not in flow.storage
+            and step.outputs[0] not in flow.reused
         ):
             folded = steps[made[step.inputs[0]]]
             assert isinstance(folded, FusedLoop)

@@ -11,8 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import Hints, Node, control, dtypes, sizes, windows
-from tdsl.ir import primitives as prims
+from tdsl.ir import Hints, Node, control, dtypes, prims, sizes, windows
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import (
     Operand,

@@ -14,8 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import Graph, Hints, Node, control
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Hints, Node, control, prims
 from tdsl.ir.formulas import constant_of, op, zeros_like
 from tdsl.ir.graph import ancestors
 from tdsl.ir.location import at

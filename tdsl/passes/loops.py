@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tdsl.ir import Graph, Hints, Node, Shape, control
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Hints, Node, Shape, Size, control, prims
 from tdsl.ir.hints import bucket
 from tdsl.ir.location import at
 
@@ -18,9 +17,19 @@ _GROWTH, _SMALL = 4, 1 << 16
 
 
 def _is_modest(hints: Hints, shape: Shape, *others: Shape) -> bool:
-    """Fixed sizes count by their buckets too, so that a loop is planned alike with symbolic ones."""
-    own, *rest = (math.prod(bucket(hints(size)) for size in x) for x in (shape, *others))
-    return own <= _GROWTH * max(rest, default=0) * (2 if own <= _SMALL else 1)
+    """Fixed sizes count by their buckets too, so that a loop is planned alike with symbolic ones.
+
+    Where an axis such as `H * D` could be in several, the doubt goes to saving memory.
+    """
+
+    def elements(axes: Counter[Size], end: int) -> int:
+        return math.prod(bucket(hints.range(size)[end]) for size in axes.elements())
+
+    own = Counter(shape)
+    growth = _GROWTH * (2 if elements(own, 1) <= _SMALL else 1)
+    return any(
+        elements(own - other, 1) <= growth * elements(other - own, 0) for other in map(Counter, others)
+    )
 
 
 def worth_stacking(stacked: Iterable[Node], hints: Hints) -> Callable[[Node], bool]:

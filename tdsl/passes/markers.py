@@ -1,17 +1,16 @@
-"""Replaces the primitives that keep their identity only for the sake of gradients."""
+"""Replaces markers with the primitives that they stand for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from tdsl.ir import Graph, Node, control, windows
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, control, prims, windows
 from tdsl.ir.rules import PRIMITIVES, Rules
 from tdsl.passes.splice import splice
 
-#: A rule gives the node's results and effects. Four transitory primitives have passes of their own.
+#: A rule gives the node's results and effects. Four markers have passes of their own.
 expansion_rule: Rules[Callable[[Node], control.Fragment]] = Rules(
-    "expansion", lambda one: one.transitory and one.name not in ("gradient", "cond", "bind_size", "astype")
+    "expansion", lambda one: one.marker and one.name not in ("gradient", "cond", "bind_size", "astype")
 )
 expansion_rule("mark", "stop_gradient", "saved")(lambda node: (node.args[-1:], []))
 expansion_rule("custom_vjp")(lambda node: (node.args[: node["outputs"]], []))

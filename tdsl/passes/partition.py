@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from tdsl.ir import Graph, Node, control, dtypes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, control, dtypes, prims
 from tdsl.ir.graph import ancestors
 from tdsl.ir.location import at
 

@@ -60,7 +60,7 @@ PASSES = [
 
 def optional_names() -> list[str]:
     """What `disable` takes. Fusion is not a function from graph to graph, but can be skipped too."""
-    return [*(step.name for step in PASSES if step.optional), "fuse"]
+    return [*(one.name for one in PASSES if one.optional), "fuse"]
 
 
 def check_names(disable: Collection[str]) -> None:
@@ -79,14 +79,14 @@ def _warn_skipped(name: str, error: Exception) -> None:
 
 def optimise(graph: Graph, hints: Hints, disable: Collection[str] = (), last: str = "") -> Graph:
     """Runs the passes, or those up to the `last`."""
-    for step in PASSES:
+    for one in PASSES:
         try:
-            graph = graph if step.name in disable else step(graph, hints)
+            graph = graph if one.name in disable else one(graph, hints)
         except Exception as error:
-            if not step.optional:
+            if not one.optional:
                 raise
-            _warn_skipped(step.name, error)
-        if step.name == last:
+            _warn_skipped(one.name, error)
+        if one.name == last:
             break
     return graph
 

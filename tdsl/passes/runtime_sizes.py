@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
-from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, prims, sizes
 from tdsl.ir.control import is_runtime
 from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute
 from tdsl.ir.rules import Rules
@@ -22,7 +21,7 @@ _OPERATIONS = {"floordiv": "floordiv", "mod": "mod", "min": "minimum", "max": "m
 #: Attention is recognised only where it has no such size.
 padding_rule: Rules[Callable[..., Node]] = Rules(
     "padding",
-    lambda one: not one.transitory and one.name not in ("input", "pick", "attend", "attend_statistic"),
+    lambda one: not one.marker and one.name not in ("input", "pick", "attend", "attend_statistic"),
 )
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import Graph, Node, Size, Sym, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Node, Size, Sym, dtypes, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import add_by_selection
 

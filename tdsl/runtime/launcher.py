@@ -35,7 +35,6 @@ class Launcher:
 
     def __init__(self, storage: Storage, shared: Sequence[int], symbols: Sequence[Sym]) -> None:
         self.storage, self.shared, self.symbols, self.loops = storage, shared, symbols, storage.flow.loops
-        self.calls = [step for step in storage.steps if isinstance(step, LibraryCall)]
         self.counts = [node.size * node.dtype.itemsize for node in storage.intermediates]
         shapes = (size for node in storage.results for size in node.shape)
         self.needed = list(dict.fromkeys([*shapes, *(loop.length for loop in self.loops), *self.counts]))
@@ -59,7 +58,7 @@ class Launcher:
         counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, results))
         large = tuple(n for n, count in enumerate(counts) if count >= LARGE_RESULT and not on_gpu)
         source = "torch" if on_gpu else "thread" if offsets[-1] <= blocks.THREAD_KEEPS else "pool"
-        calls = [*self.calls, *(schedule.call for schedule in schedules if schedule.call)]
+        calls = [*self.storage.calls, *(schedule.call for schedule in schedules if schedule.call)]
         form = on_gpu, source if offsets[-1] else None, large, len(offsets)
         if (key := (*map(_wiring, schedules), form)) not in self.factories:
             scope: dict[str, Any] = {"torch": torch, "reserve": blocks.own.reserve, "fail": self._fail}

@@ -39,11 +39,12 @@ class Storage:
         elsewhere = {*flow.inputs, *self.results, *self.flags}
         self.intermediates = [node for node in self._lives if node not in elsewhere and node.op != "input"]
         self.kernels = [step for step in self.steps if isinstance(step, Kernel)]
+        self.calls = [step for step in self.steps if isinstance(step, LibraryCall)]
 
     def _touch(self, nodes: Sequence[Node], flow: Flow) -> None:
         for node in nodes:
-            home = flow.storage_of(node)
-            owner = self.owners[node] = self.owners.get(home, home)
+            first = flow.storage_of(node)
+            owner = self.owners[node] = self.owners.get(first, first)
             self._lives.setdefault(owner, [len(self.steps)] * 2)[1] = len(self.steps)
 
     def _visit(self, flow: Flow) -> None:

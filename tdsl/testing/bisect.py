@@ -16,8 +16,7 @@ from tdsl.codegen.configs import Space
 from tdsl.fp16.tolerance import bounds
 from tdsl.function import arrays
 from tdsl.function.jit import Function
-from tdsl.ir import Graph, Location, Node, control, dtypes, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Location, Node, control, dtypes, prims, sizes
 from tdsl.ir.errors import CacheMiss, ConfigError, NumericsError
 from tdsl.ir.kernel import Flow, Kernel, LibraryCall, Repeat
 from tdsl.ir.reference import Evaluator

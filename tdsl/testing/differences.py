@@ -16,8 +16,7 @@ import torch
 
 from tdsl import lang
 from tdsl.function.jit import Function
-from tdsl.ir import Graph, Hints, Location, Node, Sizes, control, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import Graph, Hints, Location, Node, Sizes, control, prims, sizes
 from tdsl.ir.errors import NumericsError
 from tdsl.ir.formulas import op, ordinals
 from tdsl.ir.location import at

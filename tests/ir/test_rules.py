@@ -63,7 +63,7 @@ def test_a_rule_that_is_left_out_is_named(rule, added):
 
 @pytest.mark.parametrize(
     "traits, rule",
-    [({}, "batching"), ({"along": True}, "padding"), ({"transitory": True}, "expansion")],
+    [({}, "batching"), ({"along": True}, "padding"), ({"marker": True}, "expansion")],
 )
 def test_traits_decide_which_rules_are_needed(traits, rule, own_primitives):
     new = primitive("new", prims.same_type, **traits)(None)
@@ -116,6 +116,25 @@ def test_bisect_blames_a_wrong_routine(added):
     cummax = added()
     library_rule("cummax")(lambda x, out, axis: out.copy_(x))
     assert tdsl.testing.bisect(lambda x: cummax(-x, 0) + 1, torch.arange(5.0)).culprit == "cummax"
+
+
+def test_a_routine_may_err_as_its_problem_is_conditioned(own_primitives):
+    one = primitive("solve", lambda node, a, b: [(node.shape, b.shape)], library=True)(
+        lambda node, a, b: np.linalg.solve(a, b)
+    )
+
+    def solve(a, b):
+        return tdsl.Tensor(Node(one, (a.node, b.node), b.node.shape, b.dtype))
+
+    random = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(50, columns, generator=random) for columns in (50, 3))
+    library_rule("solve")(lambda a, b, out: out.copy_(torch.linalg.solve(a, b)))
+    assert tdsl.testing.verify(solve, a, b).unchecked == 0
+    with pytest.raises(tdsl.ConfigError, match="solve is not a def that uses only torch"):
+        run_exported(tdsl.jit(solve).lower(a, b, target="cuda:90"), (a, b), True)
+    library_rule("solve")(lambda a, b, out: out.copy_(torch.linalg.solve(a, b) * 1.02))
+    with pytest.raises(tdsl.NumericsError):
+        tdsl.testing.verify(solve, a, b)
 
 
 def test_a_primitive_with_a_lowering_fuses(own_primitives, backend, device):

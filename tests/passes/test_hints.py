@@ -47,6 +47,32 @@ def test_a_scan_over_chunks_saves_as_much_with_symbolic_sizes(program, width, wo
     assert (plans[0].peak_bytes < 64 * 250 * words * 4 / 2) == (words > 300)
 
 
+@pytest.mark.parametrize("heads, width, words", [(12, 80, 8192), (5, 96, 4000), (12, 80, 1000)])
+def test_an_axis_that_is_a_product_of_symbols_saves_as_much(heads, width, words):
+    def merged(x, w):
+        return chunked(x.reshape(*x.shape[:2], w.shape[0]), w)
+
+    args, H = (float32[64, 250, heads, width], float32[heads * width, words]), tdsl.dim("H")
+    specs = float32[N, C, H, D], float32[H * D, V]
+    assert_alike(*(tdsl.jit(merged, specs=given).lower(*args) for given in (specs, None)))
+
+
+def test_a_short_reduction_is_costed_by_its_bucket():
+    def weighted(x, y):
+        return abs(x[:, None] - y[None]).sum(-1) @ y
+
+    args, specs = [float32[4000, 2]] * 2, (float32[N, D], float32[C, D])
+    assert_alike(*(tdsl.jit(weighted, specs=given).lower(*args) for given in (specs, None)))
+
+
+def test_a_difference_of_sizes_in_one_bucket_is_not_taken_for_short():
+    def program(x: float32[N], y: float32[C], z: float32[8]):
+        return (x[: N - C + 1, None] * z).sum(0)
+
+    plan = tdsl.jit(program).lower(float32[65536], float32[32769], float32[8])
+    assert [step.space.kernel.family for step in plan.steps] == ["reduce"]
+
+
 def test_torchs_autograd_saves_what_suits_the_sizes():
     function = tdsl.jit(recurrent, specs=CHUNKED, backend="numpy")
     for words, saves_scores in ((6, True), (600, False), (7, True)):

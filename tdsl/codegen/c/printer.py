@@ -13,8 +13,7 @@ from tdsl.codegen.c import lanes, syntax
 from tdsl.codegen.c.nest import Context, Nest, ScratchTile
 from tdsl.codegen.c.totals import IN_A_ROW, Accumulator
 from tdsl.codegen.geometry import slope
-from tdsl.ir import DType, Size, sizes
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, Size, prims, sizes
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles

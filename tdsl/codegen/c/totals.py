@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from tdsl.codegen.c import syntax
-from tdsl.ir import DType
-from tdsl.ir import primitives as prims
+from tdsl.ir import DType, prims
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
 IN_A_ROW = 32  # terms that one of them takes before it is emptied into a double

@@ -74,7 +74,8 @@ def measure(workload, device, options):
             Tuner(backend, replace(settings, cache_dir=Path(folder)), Counts()),
             Trial(space, {}, backend),
         )
-        runs = [trial.runner(built) for built in tuner.build([space] * 4, list(configs.values()), {})]
+        drafts = [draft(space, config, {}) for config in configs.values()]
+        runs = [trial.runner(built) for built in tuner.build(drafts)]
     samples = timing.stopwatch(backend)(runs * 100)
     for position, (name, config) in enumerate(configs.items()):
         row.setdefault(name, {}).update(config=dict(config), seconds=sorted(samples[position::4])[50])

@@ -127,10 +127,10 @@ class Program:
         return Tuner(backend, self.settings, self.counts)
 
     def bind(self, values: Sizes, device: torch.device) -> Executable:
+        self.check(values)
         if self.settings.backend == "numpy":
             return self._on_numpy(values, device)
         backend = choose.backend_for_device(self.settings.backend, device)
-        self.check(values)
         spaces, launcher = self._arranged(values, backend.target)
         key = backend.name, backend.target, device
         if key not in self._tuners:
@@ -145,7 +145,6 @@ class Program:
         return launcher.bind(backend, builds, values)
 
     def _on_numpy(self, values: Sizes, device: torch.device) -> Executable:
-        self.check(values)
         graph, evaluate = self._graphs.get(values, self._optimised), Evaluator(dict(values), exact=False)
         donors = {graph.inputs[position]: position for position in self.donated}
 

@@ -10,21 +10,13 @@ from pathlib import Path
 
 from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
-from tdsl.codegen.schedule import Config, Schedule
+from tdsl.codegen.schedule import Config
 from tdsl.ir import Location, Sizes, Sym, sizes
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
 from tdsl.runtime.backend import Backend, Resources
+from tdsl.runtime.built import Draft, draft
 from tdsl.runtime.storage import Storage
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    """A kernel, and how it will run."""
-
-    space: Space
-    config: Config
-    schedule: Schedule
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class PlannedKernel:
     locations: tuple[Location, ...]
     bytes_moved: int
     launch: Launch = field(repr=False)
-    step: Scheduled = field(repr=False)
+    step: Draft = field(repr=False)
 
 
 def _bytes(count: int) -> str:
@@ -58,13 +50,10 @@ class Plan:
     exporter: Callable[[Plan], str] | None = None
 
     @cached_property
-    def steps(self) -> list[Scheduled]:
-        steps = []
-        for kernel in self.storage.kernels:
-            space = Space(kernel, self.backend.target, self.tf32, self.storage.aliases(kernel))
-            config = self.tuner.config(space, self.sizes)
-            steps.append(Scheduled(space, config, space.schedule(config, self.sizes)))
-        return steps
+    def steps(self) -> list[Draft]:
+        target = self.backend.target
+        spaces = (Space(x, target, self.tf32, self.storage.aliases(x)) for x in self.storage.kernels)
+        return [draft(space, self.tuner.config(space, self.sizes), self.sizes) for space in spaces]
 
     @cached_property
     def kernels(self) -> list[PlannedKernel]:
@@ -96,7 +85,7 @@ class Plan:
 
     def compile(self) -> list[Resources]:
         """What each kernel needs of the device, which need not be present."""
-        builds = self.tuner.build([s.space for s in self.steps], [s.config for s in self.steps], self.sizes)
+        builds = self.tuner.build(self.steps)
         return [binary.resources for built in builds for binary in built.binaries]
 
     def export(self, path: str | os.PathLike[str]) -> None:

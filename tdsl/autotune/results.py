@@ -14,8 +14,7 @@ import torch
 from tdsl.autotune import store
 from tdsl.autotune.store import Entry, Unreadable
 from tdsl.codegen.configs import Space
-from tdsl.ir import Sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import Sizes, bucket
 from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.settings import Settings

@@ -19,9 +19,8 @@ from tdsl.autotune.search import Search, Winner
 from tdsl.autotune.store import Entry
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
-from tdsl.ir import Hints, Sizes
+from tdsl.ir import Hints, Sizes, bucket
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.hints import bucket
 from tdsl.ir.sizes import byte_count
 from tdsl.runtime import forks
 from tdsl.runtime.backend import Backend
@@ -80,9 +79,7 @@ class Tuner:
         entries = self.serving(space, sizes, self.settings.tune)
         return entries[0].config if entries else self.guess(space, sizes)
 
-    def build(self, spaces: Sequence[Space], configs: Sequence[Config], sizes: Sizes) -> list[Built]:
-        """Exactly these configs."""
-        drafts = [draft(space, config, space.own(sizes)) for space, config in zip(spaces, configs)]
+    def build(self, drafts: Sequence[Draft]) -> list[Built]:
         built = []
         for one in build(drafts, self.binaries):
             if isinstance(one, Exception):

@@ -11,7 +11,7 @@ from tdsl.autotune.search import Dropped
 from tdsl.autotune.store import Entry
 from tdsl.autotune.tuner import BUDGETS, Request
 from tdsl.codegen.schedule import Config
-from tdsl.ir.hints import bucket
+from tdsl.ir import bucket
 from tdsl.runtime.built import Draft, build, draft
 
 

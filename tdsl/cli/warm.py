@@ -23,9 +23,8 @@ from tdsl.cli import output
 from tdsl.cli.output import BackendOption, DTypeOption, Result, TargetOption, duration
 from tdsl.cli.subject import Subject, Values
 from tdsl.function.arrays import requiring_grad
-from tdsl.ir import Spec
+from tdsl.ir import Spec, bucket
 from tdsl.ir.errors import CheckError, ConfigError, ShapeError
-from tdsl.ir.hints import bucket
 from tdsl.lang import pytree
 from tdsl.runtime import choose, settings
 

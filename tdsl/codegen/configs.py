@@ -13,8 +13,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry, schedule_loop
 from tdsl.codegen.schedule import Config, Schedule, schedule, schedule_bundle
 from tdsl.codegen.target import Target
-from tdsl.ir import DType, Hints, Sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import DType, Hints, Sizes, bucket
 from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before

@@ -92,7 +92,7 @@ class Geometry:
         strides = [stride for stride in slopes if stride is not None]
         edges = [run.extent for run in self.runs if run.contiguous]
         #: The symbols on whose divisibility the alignment of rows depends.
-        self.aligning = sizes.symbols(*(size for size in (*strides, *edges) if _may_misalign(size)))
+        self.aligning = sizes.symbols(*(n for n in (*strides, *edges) if sizes.exact_quotient(n, 16) is None))
 
     def _singles(self, hints: Hints) -> dict[int, Run]:
         long = ((n, axis) for n, axis in enumerate(self.axes) if axis.extent != 1)
@@ -115,10 +115,6 @@ class Geometry:
     def count(self, values: Sizes, *roles: str) -> int:
         """The points along all the axes with these roles."""
         return math.prod(sizes.evaluate(run.extent, values) for run in self.of(*roles))
-
-
-def _may_misalign(size: Size) -> bool:
-    return sizes.exact_quotient(size, 16) is None
 
 
 def _roles(kernel: Fused) -> tuple[list[Size], list[str]]:

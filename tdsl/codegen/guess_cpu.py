@@ -8,8 +8,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
-from tdsl.ir import Sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import Sizes, bucket
 from tdsl.ir.sizes import evaluate
 
 _WORTH_SPLITTING = 1 << 18

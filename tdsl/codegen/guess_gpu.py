@@ -9,8 +9,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
-from tdsl.ir import DType, Sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import DType, Sizes, bucket
 from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import evaluate, product

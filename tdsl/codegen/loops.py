@@ -17,8 +17,7 @@ from tdsl.codegen.schedule import Bounds, Schedule, launch_options
 from tdsl.codegen.stage import Stage
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, fitted, tile_runs
-from tdsl.ir import Hints, Node, Sizes, sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import Hints, Node, Sizes, bucket, sizes
 from tdsl.ir.kernel import FusedLoop
 from tdsl.ir.tile import Axis, Buffer
 

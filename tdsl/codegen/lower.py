@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
-from tdsl.ir import Node, Shape, Size, dtypes, prims, sizes
+from tdsl.ir import Node, Shape, Size, ancestors, dtypes, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import ancestors
 from tdsl.ir.kernel import Fused, Kernel
 from tdsl.ir.rules import Rules
 from tdsl.ir.sizes import replaced, squeezed, unsqueezed

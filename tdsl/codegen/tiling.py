@@ -7,8 +7,7 @@ from functools import reduce
 
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.target import Target
-from tdsl.ir import Size, sizes
-from tdsl.ir.hints import bucket
+from tdsl.ir import Size, bucket, sizes
 
 Config = Mapping[str, int]
 #: In the order of a program's axes.

@@ -18,8 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.sums import accumulated, roundoff, scattered
-from tdsl.ir import DType, Graph, Node, Sizes, control, dtypes, formulas, prims, sizes
-from tdsl.ir.graph import ancestors
+from tdsl.ir import DType, Graph, Node, Sizes, ancestors, control, dtypes, formulas, prims, sizes
 from tdsl.ir.rules import PRIMITIVES
 
 RUNS = 8

@@ -17,9 +17,8 @@ from tdsl.function import arrays, modes
 from tdsl.function.autograd import Differentiable
 from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
-from tdsl.ir import Graph, dtypes
+from tdsl.ir import Graph, dtypes, here
 from tdsl.ir.errors import ConfigError, TraceError, suggestion
-from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
 from tdsl.runtime import forks

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import base64
+import dis
 import inspect
 import keyword
 import textwrap
@@ -258,8 +259,8 @@ class _Module:
     def routine(self, node: Node) -> str:
         if node.op not in self.routines:
             rule = library_rule[node.primitive]
-            outer = inspect.getclosurevars(rule)
-            if outer.nonlocals or outer.globals.keys() - {"torch"} or rule.__name__ == "<lambda>":
+            read = {x.argval for x in dis.get_instructions(rule) if x.opname == "LOAD_GLOBAL"} - {"torch"}
+            if rule.__closure__ or read & rule.__globals__.keys() or rule.__name__ == "<lambda>":
                 raise ConfigError(
                     f"the routine for {node.op} is not a def that uses only torch", at=node.location
                 )

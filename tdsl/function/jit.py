@@ -18,9 +18,8 @@ from torch.autograd import forward_ad
 from tdsl.function import arrays, calls, modes
 from tdsl.function.definition import EAGER, Definition, Options
 from tdsl.function.tracing import Traced, gives_numpy
-from tdsl.ir import Graph
+from tdsl.ir import Graph, here
 from tdsl.ir.errors import ConfigError, TraceError
-from tdsl.ir.location import here
 from tdsl.lang import pytree, trace
 from tdsl.lang.operands import Array
 from tdsl.runtime.counts import Counts

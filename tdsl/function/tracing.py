@@ -30,13 +30,13 @@ from tdsl.ir import (
     Sizes,
     Spec,
     Sym,
+    at,
     control,
     dtypes,
     prims,
     sizes,
 )
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
-from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator, Observer
 from tdsl.lang import operands, pytree, specs, trace
 from tdsl.lang.dims import Dim, resolve, wrap

@@ -486,9 +486,9 @@ def render(size: Size, spell: Callable[[Sym], str] | None = None) -> str:
 
     parts = []
     for coefficient, factors in terms(size):
-        words = [spell(atom) for atom in sorted(factors, key=lambda atom: "index" not in _roles(atom))]
+        words = [spell(atom) for atom in sorted(factors, key=lambda atom: not _is_index(atom))]
         if abs(coefficient) != 1 or not words:
-            words.insert(len(words) if "index" in _roles(*factors) else 0, str(abs(coefficient)))
+            words.insert(len(words) if _is_index(*factors) else 0, str(abs(coefficient)))
         parts.append((not factors, coefficient < 0, -len(words), " * ".join(words)))
     if len(parts) == 2 and not any(negative for constant, negative, *_ in parts if constant):
         parts.sort(key=lambda part: (part[1], part))  # 5 - n rather than -n + 5
@@ -498,8 +498,8 @@ def render(size: Size, spell: Callable[[Sym], str] | None = None) -> str:
     return "0" if not text else text[3:] if text[1] == "+" else "-" + text[3:]
 
 
-def _roles(*sizes: Size) -> set[str]:
-    return {s.role for s in symbols(*sizes)}
+def _is_index(*sizes: Size) -> bool:
+    return any(s.role == "index" for s in symbols(*sizes))
 
 
 def python(size: Size, names: Mapping[Sym, str]) -> str:

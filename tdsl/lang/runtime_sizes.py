@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 
-from tdsl.ir import Node, Size, Sym, control, prims, sizes
+from tdsl.ir import Node, Size, Sym, ancestors, control, prims, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op
-from tdsl.ir.graph import ancestors
 from tdsl.lang import trace
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tdsl.ir import Node, control
+from tdsl.ir import Node, ancestors, control
 from tdsl.ir.dtypes import rounded
-from tdsl.ir.graph import ancestors
 
 
 def is_stored(value: Node) -> bool:

@@ -10,10 +10,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
-from tdsl.ir import DType, Graph, Node, Size, Sym, control, prims, sizes
+from tdsl.ir import DType, Graph, Node, Size, Sym, control, here, prims, sizes
 from tdsl.ir.errors import Error, ShapeError, TraceError
 from tdsl.ir.graph import Condition
-from tdsl.ir.location import here
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**56  # so that offsets in bytes fit in 64 bits

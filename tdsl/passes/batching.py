@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tdsl.ir import Node, Size, prims
+from tdsl.ir import Node, Size, at, prims
 from tdsl.ir.formulas import other_axes, positions
-from tdsl.ir.location import at
 from tdsl.ir.rules import Rules
 
 #: A rule takes a node, for each argument its one value or None, and all arguments with the new axis.

@@ -41,11 +41,7 @@ def _flattened(kernel: Fused, length: Size) -> Fused:
             continue
         shape = () if node.size == 1 else (length,)
         if node in kernel.inputs:
-            done[node] = (
-                replace(node, shape=shape)
-                if node.op == "input"
-                else prims.parameter("value", shape, node.dtype)
-            )
+            done[node] = prims.parameter(node.params.get("name", "value"), shape, node.dtype, node.by_value)
         elif node.op == "broadcast":
             done[node] = prims.broadcast(done[node.args[0]], shape)
         elif node.op in ("reshape", "barrier") and node not in kernel.outputs:

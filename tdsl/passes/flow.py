@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
-from tdsl.ir import Graph, Hints, Node, control, dtypes, prims
+from tdsl.ir import Graph, Hints, Node, at, control, dtypes, prims
 from tdsl.ir.kernel import Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
-from tdsl.ir.location import at
 from tdsl.ir.rules import PRIMITIVES
 from tdsl.ir.sizes import strides
 from tdsl.passes.anchors import start_source

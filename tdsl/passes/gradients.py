@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir import Graph, Hints, Node, control
+from tdsl.ir import Graph, Hints, Node, ancestors, at, control
 from tdsl.ir.errors import TraceError
 from tdsl.ir.formulas import constant_of, op, zeros_like
-from tdsl.ir.graph import ancestors
-from tdsl.ir.location import at
 from tdsl.passes.gradient_rules import Cotangents, gradient_rule
 from tdsl.passes.loops import is_frugal, prune_loops, with_history
 from tdsl.passes.markers import expand_markers

@@ -14,10 +14,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import Graph, Hints, Node, control, prims
+from tdsl.ir import Graph, Hints, Node, ancestors, at, control, prims
 from tdsl.ir.formulas import constant_of, op, zeros_like
-from tdsl.ir.graph import ancestors
-from tdsl.ir.location import at
 from tdsl.passes.batching import batched, can_batch, move_first
 from tdsl.passes.loops import is_frugal, prune_loops, worth_stacking
 from tdsl.passes.splice import splice

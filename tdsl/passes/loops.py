@@ -7,9 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tdsl.ir import Graph, Hints, Node, Shape, Size, control, prims
-from tdsl.ir.hints import bucket
-from tdsl.ir.location import at
+from tdsl.ir import Graph, Hints, Node, Shape, Size, at, bucket, control, prims
 
 #: A value is stored for every step only if it is at most this many times the largest that the loop
 #: stores anyway: people also write loops in order to save memory. A small one may be twice that.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from tdsl.ir import Graph, Node, control, dtypes, prims
-from tdsl.ir.graph import ancestors
-from tdsl.ir.location import at
+from tdsl.ir import Graph, Node, ancestors, at, control, dtypes, prims
 
 
 def _is_costly(node: Node) -> bool:

@@ -174,10 +174,10 @@ def select_rows(graph: Graph) -> Graph:
     """
 
     def select(old: Node, node: Node) -> Node:
-        if node.op != "scatter" or node["mode"] != "add" or node.args[0].op in ("input", "scatter"):
+        if node.op != "scatter" or node["mode"] != "add" or len(node["axes"]) < node.ndim:
             return node
         x, updates, *indices = node.args
-        if len(indices) < x.ndim:
+        if x.op in ("input", "scatter"):
             return node
         return add_by_selection(x, x.shape, updates, node["axes"], indices) or node
 

@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tdsl.ir import DType, Graph, Node, control, dtypes, prims
+from tdsl.ir import DType, Graph, Node, at, control, dtypes, prims
 from tdsl.ir.formulas import op
-from tdsl.ir.location import at
 from tdsl.ir.rules import PRIMITIVES
 
 

@@ -53,15 +53,16 @@ def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bo
         return True  # the user has told torch to round float32 operands
     multiply, add_to = (torch.mm, torch.addmm) if a.ndim == 2 else (torch.bmm, torch.baddbmm)
     if a.itemsize == 2:  # by default torch lets cuBLAS add partial sums in 16 bits
+        cuda = torch.backends.cuda.matmul
         with _switching:
-            raised = [name for name in _SLOPPY_SUMS if getattr(torch.backends.cuda.matmul, name)]
+            raised = [name for name in _SLOPPY_SUMS if getattr(cuda, name)]
             try:
                 for name in raised:
-                    setattr(torch.backends.cuda.matmul, name, False)
+                    setattr(cuda, name, False)
                 multiply(a, b, out=out)
             finally:
                 for name in raised:
-                    setattr(torch.backends.cuda.matmul, name, True)
+                    setattr(cuda, name, True)
     elif a.shape[-1] <= DEEPEST_PRODUCT:
         multiply(a, b, out=out)
     else:

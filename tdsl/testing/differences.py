@@ -16,10 +16,9 @@ import torch
 
 from tdsl import lang
 from tdsl.function.jit import Function
-from tdsl.ir import Graph, Hints, Location, Node, Sizes, control, prims, sizes
+from tdsl.ir import Graph, Hints, Location, Node, Sizes, at, control, prims, sizes
 from tdsl.ir.errors import NumericsError
 from tdsl.ir.formulas import op, ordinals
-from tdsl.ir.location import at
 from tdsl.ir.reference import Evaluator
 from tdsl.lang import pytree
 from tdsl.lang.specs import innermost

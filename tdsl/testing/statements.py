@@ -25,9 +25,9 @@ from tdsl.testing.writer import (
     promoted,
 )
 
-Statement = Callable[[Writer], object]
+Writes = Callable[[Writer], object]
 #: Each statement, as many times as it should be more likely than the rarest.
-STATEMENTS: list[Statement] = []
+STATEMENTS: list[Writes] = []
 
 UNARY = {
     "float": (
@@ -81,8 +81,8 @@ _ROWS = (
 )
 
 
-def statement(weight: int) -> Callable[[Statement], Statement]:
-    def register(function: Statement) -> Statement:
+def statement(weight: int) -> Callable[[Writes], Writes]:
+    def register(function: Writes) -> Writes:
         STATEMENTS.extend([function] * weight)
         return function
 

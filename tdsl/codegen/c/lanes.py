@@ -9,9 +9,8 @@ from dataclasses import replace
 
 from tdsl.codegen.c.nest import Context, ScratchTile
 from tdsl.codegen.geometry import slope
-from tdsl.ir import Size, sizes, tile
+from tdsl.ir import Size, ancestors, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.graph import ancestors
 from tdsl.ir.tile import Axis, Launch, Loop, Store, Value
 
 #: Operations that need loops of their own, and leave their result in scratch.

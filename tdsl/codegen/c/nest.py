@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
-from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes
-from tdsl.ir.graph import ancestors
+from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
 from tdsl.ir.tile import Axis, Buffer, Store, Value
 
 

@@ -16,8 +16,7 @@ from tdsl.codegen.triton.expressions import ATOM, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, assigned_at, identifier
 from tdsl.codegen.triton.neighbours import side_by_side
 from tdsl.codegen.triton.scopes import Indexer, Scope
-from tdsl.ir import DType, Location, dtypes, sizes
-from tdsl.ir.graph import ancestors
+from tdsl.ir import DType, Location, ancestors, dtypes, sizes
 from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value, walk
 

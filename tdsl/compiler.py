@@ -71,12 +71,10 @@ class Program:
     def _fused(self, hints: Hints) -> tuple[Flow, Loops]:
         flow = pipeline.fused(self._optimised(hints), self.donated, hints, self.settings.disable)
         for node in flow.copied:
-            place = node.location
-            message = (
+            node.location.warn(
                 f"tdsl: this update of the donated {updated_input(node)['name']!r} needs a copy, because its "
                 "old value is read afterwards, or because a 16-bit sum must be made in float32"
             )
-            warnings.warn_explicit(message, UserWarning, place.file, place.line)
         allowed = flow.loops if "fuse" not in self.settings.disable else []
         return flow, {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
 

@@ -107,15 +107,11 @@ class Results:
 
     def save(self, space: Space, entry: Entry, shared: bool) -> str | None:
         """Puts the entry in the first place that takes it, and says why if that is not the one meant."""
-
-        def still_holds(old: Entry) -> bool:
-            return old.place != entry.place
-
         trouble = None
         for folder in (self.shared, self.local)[not shared :]:
             (path,) = self._paths(space, folder)
             try:
-                store.add(path, space.kernel.name, [entry], still_holds)
+                store.add(path, space.kernel.name, [entry], lambda old: old.place != entry.place)
                 return trouble and f"{trouble}, so the result is in {path}"
             except Unreadable as problem:
                 trouble = trouble or str(problem)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -69,7 +68,7 @@ class Definition:
         self.donated = self._parameters(options.donate)
         inner = getattr(function.__func__, "__wrapped__", None) if inspect.ismethod(function) else function
         if isinstance(inner, Definition) and (lost := inner.donated - self.donated):
-            _warn(
+            here().warn(
                 f"{self.__name__} is jitted again, and only the outer options apply, so it will copy"
                 f" {', '.join(sorted(lost))} and leave it unchanged. Pass donate= to the outer jit too."
             )
@@ -141,11 +140,13 @@ class Definition:
             ]
             causes = "; ".join(list(filter(None, dict.fromkeys(changes)))[:3])
             causes = causes or "the arguments' structure, autocast, or an object that it uses"
-            _warn(f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}.")
+            here().warn(
+                f"{self.__name__} has been traced {_WARN_AT_TRACE} times. What keeps changing: {causes}."
+            )
 
     def warn_of_copies(self, reason: str) -> None:
-        names = ", ".join(sorted(self.donated))
-        _warn(f"{self.__name__} copies what is donated to it ({names}), and leaves it unchanged: {reason}.")
+        name, names = self.__name__, ", ".join(sorted(self.donated))
+        here().warn(f"{name} copies what is donated to it ({names}), and leaves it unchanged: {reason}.")
 
     def program(self, traced: Traced, donating: bool = True) -> Program:
         """The compiler's side of a trace."""
@@ -180,11 +181,6 @@ class Definition:
             for n, i in enumerate(traced.positions)
             if traced.leaves[i].parameter in self.donated and traced.kinds[i].role == "tensor"
         )
-
-
-def _warn(message: str) -> None:
-    place = here()
-    warnings.warn_explicit(message, UserWarning, place.file, place.line)
 
 
 def _change(leaf: Leaf, kind: Kind, earlier: Iterable[Kind | None]) -> str:

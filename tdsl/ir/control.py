@@ -254,10 +254,6 @@ def gradient(outputs: Sequence[Node], cotangents: Sequence[Node], variables: Seq
     return [pick(node, index) for index in range(len(variables))]
 
 
-def _gradient_result(node: Node, index: int) -> tuple[Shape, DType]:
-    return _type(node.args[2 * node["outputs"] + index])
-
-
 def _same(name: str, **traits: Any) -> Callable[..., Node]:
     """The constructor of a primitive whose value is that of its first argument."""
     op = primitive(name, prims.same_type, moves=True, **traits)(lambda node, x: x)
@@ -275,7 +271,9 @@ barrier = _same("barrier", inline=True)
 _marker = partial(primitive, marker=True)
 _checkpoint = _marker("checkpoint", lambda node, *x: [_alike(node["body"].inputs, x)], result=_output)(None)
 _custom_vjp = _marker("custom_vjp", lambda *_: [], result=lambda node, index: _type(node.args[index]))(None)
-_gradient = _marker("gradient", lambda *_: [], result=_gradient_result)(None)
+_gradient = _marker(
+    "gradient", lambda *_: [], result=lambda node, i: _type(node.args[2 * node["outputs"] + i])
+)(None)
 _bind_size = primitive("bind_size", lambda node, x: [(x.ndim, 0)], effect=True, marker=True)(None)
 
 

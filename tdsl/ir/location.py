@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,6 +31,9 @@ class Location:
     def text(self) -> str:
         """The line itself, or "" where there is no source."""
         return linecache.getline(self.file, self.line).strip()
+
+    def warn(self, message: str) -> None:
+        warnings.warn_explicit(message, UserWarning, self.file, self.line)
 
 
 def here() -> Location:

@@ -309,7 +309,6 @@ def evaluate(size: Size, values: Mapping[Sym, int]) -> int:
 
 
 def byte_count(stored: Iterable[Any], values: Sizes) -> int:
-    """The memory that these nodes or buffers take."""
     return sum(evaluate(x.size, values) * x.dtype.itemsize for x in stored)
 
 

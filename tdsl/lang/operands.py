@@ -259,7 +259,6 @@ def broadcast(x: Node, shape: Shape) -> Node:
 
 
 def broadcast_shapes(nodes: Sequence[Node], what: str) -> Shape:
-    """The shape that all stretch to."""
     result: list[Size] = [1] * max((node.ndim for node in nodes), default=0)
     for node in nodes:
         for axis, size in enumerate(node.shape, len(result) - node.ndim):

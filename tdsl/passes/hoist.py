@@ -31,7 +31,6 @@ def hoist_loops(graph: Graph, hints: Hints) -> Graph:
 
 
 def _is_heavy(value: Node) -> bool:
-    """Whether it is worth moving for its own sake."""
     traits = value.primitive
     return can_batch(value) and not (traits.pointwise or traits.view or traits.effect)
 

@@ -92,7 +92,6 @@ def optimise(graph: Graph, hints: Hints, disable: Collection[str] = (), last: st
 
 
 def fused(graph: Graph, donated: Sequence[int], hints: Hints, disable: Collection[str] = ()) -> Flow:
-    """The steps of an optimised graph."""
     if "fuse" not in disable:
         try:
             return bundle_maps(plan_flow(graph, donated, hints))

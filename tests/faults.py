@@ -50,7 +50,7 @@ FAULTS = {
         "tdsl.passes.simplify:form_fma", 'node.op == "add"', 'node.op in ("add", "sub")', "form_fma", "numpy"
     ),
     "arithmetic in 16 bits": Fault(
-        "tdsl.fp16.widen:_from_wide",
+        "tdsl.passes.widen:_from_wide",
         "return _Forms(wide, prims.convert(wide, dtype), not dtype.is_narrow)",
         "return _from_narrow(prims.convert(wide, dtype))",
         "widen",

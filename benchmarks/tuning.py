@@ -66,7 +66,7 @@ def measure(workload, device, options):
                 outcome = searching.run(tuner.untuned(space, {}), starts, deadline)
                 row["whole_space"] &= outcome.timed + len(outcome.dropped) >= len(starts)
             else:
-                outcome = tuner.search(space, {}, BUDGETS[policy])
+                outcome = tuner.search(tuner.untuned(space, {}), {}, BUDGETS[policy])
             configs[policy] = outcome.config
             row[policy] = {"search_seconds": time.monotonic() - start, "timed": outcome.timed}
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -14,16 +15,16 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
-from tdsl.ir import Graph, Hints, Sizes, Sym, control, sizes
+from tdsl.ir import Graph, Hints, Size, Sizes, Sym, control, sizes
 from tdsl.ir.dtypes import to_numpy, to_torch
 from tdsl.ir.errors import CompileError
 from tdsl.ir.hints import ByHints, nominal
-from tdsl.ir.kernel import Flow, Repeat
+from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.reference import Evaluator
 from tdsl.passes import pipeline
 from tdsl.passes.flow import fold_loops, updated_input
 from tdsl.plan import Plan
-from tdsl.runtime import choose, forks
+from tdsl.runtime import choose, forks, progress
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.counts import Counts
 from tdsl.runtime.cpu import find_compiler
@@ -37,6 +38,7 @@ Loops = dict[Repeat, LoopGeometry]
 
 class _Arrangement(NamedTuple):
     spaces: list[Space]  # one for each set of equal kernels, such as a model's layers have
+    runs: list[Size]  # how often a call runs each
     launcher: Launcher
 
 
@@ -52,11 +54,16 @@ class Program:
         *,
         donated: tuple[int, ...] = (),
         checks: bool = True,
-        tf32: bool = False,
+        tf32: bool | Callable[[str], bool] = False,
+        as_torch: bool = False,
     ) -> None:
+        """`tf32` may decide for each contraction, by the operation that made it.
+
+        `as_torch` is for torch's graphs, whose user has donated nothing, and whose checks a GPU asserts.
+        """
         pipeline.check_names(settings.disable)
         self.graph, self.name, self.settings, self.counts = graph, name, settings, counts
-        self.donated, self.checks, self.tf32 = donated, checks, tf32
+        self.donated, self.checks, self.tf32, self.as_torch = donated, checks, tf32, as_torch
         self._flows: ByHints[tuple[Flow, Loops]] = ByHints()
         self._arrangements: dict[object, _Arrangement] = {}
         self._graphs: ByHints[Graph] = ByHints()  # for NumPy
@@ -69,8 +76,9 @@ class Program:
         return graph if self.checks else control.everywhere(graph, lambda one: replace(one, effects=()))
 
     def _fused(self, hints: Hints) -> tuple[Flow, Loops]:
+        progress.doing("fusing")
         flow = pipeline.fused(self._optimised(hints), self.donated, hints, self.settings.disable)
-        for node in flow.copied:
+        for node in () if self.as_torch else flow.copied:
             node.location.warn(
                 f"tdsl: this update of the donated {updated_input(node)['name']!r} needs a copy, because its "
                 "old value is read afterwards, or because a 16-bit sum must be made in float32"
@@ -91,11 +99,20 @@ class Program:
         spaces: list[Space] = []
         shared = []
         for kernel in storage.kernels:
-            aliases = storage.aliases(kernel)
-            shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases), len(numbers)))
+            aliases, tf32 = storage.aliases(kernel), self.rounds(kernel)
+            shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases, tf32), len(numbers)))
             if len(spaces) < len(numbers):
-                spaces.append(Space(kernel, target, self.tf32, aliases))
-        return _Arrangement(spaces, Launcher(storage, shared, self.symbols))
+                spaces.append(Space(kernel, target, tf32, aliases))
+        runs: list[Size] = [0] * len(spaces)
+        for kernel, number in zip(storage.kernels, shared):
+            runs[number] += storage.runs[kernel]
+        return _Arrangement(spaces, runs, Launcher(storage, shared, self.symbols, waits=not self.as_torch))
+
+    def rounds(self, kernel: Kernel) -> bool:
+        """Whether the kernel may use TF32."""
+        if isinstance(self.tf32, bool):
+            return self.tf32
+        return any(self.tf32(node.location.via) for node in kernel.nodes if node.primitive.contraction)
 
     @cached_property
     def symbols(self) -> list[Sym]:
@@ -129,12 +146,13 @@ class Program:
         if self.settings.backend == "numpy":
             return self._on_numpy(values, device)
         backend = choose.backend_for_device(self.settings.backend, device)
-        spaces, launcher = self._arranged(values, backend.target)
         key = backend.name, backend.target, device
         if key not in self._tuners:
             self._tuners.setdefault(key, self.tuner(backend))
         try:
-            builds = self._tuners[key].prepare(spaces, values)
+            with progress.working(self.name, self.settings.progress == "on"):
+                spaces, runs, launcher = self._arranged(values, backend.target)
+                builds = self._tuners[key].prepare(spaces, values, runs)
         except CompileError:
             if backend.name != "cpu" or find_compiler() is not None:
                 raise
@@ -167,7 +185,7 @@ class Program:
             self.check(values)
         values = {**values, **{symbol: nominal(symbol) for symbol in assumed}}
         storage = self._arranged(values, backend.target).launcher.storage
-        return Plan(self.name, self.tf32, storage, backend, self.tuner(backend), values, tuple(assumed))
+        return Plan(self.name, self.rounds, storage, backend, self.tuner(backend), values, tuple(assumed))
 
 
 @cache

@@ -58,7 +58,7 @@ class Optimiser:
         for leaf, name in zip(leaves, pytree.paths(structure, "params")):
             if not isinstance(leaf, Tensor | Array) or not to_dtype(leaf.dtype).is_float:
                 found = getattr(leaf, "dtype", repr(leaf))
-                raise DTypeError.here(f"only float tensors can be optimised, but {name} is {found}")
+                raise DTypeError._here(f"only float tensors can be optimised, but {name} is {found}")
         slots = {
             name: [_zeros(leaf, leaf.shape, dtypes.widened(to_dtype(leaf.dtype))) for leaf in leaves]
             for name in self._slots
@@ -68,7 +68,7 @@ class Optimiser:
     def step(self, params: Any, grads: Any, state: State, lr: Any = None) -> tuple[Any, State]:
         """The next parameters and state. `lr`, a number or a tensor, replaces the optimiser's own."""
         if not isinstance(state, State) or set(state.slots) != set(self._slots):
-            raise TraceError.here("the state is not this optimiser's", "Make it with opt.init(params).")
+            raise TraceError._here("the state is not this optimiser's", "Make it with opt.init(params).")
         return _step(self, params, grads, state, lr)
 
 
@@ -85,7 +85,7 @@ def _step(optimiser: Optimiser, params: Any, grads: Any, state: State, lr: Any) 
     leaves, structure = pytree.flatten(params)
     columns = [state.slots[name] for name in optimiser._slots]
     if any(len(column) != len(leaves) for column in columns):
-        raise TraceError.here(f"the state is for {len(columns[0])} parameters, not {len(leaves)}")
+        raise TraceError._here(f"the state is for {len(columns[0])} parameters, not {len(leaves)}")
     steps = as_tensor(state.steps) + 1
     rate = optimiser._lr if lr is None else lr
 
@@ -121,7 +121,7 @@ def _check(name: str, value: Any, below: float = math.inf) -> None:
         return
     if not isinstance(value, Real) or not 0 <= float(value) < below:
         wanted = f"at least 0 and below {below}" if below < math.inf else "at least 0"
-        raise ConfigError.here(f"{name} must be a number {wanted}, not {value!r}")
+        raise ConfigError._here(f"{name} must be a number {wanted}, not {value!r}")
 
 
 def _decayed(p: Tensor, g: Tensor, decay: Any) -> Tensor:
@@ -141,7 +141,7 @@ def sgd(
     _check("momentum", momentum)
     _check("dampening", dampening)
     if nesterov and (not momentum or dampening):
-        raise ConfigError.here("nesterov needs a momentum, and no dampening")
+        raise ConfigError._here("nesterov needs a momentum, and no dampening")
 
     def prepare(rate: Tensor, step: Tensor) -> Update:
         share = lang.where(step == 1, lang.ones_like(step), 1 - dampening) if dampening else 1
@@ -162,7 +162,7 @@ def _adam(
     lr: Any, betas: Any, eps: float, weight_decay: Any, amsgrad: bool, maximize: bool, decoupled: bool
 ) -> Optimiser:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ConfigError.here(f"betas must be two numbers, not {betas!r}")
+        raise ConfigError._here(f"betas must be two numbers, not {betas!r}")
     for beta in betas:
         _check("each of betas", beta, below=1)
     _check("eps", eps)

@@ -12,6 +12,7 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
 from tdsl.ir import Location, Sizes, Sym, sizes
+from tdsl.ir.kernel import Kernel
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
 from tdsl.runtime.backend import Backend, Resources
@@ -40,19 +41,19 @@ def _bytes(count: int) -> str:
 @dataclass(frozen=True, repr=False)
 class Plan:
     name: str
-    tf32: bool
+    tf32: Callable[[Kernel], bool]
     storage: Storage
     backend: Backend
     tuner: Tuner
     sizes: Sizes
     assumed: tuple[Sym, ...]  # sizes that were not given, and have a nominal value
-    #: Gives a plan's text as a module. It knows the function's arguments and results, which a graph does not.
-    exporter: Callable[[Plan], str] | None = None
+    #: Writes a plan as a module. It knows the function's arguments and results, which a graph does not.
+    exporter: Callable[[Plan, Path], None] | None = None
 
     @cached_property
     def steps(self) -> list[Draft]:
         target = self.backend.target
-        spaces = (Space(x, target, self.tf32, self.storage.aliases(x)) for x in self.storage.kernels)
+        spaces = (Space(x, target, self.tf32(x), self.storage.aliases(x)) for x in self.storage.kernels)
         return [draft(space, self.tuner.config(space, self.sizes), self.sizes) for space in spaces]
 
     @cached_property
@@ -91,7 +92,7 @@ class Plan:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a module that needs only torch and triton, with one function named like the jitted one."""
         assert self.exporter is not None
-        Path(path).write_text(self.exporter(self), encoding="utf-8")
+        self.exporter(self, Path(path))
 
     def summary(self) -> Iterator[str]:
         given = [f"{s} = {n}{' (assumed)' if s in self.assumed else ''}" for s, n in self.sizes.items()]
@@ -107,8 +108,8 @@ class Plan:
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
             if kernel.step.schedule.call:
                 yield "    runs on the vendor's GEMM, which was faster"
-        for node in (call.node for call in self.storage.calls):
-            yield f"\nlibrary call: {node.op}\n    {node.location}  {node.location.text}".rstrip()
+        for call in self.storage.calls:
+            yield f"\nlibrary call: {call.name}\n    {call.node.location}  {call.node.location.text}".rstrip()
 
     def __str__(self) -> str:
         sources = dict.fromkeys(kernel.source for kernel in self.kernels)

@@ -33,7 +33,7 @@ def key(seed: Any) -> Any:
     """The key for an integer `seed`: an `int64[2]` tensor."""
     if isinstance(seed, Integral):
         if not -(2**63) <= int(seed) < 2**64:
-            raise DTypeError.here(f"a seed must fit in 64 bits, and {seed} does not")
+            raise DTypeError._here(f"a seed must fit in 64 bits, and {seed} does not")
         seed = (int(seed) + 2**63) % 2**64 - 2**63
         if trace.active.get() is None:
             return torch.tensor([seed, 0], device="cpu")
@@ -48,14 +48,14 @@ def _key_of(seed: Any) -> Tensor:
 def _integer(value: Any, what: str) -> Node:
     node = as_node(value)
     if node.dtype.kind != "int" or node.ndim:
-        raise DTypeError.here(f"{what} must be one integer, not {describe(node)}")
+        raise DTypeError._here(f"{what} must be one integer, not {describe(node)}")
     return prims.convert(node, dtypes.int64)
 
 
 def _philox(key: Any, counter: Node, half: Node | int = 0, purpose: int = 0) -> Node:
     node = as_node(key)
     if node.dtype is not dtypes.int64 or node.shape != (2,):
-        raise (ShapeError if node.dtype is dtypes.int64 and node.ndim else DTypeError).here(
+        raise (ShapeError if node.dtype is dtypes.int64 and node.ndim else DTypeError)._here(
             f"a key is an int64[2] tensor, not {describe(node)}",
             "Make one with tdsl.random.key(seed), or take one row of tdsl.random.split(key).",
         )
@@ -77,7 +77,7 @@ def _fraction(bits: Node, count: int, dtype: DType, skip: int = 0) -> Tensor:
 def _float_dtype(dtype: Any, what: str) -> DType:
     found = to_dtype(dtype)
     if not found.is_float:
-        raise DTypeError.here(f"{what} draws floats, not {found}", "tdsl.random.randint draws integers.")
+        raise DTypeError._here(f"{what} draws floats, not {found}", "tdsl.random.randint draws integers.")
     return found
 
 

@@ -30,7 +30,7 @@ def pytest_configure(config):
         os.environ["TDSL_CACHE_DIR"] = os.path.join(folder, "binaries")
         os.environ["TDSL_TUNING_CACHE"] = os.path.join(folder, "tuning_cache")
         os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "triton")
-        os.environ["TDSL_TUNE"] = "off"
+        os.environ["TDSL_TUNE"] = os.environ["TDSL_PROGRESS"] = "off"
     if config.getoption("--gpu") == "real" and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu real needs a GPU, and torch finds none")
     if config.getoption("--gpu") not in (None, "real"):
@@ -42,6 +42,7 @@ def pytest_configure(config):
     pipeline.verifying = True
     config.addinivalue_line("markers", "slow: runs only under --gpu")
     config.addinivalue_line("markers", "long: left to `make test-long`, to keep `make test` short")
+    config.addinivalue_line("markers", "models: whole torch models, left to `make test-models`")
     # A pass that fails costs users only a warning. Here it fails the test.
     config.addinivalue_line("filterwarnings", "error::UserWarning")
     config.addinivalue_line("filterwarnings", "error::RuntimeWarning:tdsl")
@@ -65,6 +66,8 @@ def _on_triton(item):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
+        if item.get_closest_marker("models") and "models" not in config.getoption("markexpr"):
+            return False
         if config.getoption("--gpu") is None:
             return not item.get_closest_marker("slow")
         needs = {"gpu"} if config.getoption("--gpu") == "real" else {"gpu", "emulate"}

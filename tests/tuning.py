@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tdsl.autotune import search, store, tuner
+from tdsl.autotune import budget, search, store, tuner
 from tdsl.cli import main
 from tdsl.runtime import binaries
 
@@ -57,6 +57,7 @@ def only_candidates(monkeypatch, *changes):
     monkeypatch.setattr(search, "neighbours", lambda space, config: [(1, {**config, **x}) for x in changes])
     monkeypatch.setattr(search, "_HOPELESS", float("inf"))
     monkeypatch.setattr(tuner, "_TOO_SMALL", {"quick": (0, 0), "full": (0, 0)})
+    monkeypatch.setattr(budget, "CALL_SECONDS", 1000)
     monkeypatch.setitem(tuner.BUDGETS, "quick", 100)
     monkeypatch.setitem(tuner.BUDGETS, "full", 1000)
 

@@ -67,11 +67,12 @@ def _executions(launch: Launch, trips: Mapping[Loop, float]) -> Iterator[tuple[V
 
 
 def _launch_seconds(launch: Launch, sizes: Sizes, target: Target) -> float:
-    if launch.jobs:  # as one long job
-        length = sum(evaluate(job.length, sizes) for job in launch.jobs)
-        launch, sizes = launch.one_job, {launch.one_job.symbols[0]: length}
-    rates = _GPU if target.is_gpu else _CPU
     programs = evaluate(launch.programs, sizes)
+    moved = moved_bytes(launch, sizes)
+    if launch.jobs:  # as if every program were one of the longest job's
+        job = max(launch.jobs, key=lambda job: evaluate(job.programs, sizes))
+        launch, sizes = job.body, {**sizes, **{s: evaluate(size, sizes) for s, size in job.sizes.items()}}
+    rates = _GPU if target.is_gpu else _CPU
     extents = {axis: max(evaluate(axis.extent, sizes), 1) for axis in launch.axes}
     midway = {**sizes, **{s: (n - 1) // 2 for axis, n in extents.items() for s in (axis.index, axis.start)}}
     trips = {
@@ -100,7 +101,7 @@ def _launch_seconds(launch: Launch, sizes: Sizes, target: Target) -> float:
             arithmetic += count * computed(*item.axes) * ELEMENTWISE[item.op].cost / rates.arithmetic
         elif item.op in ("reduce", "prefix"):
             arithmetic += count * computed(*item.args[0].axes) / rates.arithmetic
-    memory = moved_bytes(launch, sizes) / max(programs, 1) / rates.memory
+    memory = moved / max(programs, 1) / rates.memory
     seconds = math.hypot(memory, traffic / rates.cache, arithmetic) + (1 + steps) * rates.step
     if target.is_gpu:
         per_thread = largest / (target.warp_size * launch.options.get("warps", 4))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import platform
 import re
 import warnings
@@ -22,6 +23,9 @@ from tdsl.runtime.triton import gpu_name
 
 #: What no folder would take. It lasts as long as the process, so that nothing is searched twice.
 _unsaved: dict[Path, list[Entry]] = {}
+_passed_over: set[Path] = set()
+#: The ending of the empty file which says that a quick call had no time for a kernel.
+PASSED_OVER = ".unsearched"
 
 
 def local_folder(cache_dir: Path) -> Path:
@@ -104,6 +108,23 @@ class Results:
         as_many = bucket(entry.units) in (bucket(self.units), bucket(self.target.units))
         near = as_many and same_buckets(entry.sizes, size_list(space, sizes))
         return near and budget <= 2 * entry.budget + 0.25
+
+    def _mark(self, space: Space, sizes: Sizes) -> Path:
+        (path,) = self._paths(space, self.local)
+        buckets = [bucket(count) for count in (self.units, *size_list(space, sizes))]
+        return path.with_suffix(f".{'-'.join(map(str, buckets))}{PASSED_OVER}")
+
+    def pass_over(self, space: Space, sizes: Sizes) -> None:
+        """No quick call will search these buckets. It is no entry, since nothing was measured."""
+        mark = self._mark(space, sizes)
+        try:
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        except OSError:  # of which the binaries and the results warn
+            _passed_over.add(mark)
+
+    def was_passed_over(self, space: Space, sizes: Sizes) -> bool:
+        return (mark := self._mark(space, sizes)) in _passed_over or os.path.exists(mark)
 
     def save(self, space: Space, entry: Entry, shared: bool) -> str | None:
         """Puts the entry in the first place that takes it, and says why if that is not the one meant."""

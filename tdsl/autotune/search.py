@@ -15,9 +15,10 @@ from tdsl.codegen.configs import DEFAULTS, Space
 from tdsl.codegen.schedule import Config
 from tdsl.ir import Sizes
 from tdsl.ir.errors import CompileError
+from tdsl.runtime import progress
 from tdsl.runtime.binaries import Binaries
 from tdsl.runtime.built import Built, Draft, build, draft
-from tdsl.runtime.jobs import Overrun, compilers
+from tdsl.runtime.jobs import OutOfTime, Overrun, compilers
 
 #: A rival must be this much faster to take the lead, or noise would choose.
 _MARGIN = 0.98
@@ -25,6 +26,10 @@ _MARGIN = 0.98
 _HOPELESS = 2.5
 #: How many configs in a row may have all their neighbours tried in vain.
 _PATIENCE = 3
+#: Poisoning and comparing a candidate's results takes about as long as running it so many times.
+_RUNS_IN_A_CHECK = 3
+#: The seconds that are kept back for a step that takes longer than foreseen, and for saving the result.
+_SPARE = 0.2
 #: Parameters that are worth moving together, and which way the second goes when the first grows.
 _PAIRS = (
     *(("outer", "lane", 1), ("outer", "inner", -1), ("split", "inner", -1), ("split", "outer", 1)),
@@ -93,11 +98,17 @@ class _Runner:
 
 
 class Search:
+    """It never goes on past the deadline of its `binaries`, if it can foresee that a step would."""
+
     def __init__(self, space: Space, sizes: Sizes, binaries: Binaries, fits: Callable[[Draft], bool]) -> None:
         self.space, self.sizes, self.binaries, self.fits = space, sizes, binaries, fits
         self.backend = binaries.backend
         self.trial = Trial(space, sizes, self.backend)
-        self.watch = timing.stopwatch(self.backend)
+        self.stopwatch = timing.stopwatch(self.backend)
+        #: What running a candidate once last cost, in seconds.
+        self.one_run = 0.0
+        #: The outcome, as far as races have told it.
+        self.so_far: Winner | None = None
         self.queue: list[tuple[float, int, Draft]] = []
         self.order = itertools.count()
         self.seen: set[object] = set()
@@ -109,17 +120,42 @@ class Search:
         """`starts` are tried first. With no deadline, only the untuned config is timed.
 
         Setting up may have taken all of the time, so the search goes on until it has timed some rival.
+        If it must stop before that, it raises OutOfTime.
         """
+        try:
+            return self._run(untuned, starts, deadline)
+        except OutOfTime:
+            if self.so_far is None:
+                raise
+            return self.so_far
+
+    def _afford(self, runs: int = 0) -> None:
+        progress.tick()
+        if time.monotonic() + runs * self.one_run > self.binaries.deadline - _SPARE:
+            raise OutOfTime
+
+    def watch(self, works: Sequence[timing.Work]) -> list[float]:
+        self._afford(len(works))
+        began, seconds = time.monotonic(), self.stopwatch(works)
+        self.one_run = (time.monotonic() - began) / len(works)
+        return seconds
+
+    def _fault(self, built: Built) -> str | None:
+        self._afford(_RUNS_IN_A_CHECK)
+        return self.trial.fault(built)
+
+    def _run(self, untuned: Built, starts: Sequence[Config], deadline: float | None) -> Winner:
         one = draft(self.space, untuned.config, self.sizes)
         first = leader = _Runner(one, untuned, self.trial.runner(untuned))
         self.seen.add(identity(one))
+        self.one_run = self._predicted(one)
         gemm = {**untuned.config, "split": 1, "vendor": 1}
         is_gemm = self.space.admits(gemm) and self.space.schedule(gemm, self.sizes).call
         for config in [*starts, gemm] if is_gemm else starts:
             self._offer(config, lambda _: 0.0)
         unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0
         # On some data, right code and NumPy differ. Then the first candidate that agrees is trusted.
-        doubtful = deadline is not None and self.trial.fault(untuned) is not None
+        doubtful = deadline is not None and self._fault(untuned) is not None
         while deadline is not None and (timed == 1 or time.monotonic() + 0.7 * last_round < deadline):
             began = time.monotonic()
             if leader in unexpanded or (not self.queue and unexpanded and (patience := patience - 1)):
@@ -130,7 +166,7 @@ class Search:
             if not self.queue or self.overran:
                 break
             rivals = self._next_rivals(leader)
-            winner = self._race(leader, rivals, doubtful)
+            winner, seconds = self._race(leader, rivals, doubtful)
             if winner is not leader:
                 leader, patience, doubtful = winner, _PATIENCE, False
             wrong = [dropped.config for dropped in self.dropped]
@@ -139,8 +175,11 @@ class Search:
                 :_PATIENCE
             ]
             timed, last_round = timed + len(rivals), time.monotonic() - began
+            self.so_far = Winner(leader.draft.config, seconds, seconds / leader.score, timed, self.dropped)
+        if leader is first and self.so_far:
+            return self.so_far
         times = timing.race({runner: runner.run for runner in (first, leader)}, self.watch)
-        if times[leader] > times[first] and self.trial.fault(untuned) is None:
+        if times[leader] > times[first] and self._fault(untuned) is None:
             leader = first
         return Winner(leader.draft.config, times[leader], times[first], timed, self.dropped)
 
@@ -151,6 +190,7 @@ class Search:
         key = tuple(sorted(config.items()))
         if key in self.seen:
             return
+        self._afford()
         one = draft(self.space, config, self.sizes)
         if identity(one) not in self.seen and self.fits(one) and (rank := priority(one)) < _HOPELESS:
             heapq.heappush(self.queue, (rank, next(self.order), one))
@@ -183,17 +223,17 @@ class Search:
         except CompileError as error:
             return str(error)
 
-    def _race(self, leader: _Runner, rivals: Sequence[_Runner], doubtful: bool) -> _Runner:
-        """The new leader: the fastest that is clearly faster and right. A doubtful one yields to any."""
+    def _race(self, leader: _Runner, rivals: Sequence[_Runner], doubtful: bool) -> tuple[_Runner, float]:
+        """The new leader and its time: the fastest that is clearly faster, or any if in doubt, and right."""
         times = timing.race({runner: runner.run for runner in (leader, *rivals)}, self.watch, leader)
         for rival in rivals:
             rival.score = leader.score * times[rival] / times[leader]
         for runner, seconds in times.items():
             if runner is not leader and (doubtful or seconds < _MARGIN * times[leader]):
-                if (fault := self.trial.fault(runner.built)) is None:
-                    return runner
+                if (fault := self._fault(runner.built)) is None:
+                    return runner, seconds
                 self.dropped.append(Dropped(runner.draft.config, fault, wrong=not doubtful))
-        return leader
+        return leader, times[leader]
 
 
 def _spills(built: Built) -> int:

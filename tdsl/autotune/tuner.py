@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,28 +13,30 @@ from dataclasses import dataclass
 
 import torch
 
-from tdsl.autotune import misses
+from tdsl.autotune import budget, misses
 from tdsl.autotune.model import predict
 from tdsl.autotune.results import Results, distance, same_buckets, size_list
 from tdsl.autotune.search import Search, Winner
 from tdsl.autotune.store import Entry
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
-from tdsl.ir import Hints, Sizes, bucket
+from tdsl.ir import Hints, Size, Sizes, bucket
 from tdsl.ir.errors import CacheMiss, CompileError
-from tdsl.ir.sizes import byte_count
-from tdsl.runtime import forks
+from tdsl.ir.sizes import byte_count, evaluate
+from tdsl.runtime import forks, progress
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.binaries import Binaries
 from tdsl.runtime.built import Built, Draft, aligned_symbols, build, draft
 from tdsl.runtime.counts import Counts
-from tdsl.runtime.jobs import Overrun
+from tdsl.runtime.jobs import OutOfTime, Overrun
 from tdsl.runtime.settings import Settings
 
 #: The seconds that one search may take.
 BUDGETS = {"quick": 2.0, "full": 15.0}
 #: A kernel that the model thinks faster than this would not repay the search: on a CPU, and on a GPU.
 _TOO_SMALL = {"quick": (50e-6, 6e-6), "full": (5e-6, 2.5e-6)}
+#: A quick search is not begun unless the call has this many seconds left, and time for so many runs.
+_FEWEST_SECONDS, _FEWEST_RUNS = 1.0, 16
 #: Without a search, an entry serves sizes up to this many doublings away.
 _NEAR = 2.0
 _SHRINKING = ("stages", "k", "n", "m", "stages", "k", "inner", "outer")
@@ -64,6 +67,10 @@ def recording() -> Iterator[list[Request]]:
         _recorded = None
 
 
+def is_recording() -> bool:
+    return _recorded is not None
+
+
 class Tuner:
     def __init__(self, backend: Backend, settings: Settings, counts: Counts) -> None:
         self.backend, self.settings, self.counts = backend, settings, counts
@@ -72,6 +79,7 @@ class Tuner:
         # By kernel and buckets, so that a new size reads no file and prints no source.
         self._entries: dict[object, list[Entry]] = {}
         self._built: dict[object, Built] = {}
+        self._considered: set[object] = set()  # for a search
 
     def config(self, space: Space, sizes: Sizes) -> Config:
         """What a call would use if it did not search."""
@@ -87,26 +95,39 @@ class Tuner:
             built.append(one)
         return built
 
-    def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
-        """Each kernel, tuned as far as the policy allows."""
+    def prepare(self, spaces: Sequence[Space], sizes: Sizes, runs: Sequence[Size] = ()) -> list[Built]:
+        """Each kernel, tuned as far as the policy allows. `runs` says how often a call runs each."""
         recorded = _recorded
         policy = self.settings.tune if recorded is None and self.backend.native else "off"
+        if recorded is not None:
+            recorded += (Request(self, space, space.own(sizes)) for space in spaces)
+        builds = self._as_things_stand(spaces, sizes, policy, save=recorded is None)
+        if policy not in BUDGETS or self.results.kind is None:
+            return builds
+        places = [_place(space, sizes) for space in spaces]
+        new = [n for n, place in enumerate(places) if place not in self._considered]
+        if new and not self.backend.capturing():
+            self._search_all(
+                [(builds[n], evaluate(runs[n], sizes) if runs else 1) for n in new], sizes, policy
+            )
+            self._considered.update(places)
+        return self._as_things_stand(spaces, sizes, policy) if new else builds
+
+    def _as_things_stand(
+        self, spaces: Sequence[Space], sizes: Sizes, policy: str, save: bool = True
+    ) -> list[Built]:
         keys, pending = [], {}
         for space in spaces:
-            own = space.own(sizes)
-            if recorded is not None:
-                recorded.append(Request(self, space, own))
-            place = (space, *map(bucket, own.values()))
+            own, place = space.own(sizes), _place(space, sizes)
             if place not in self._entries:
-                self._search_if_worthwhile(space, own, policy)
-                self._entries[place] = self.serving(space, own, policy)
+                self._entries.setdefault(place, self.serving(space, own, policy))
             entries = self.results.nearest_first(self._entries[place], size_list(space, own))
             keys.append((place, entries[0].place if entries else None, aligned_symbols(space, own)))
             if keys[-1] not in self._built:
                 pending[keys[-1]] = (space, sizes, self.configs(space, own, entries))
         if pending:
             binaries = Binaries(self.backend, self.settings.cache_dir, self.counts, policy == "frozen")
-            found = self._first_that_build(list(pending.values()), binaries, save=recorded is None)
+            found = self._first_that_build(list(pending.values()), binaries, save)
             self._built.update(zip(pending, found))
         return [self._built[key] for key in keys]
 
@@ -150,9 +171,12 @@ class Tuner:
     def _first_that_build(
         self, kernels: Sequence[tuple[Space, Sizes, Iterator[Config]]], binaries: Binaries, save: bool = True
     ) -> list[Built]:
-        firsts = build(
-            [draft(space, next(configs), sizes) for space, sizes, configs in kernels], binaries, save
-        )
+        def drafts() -> Iterator[Draft]:
+            for number, (space, sizes, configs) in enumerate(kernels, 1):
+                progress.doing(f"building kernel {number} of {len(kernels)}")
+                yield draft(space, next(configs), sizes)
+
+        firsts = build(drafts(), binaries, save, len(kernels))
         found = []
         for (space, sizes, configs), first in zip(kernels, firsts):
             others = (build([draft(space, config, sizes)], binaries, save)[0] for config in configs)
@@ -174,39 +198,70 @@ class Tuner:
         schedule = draft(space, self.guess(space, sizes), sizes).schedule
         return predict(schedule, sizes, space.target) >= _TOO_SMALL[policy][space.target.is_gpu]
 
-    def _search_if_worthwhile(self, space: Space, sizes: Sizes, policy: str) -> None:
-        if policy not in BUDGETS or self.results.kind is None or self.backend.capturing():
-            return
-        budget = BUDGETS[policy]
+    def _is_settled(self, space: Space, sizes: Sizes, policy: str) -> bool:
+        """To a quick call any entry is a hit, however brief the search that made it."""
+        own, wanted = space.own(sizes), BUDGETS[policy] * (policy == "full")
+        self._entries[_place(space, own)] = entries = self.serving(space, own, policy)
+        if any(self.results.settles(entry, space, own, wanted) for entry in entries):
+            return True
+        return policy == "quick" and self.results.was_passed_over(space, own)
 
-        def settled() -> bool:
-            # To a quick call any entry is a hit, however brief the search that made it.
-            entries, wanted = self.usable(space, sizes), budget * (policy == "full")
-            return any(self.results.settles(entry, space, sizes, wanted) for entry in entries)
+    def _search_all(self, kernels: Sequence[tuple[Built, int]], sizes: Sizes, policy: str) -> None:
+        """Those that take most of the call's time come first. Each is given with how often it runs."""
+        target, due = self.backend.target, []
+        for built, runs in kernels:
+            if not self._is_settled(built.space, sizes, policy):
+                once = predict(built.schedule, built.space.own(sizes), target)
+                due += [(once * runs, once, built)] if once >= _TOO_SMALL[policy][target.is_gpu] else []
+        due.sort(key=lambda one: -one[0])
+        allowed = budget.current() if policy == "quick" else budget.Budget(math.inf)
+        for number, (_, once, built) in enumerate(due, 1):
+            space, own = built.space, built.space.own(sizes)
+            if allowed.left < max(_FEWEST_SECONDS, _FEWEST_RUNS * once):
+                self.results.pass_over(space, own)
+                continue
+            with _searching:
+                if not self._is_settled(space, own, policy):  # by another thread, or an equal kernel
+                    untuned = self.untuned(space, own) if self._entries[_place(space, own)] else built
+                    rest = f", for at most {allowed.left:.0f} s more" if policy == "quick" else ""
+                    progress.doing(f"tuning kernel {number} of {len(due)}{rest}")
+                    with allowed.charged():
+                        self._search_and_keep(untuned, own, min(BUDGETS[policy], allowed.left), allowed.left)
+                    self._entries[_place(space, own)] = self.serving(space, own, policy)
 
-        if settled() or not self.worthwhile(space, sizes, policy):
-            return
-        with _searching:
-            if not settled() and (outcome := self.search(space, sizes, budget)):
-                trouble = self.results.save(space, self.entry(space, sizes, outcome, budget), shared=False)
-                if trouble:
-                    warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
+    def _search_and_keep(self, untuned: Built, sizes: Sizes, seconds: float, most: float) -> None:
+        space = untuned.space
+        try:
+            outcome = self.search(untuned, sizes, seconds, most)
+        except OutOfTime:
+            return self.results.pass_over(space, sizes)
+        trouble = outcome and self.results.save(
+            space, self.entry(space, sizes, outcome, seconds), shared=False
+        )
+        if trouble:
+            warnings.warn(f"tdsl cannot keep a tuning result: {trouble}", stacklevel=1)
 
-    def entry(self, space: Space, sizes: Sizes, outcome: Winner, budget: float) -> Entry:
+    def entry(self, space: Space, sizes: Sizes, outcome: Winner, seconds: float) -> Entry:
         tuned, untuned = (float(f"{x * 1e6:.4g}") for x in (outcome.seconds, outcome.untuned_seconds))
         config, units = dict(outcome.config), self.results.units
-        return Entry(size_list(space, sizes), units, config, tuned, untuned, round(budget, 2))
+        return Entry(size_list(space, sizes), units, config, tuned, untuned, round(seconds, 2))
 
-    def search(self, space: Space, sizes: Sizes, seconds: float) -> Winner | None:
-        """None if it fails, as when there is no room for a second copy of the kernel's data."""
-        deadline = time.monotonic() + seconds if seconds > 0 else None
-        untuned = self.untuned(space, sizes)
+    def search(self, untuned: Built, sizes: Sizes, seconds: float, most: float = math.inf) -> Winner | None:
+        """None if it fails, as when there is no room for a second copy of the kernel's data.
+
+        It aims at `seconds`. If it has raced no rival in the `most` that it may take, it raises OutOfTime.
+        """
+        space, now = untuned.space, time.monotonic()
+        deadline = now + seconds if seconds > 0 else None
+        binaries = Binaries(self.backend, self.settings.cache_dir, self.counts, deadline=now + most)
         starts = [entry.config for entry in self.usable(space, sizes)[:3]]
         self.counts.tunings += 1
         try:
             with torch.no_grad():
-                search = Search(space, sizes, self.binaries, lambda one: self.fits(one, sizes))
+                search = Search(space, sizes, binaries, lambda one: self.fits(one, sizes))
                 outcome = search.run(untuned, starts, deadline)
+        except OutOfTime:
+            raise
         except Exception as error:  # the call can do without
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             warnings.warn(f"tdsl leaves {space.kernel.name} untuned, after {reason}", stacklevel=1)
@@ -217,6 +272,10 @@ class Tuner:
             if dropped.wrong:
                 warnings.warn(f"tdsl's tuner, on {message}", stacklevel=1)
         return outcome
+
+
+def _place(space: Space, sizes: Sizes) -> tuple[object, ...]:
+    return (space, *(bucket(sizes[symbol]) for symbol in space.kernel.symbols))
 
 
 def _miss(space: Space, sizes: Sizes, settings: Settings) -> CacheMiss:

@@ -106,7 +106,7 @@ def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[W
             seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
             # One that the budget did not reach is kept as not searched, so that the next run does it.
             allowed = BUDGETS["full"] if not worth else share if seconds > 0 else 0
-            if (outcome := tuner.search(space, sizes, seconds)) is None:
+            if (outcome := tuner.search(tuner.untuned(space, sizes), sizes, seconds)) is None:
                 report = Warmed(request, "compiled", notes=["it could not be timed"])
             else:
                 entry = tuner.entry(space, sizes, outcome, allowed)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tdsl.autotune import store
-from tdsl.autotune.results import local_folder
+from tdsl.autotune.results import PASSED_OVER, local_folder
 from tdsl.autotune.store import Record, Unreadable
 from tdsl.cli import output
 from tdsl.cli.output import Result, command, duration
@@ -102,6 +102,8 @@ def prune(
     for path, record in _records(now.tuning_cache, local_folder(now.cache_dir)):
         if path.parent.name == device or (damaged and isinstance(record, Unreadable) and not record.newer):
             doomed.append(path)
+    marks = local_folder(now.cache_dir).glob(f"*/*{PASSED_OVER}")
+    doomed += (path for path in marks if path.parent.name == device)
     for path in doomed:
         path.unlink(missing_ok=True)
     doomed += [] if most is None else binaries.shrink(binaries.binary_folder(now.cache_dir), most)

@@ -7,8 +7,8 @@ import inspect
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -22,6 +22,7 @@ from rich.text import Text
 from tdsl.cli.subject import Subject
 from tdsl.ir.errors import ConfigError, DTypeError, Error, ShapeError, TraceError
 from tdsl.lang import pytree
+from tdsl.runtime.progress import working
 
 Assignments = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Sizes and static arguments.")
@@ -108,12 +109,16 @@ def table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> Table:
     return made
 
 
-def progress() -> Progress:
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A bar, on a terminal. It stands in for what calls would say meanwhile."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(
+    bar = Progress(
         *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
     )
+    with bar, working("", wanted=False):
+        yield bar
 
 
 def duration(seconds: float) -> str:

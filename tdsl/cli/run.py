@@ -160,7 +160,7 @@ def bench(subject: Subject) -> Result:
     call = _caller(subject, bound)
     call()
     invocation = jitted.prepare(bound.args, bound.kwargs)
-    program, sizes = jitted.program(invocation.traced), invocation.sizes
+    program, sizes = jitted.program(invocation.traced, jitted.orders(invocation)), invocation.sizes
     tuner = program.tuner(choose.backend_for_device(name, subject.device))
     target = tuner.backend.target
     rows = [_against_limits(x, sizes, tuner) for x in tuner.prepare(program.spaces(sizes, target), sizes)]

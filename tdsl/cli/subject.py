@@ -183,10 +183,11 @@ class Subject:
         except TypeError as error:
             raise ConfigError(f"{self.name}'s example: {error}", "Give it as NAME=VALUE.") from None
         made = self.example(**given)
-        args = tuple(made) if type(made) in (tuple, list) else (made,)
-        if len(args) > len(self.signature.positional) and not self.signature.rest:
-            raise ConfigError(f"{self.name}'s example returns too many arguments: {len(args)}")
-        bound = self.signature.python.bind_partial(*args)
+        try:
+            bound = self.signature.example_arguments(made)
+        except TypeError:
+            count = len(made) if type(made) in (tuple, list) else 1
+            raise ConfigError(f"{self.name}'s example returns too many arguments: {count}") from None
         for name, tree in bound.arguments.items() if self.dtype and "dtype" not in given else ():
             specs = pytree.tree_leaves(self.signature.templates.get(name))
             fixed = any(isinstance(spec, Spec) and spec.dtype and spec.dtype.is_float for spec in specs)

@@ -52,14 +52,15 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
     for args, kwargs in (given, pytree.tree_map(_as_number, given)):
         invocation = function.prepare(args, kwargs)
         traced, sizes = invocation.traced, invocation.sizes
-        programs = [function.program(traced)]
-        inputs = [invocation.values[i] for i in traced.positions] + [c.value for c in invocation.captures]
-        wanted = requiring_grad(inputs) or traced.float_arguments
+        wanted, programs = requiring_grad(invocation.described()) or traced.float_arguments, []
+        for orders in dict.fromkeys([(), function.orders(invocation)]):
+            programs.append(function.program(traced, orders))
+            if grad and wanted:
+                programs += function.differentiable(traced, wanted, orders).programs(sizes)
         if grad and wanted:
-            halves = function.differentiable(traced, wanted).programs
-            programs += dict.fromkeys((*halves(sizes), *halves({})))  # the second pair is torch.compile's
-        for space in (space for program in programs for space in program.spaces(sizes, tuner.backend.target)):
-            yield Request(tuner, space, space.own(sizes))
+            programs += function.differentiable(traced, wanted).programs({})  # which torch.compile runs
+        for program in dict.fromkeys(programs):
+            yield from (Request(tuner, x, x.own(sizes)) for x in program.spaces(sizes, tuner.backend.target))
 
 
 def _same_buckets(values: Values, names: Sequence[str]) -> Iterator[Values]:

@@ -8,13 +8,15 @@ from functools import cached_property
 from typing import cast
 
 from tdsl.codegen import guess_cpu, guess_gpu
+from tdsl.codegen.bundles import schedule_bundle
 from tdsl.codegen.gemm import as_gemm
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry, schedule_loop
-from tdsl.codegen.schedule import Config, Schedule, schedule, schedule_bundle
+from tdsl.codegen.schedule import Config, Schedule, schedule
 from tdsl.codegen.target import Target
 from tdsl.ir import DType, Hints, Sizes, bucket
 from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
+from tdsl.ir.sizes import product, total
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
 #: it, or stored configs would no longer be admitted.
@@ -38,8 +40,16 @@ class Space:
     @cached_property
     def geometry(self) -> Geometry | LoopGeometry:
         """For nominal sizes."""
-        kernel = self.kernel.whole if isinstance(self.kernel, Bundle) else self.kernel
+        if isinstance(kernel := self.kernel, Bundle):
+            geometry = Geometry(kernel.typical)
+            geometry.work = geometry.cost * total(product(x.kernel.extents) for x in kernel.members)
+            return geometry
         return LoopGeometry(kernel) if isinstance(kernel, FusedLoop) else Geometry(cast(Fused, kernel))
+
+    @cached_property
+    def _forms(self) -> Mapping[Fused, Geometry]:
+        forms = dict.fromkeys(member.form for member in cast(Bundle, self.kernel).members)
+        return {form: Geometry(form) for form in forms}
 
     def own(self, sizes: Sizes) -> Sizes:
         return {symbol: sizes[symbol] for symbol in self.kernel.symbols}
@@ -110,7 +120,7 @@ class Space:
         config = {name: DEFAULTS[name] for name in self.choices if name in DEFAULTS} | dict(config)
         bounds = {s: (s.range[0], bucket(sizes[s])) for s in self.kernel.symbols if bounded}
         if isinstance(self.kernel, Bundle):
-            made = schedule_bundle(self.kernel, config, self.target, bounds)
+            made = schedule_bundle(self.kernel, self._forms, config, self.target, bounds)
         elif isinstance(geometry := self._hinted(sizes), LoopGeometry):
             made = schedule_loop(geometry, config, self.target, bounds, self.tf32)
         else:

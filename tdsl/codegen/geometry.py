@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
@@ -37,6 +37,13 @@ class Run:
 
 def slope(expression: Size, symbol: Sym) -> Size | None:
     """How `expression` grows with `symbol`, if it is affine in it."""
+    if isinstance(expression, int) or symbol not in expression.symbols:
+        return 0
+    return _slope(expression, symbol)
+
+
+@lru_cache(maxsize=1 << 14)
+def _slope(expression: Sym, symbol: Sym) -> Size | None:
     factor, rest = sizes.split_multiples(expression, symbol)
     return None if symbol in sizes.symbols(factor, rest) else factor
 
@@ -74,9 +81,9 @@ class Geometry:
 
         items = list(tile.walk(build.body))
         values = [item for item in items if isinstance(item, Value)]
-        each = sum(ELEMENTWISE[v.op].cost if v.op in ELEMENTWISE else v.op == "load" for v in values) + 1
-        #: Roughly, in additions.
-        self.work = each * sizes.product(self.extents)
+        #: Roughly, in additions: that of one point, and of all.
+        self.cost = sum(ELEMENTWISE[v.op].cost if v.op in ELEMENTWISE else v.op == "load" for v in values) + 1
+        self.work = self.cost * sizes.product(self.extents)
         accesses = [(v.args[0], v.dtype.itemsize, False) for v in values if v.op == "load"]
         accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
         self._accesses = accesses

@@ -18,7 +18,8 @@ from tdsl.ir.tile import Axis, Buffer, Value
 #: A rule takes a `Lowering`, a node, an index into it and where that is valid, and gives the element.
 lowering_rule: Rules[Callable[..., Value] | None] = Rules("lowering", lambda x: not (x.marker or x.library))
 # The schedules and the planner see to these.
-lowering_rule("input", "scatter", "require", "cumulate", "attend", "attend_statistic", "scan", "pick")(None)
+lowering_rule("input", "scatter", "concat", "require", "scan", "pick")(None)
+lowering_rule("cumulate", "attend", "attend_statistic")(None)
 
 
 def kernel_buffers(kernel: Kernel) -> dict[Node, Buffer]:
@@ -176,7 +177,13 @@ class Lowering:
         value = self.value(node.args[0], source, self.builder.all_of(valid, inside))
         fill = self.builder.const(node.params.get("value", 0), node.dtype)
         is_filled = value.op == "load" and repr(fill.param) in ("0", "0.0", "False")
-        return value if inside is None or is_filled else self.builder.op("where", inside, value, fill)
+        if inside is None or is_filled:
+            return value
+        padded = node.op == "pad" and value.op == "where" and value.args[2] is fill
+        if padded and all(part.op == "test" for part in _conjuncts(value.args[0])):
+            # Padding along two axes then has one mask, which is that of its loads.
+            inside, value = self.builder.op("and", inside, value.args[0]), value.args[1]
+        return self.builder.op("where", inside, value, fill)
 
     @lowering_rule("convert", "bitcast", *ELEMENTWISE)
     def _pointwise(self, node: Node, index: Shape, valid: Value | None) -> Value:
@@ -281,6 +288,12 @@ class Lowering:
         if node.op == "require":
             failed = build.op("not", self.value(node.args[0], self.index(layout, node.shape)))
             build.store(buffer, 0, build.const(1, buffer.dtype), axes, failed, "race")
+        elif node.op == "concat":
+            index = self.index(layout, node.args[0].shape)
+            place = replaced(index, node["axis"], node["start"] + index[node["axis"]])
+            value = self.value(node.args[0], index)
+            self.accesses.append((node, place))
+            build.store(buffer, sizes.flatten(place, node.shape), value, axes, valid)
         elif node.op == "scatter":
             index = self.index(layout, node.args[1].shape)
             value = self.value(node.args[1], index)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.cascade import Cascade, Partials
@@ -20,9 +20,9 @@ from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, share_out, tile_runs
 from tdsl.ir import Node, Size, Sym, sizes
-from tdsl.ir.kernel import Bundle, LibraryCall
+from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.sizes import Interval
-from tdsl.ir.tile import Axis, Buffer, Job, Launch
+from tdsl.ir.tile import Axis, Buffer, Launch
 
 Bounds = Mapping[Sym, Interval]
 
@@ -178,18 +178,6 @@ class _Scheduler:
             first,
             self.finish(stage, [*stage.inner, parts] if self.split == 1 else stage.inner, "_columns"),
         ]
-
-
-def schedule_bundle(kernel: Bundle, config: Config, target: Target, bounds: Bounds) -> Schedule:
-    """One body serves all the members."""
-    lengths, own = [member.outputs[0].size for member in kernel.members], kernel_buffers(kernel)
-    longest = max(sizes.interval(length, bounds)[1] for length in lengths)
-    each = schedule(Geometry(kernel.each), config, target, {kernel.each.symbols[0]: (0, longest)}, False)
-    (launch,), jobs, buffers = each.launches, [], tuple(own.values())
-    for member, length in zip(kernel.members, lengths):
-        given = dict(zip(each.buffers, (own[node] for node in (*member.inputs, *member.outputs))))
-        jobs.append(Job(length, {buffer: given[buffer] for buffer in launch.buffers}))
-    return Schedule((replace(launch, buffers=buffers, symbols=kernel.symbols, jobs=tuple(jobs)),), buffers)
 
 
 def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool) -> Schedule:

@@ -57,6 +57,8 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Finding]
 def _has_16_bits(node: Node) -> bool:
     """Whether the value was stored in 16 bits, or summed from products of such."""
     while node.primitive.moves or (node.op == "convert" and node.args[0].dtype.is_narrow):
+        if node.op == "concat":
+            return all(map(_has_16_bits, node.args))
         node = node.args[0]
     stored = node.op in ("astype", "contract") or (node.op == "input" and node["name"] != "carry")
     return stored and node.dtype.is_narrow

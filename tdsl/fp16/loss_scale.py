@@ -32,7 +32,7 @@ class LossScale:
 
     def __init__(self, init: float = 65536.0) -> None:
         if not isinstance(init, Real) or not 0 < init < math.inf:
-            raise ConfigError.here(f"a loss scale must be a positive number, not {init!r}")
+            raise ConfigError._here(f"a loss scale must be a positive number, not {init!r}")
         self.factor = torch.tensor(float(init), dtype=torch.float32, device="cpu")
         self.good_steps = torch.tensor(0, device="cpu")
 
@@ -54,7 +54,7 @@ class LossScale:
         """The scale for the next step."""
         finite, factor = as_tensor(finite), as_tensor(self.factor)
         if finite.dtype is not dtypes.bool or finite.ndim:
-            raise DTypeError.here(f"update takes the flag that unscale gives, not {describe(finite.node)}")
+            raise DTypeError._here(f"update takes the flag that unscale gives, not {describe(finite.node)}")
         streak = lang.where(finite, as_tensor(self.good_steps) + 1, 0)
         grows = streak >= _GROWTH_INTERVAL
         wanted = lang.where(finite, lang.where(grows, 2 * factor, factor), factor / 2)

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.sums import accumulated, roundoff, scattered
-from tdsl.ir import DType, Graph, Node, Sizes, ancestors, control, dtypes, formulas, prims, sizes
+from tdsl.ir import DType, Graph, Node, Sizes, ancestors, control, dtypes, formulas, prims, routines, sizes
 from tdsl.ir.rules import PRIMITIVES
 
 RUNS = 8
@@ -191,6 +191,18 @@ def _disturbed(runs: np.ndarray, size: Any, noise: np.ndarray) -> np.ndarray:
     return noise
 
 
+def _perturbed(runs: np.ndarray, size: np.ndarray, dtype: DType) -> np.ndarray:
+    """Floats, off by a few roundings of numbers of this size."""
+    return (
+        _disturbed(runs, 4 * roundoff(dtype) * size, _noise(runs[0], 6)) if runs.dtype.kind == "f" else runs
+    )
+
+
+def _typical(x: np.ndarray) -> float:
+    finite = np.abs(x[np.isfinite(x)], dtype=np.float64)
+    return float(finite.mean()) if finite.size else 0.0
+
+
 def _stretched(op: str, runs: np.ndarray) -> np.ndarray:
     """Where noise is too large for a curve to look straight, visits both ends of what it could reach."""
     spread = _spread(runs)
@@ -236,6 +248,8 @@ class _Runs:
     def step(self, node: Node, args: list[Any]) -> Any:
         if node.op == "scan":
             return self._scan(node, args)
+        if node.op == "call_torch":
+            return self._call_torch(node, args)
         if node.op in ("pick", "require"):
             return args[0][node["index"]] if node.op == "pick" else args[0]
         if node not in self._sized:
@@ -256,6 +270,14 @@ class _Runs:
                 stack[:, step] = y
         return [*carries, *stacks]
 
+    def _call_torch(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
+        """Its arguments may be off by a few roundings, and each result by a few of its typical size."""
+        args = [_perturbed(x, np.abs(x[0]), arg.dtype) for x, arg in zip(args, node.args)]
+        each = ([x[run % len(x), ...] for x in args] for run in range(RUNS))
+        results = zip(*(routines.in_numpy(node, self.known, one) for one in each))
+        stacks = [(_held(np.stack(runs), dtype), dtype) for runs, (_, dtype) in zip(results, node["types"])]
+        return [_perturbed(x, np.abs(x[0]) + _typical(x[0]), dtype) for x, dtype in stacks]
+
     def _value(self, node: Node, args: list[np.ndarray]) -> np.ndarray:
         op, dtype = node.op, node.dtype
         if op == "const" and node.shape:
@@ -269,11 +291,7 @@ class _Runs:
             args = [_stretched(op, args[0])]
         if node.primitive.library and dtype.is_float and not node.primitive.moves:
             # A routine is taken to give the exact result for arguments that are off by a few roundings.
-            unit = 4 * roundoff(dtypes.widened(dtype))
-            args = [
-                _disturbed(x, unit * np.abs(x[0]), _noise(x[0], 6)) if x.dtype.kind == "f" else x
-                for x in args
-            ]
+            args = [_perturbed(x, np.abs(x[0]), dtypes.widened(dtype)) for x in args]
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)

@@ -41,13 +41,13 @@ def check_kind(value: Array, what: str) -> None:
     if isinstance(value, torch.Tensor):
         if (_is_wrapper(value) and not is_stand_in(value)) or torch.nn.parameter.is_lazy(value):
             advice = "Pass the plain tensor that it stands for, as a DTensor's to_local() gives."
-            raise DTypeError.here(f"{what} is a {kind.__name__}, not a dense tensor", advice)
+            raise DTypeError._here(f"{what} is a {kind.__name__}, not a dense tensor", advice)
     elif np.ma.is_masked(value):
         advice = "Pass x.filled(value), and x.mask beside it."
-        raise DTypeError.here(f"{what} is a masked array, whose mask a kernel cannot see", advice)
+        raise DTypeError._here(f"{what} is a masked array, whose mask a kernel cannot see", advice)
     elif kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
         advice = "Pass np.asarray(x) if its numbers are all that matters."
-        raise DTypeError.here(f"{what} is a {kind.__name__}, which has arithmetic of its own", advice)
+        raise DTypeError._here(f"{what} is a {kind.__name__}, which has arithmetic of its own", advice)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -61,25 +61,32 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _alignment(tensor: torch.Tensor) -> int:
-    return ALIGNMENT if on_gpu(tensor.device) else tensor.itemsize
+def alignment(device: torch.device, itemsize: int) -> int:
+    return ALIGNMENT if on_gpu(device) else itemsize
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a kernel can take the tensor as it is."""
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether a kernel could take the tensor as it is, but for its strides."""
     try:
-        if type(tensor) not in _ORDINARY or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_meta:
+        if type(tensor) not in _ORDINARY or tensor.is_neg() or tensor.is_meta:
             return False
         start, memory = tensor.data_ptr(), tensor.untyped_storage()
-        return not start % _alignment(tensor) and start + tensor.nbytes <= memory.data_ptr() + memory.nbytes()
+        aligned = not start % alignment(tensor.device, tensor.itemsize)
+        return aligned and start + tensor.nbytes <= memory.data_ptr() + memory.nbytes()
     except RuntimeError:
         return False
 
 
-def plain_condition(x: str, like: torch.Tensor) -> str:
-    """`is_plain(x)` as source, for the type, dtype and device of `like`. It may raise, which means no."""
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can take the tensor as it is."""
+    return is_addressable(tensor) and tensor.is_contiguous()
+
+
+def plain_condition(x: str, device: torch.device, itemsize: int) -> str:
+    """`is_plain(x)` as source, for an ordinary tensor. It may raise, which means no."""
+    step = alignment(device, itemsize)
     return (
-        f"{x}.is_contiguous() and not {x}.is_neg() and not (start := {x}.data_ptr()) % {_alignment(like)}"
+        f"{x}.is_contiguous() and not {x}.is_neg() and not (start := {x}.data_ptr()) % {step}"
         f" and start + {x}.nbytes <= (memory := {x}.untyped_storage()).data_ptr() + memory.nbytes()"
     )
 
@@ -95,11 +102,11 @@ def readable(value: Any, what: str) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             value = value.as_subclass(torch.Tensor)
         if claimed != (value.shape, value.dtype):
-            raise DTypeError.here(f"{what} has another shape or dtype than its memory")
+            raise DTypeError._here(f"{what} has another shape or dtype than its memory")
     if value._is_zerotensor():
         return value.clone()
     if not has_memory(value):
-        raise DTypeError.here(
+        raise DTypeError._here(
             f"{what} has no memory for a kernel to read",
             "It is a fake, meta or functional tensor, or one of vmap's, or its storage was freed or shrunk.",
         )
@@ -111,7 +118,7 @@ def dense(value: Array, device: torch.device, what: str = "a tensor") -> torch.T
     if isinstance(value, torch.Tensor) and is_plain(value) and value.device == device:
         return value
     tensor = to_tensor(readable(value, what)).to(device).resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % _alignment(tensor) else tensor
+    return tensor.clone() if tensor.data_ptr() % alignment(tensor.device, tensor.itemsize) else tensor
 
 
 def to_tensor(x: Any) -> Any:
@@ -119,7 +126,7 @@ def to_tensor(x: Any) -> Any:
 
 
 def copied(x: Any) -> Any:
-    return x.clone() if isinstance(x, torch.Tensor) else x.copy() if isinstance(x, np.ndarray) else x
+    return x.clone() if isinstance(x, torch.Tensor) else x.copy("K") if isinstance(x, np.ndarray) else x
 
 
 def requiring_grad(inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -159,7 +166,7 @@ def _may_overlap_itself(value: Array) -> bool:
 def integer(value: Any, name: str, dtype: DType) -> int:
     """A run-time int argument, checked to fit the dtype of its spec."""
     if not operands.holds(dtype, value):
-        raise DTypeError.here(f"argument {name} is {value}, which does not fit in {dtype}")
+        raise DTypeError._here(f"argument {name} is {value}, which does not fit in {dtype}")
     return int(value)
 
 
@@ -181,7 +188,7 @@ def common_device(named: Sequence[tuple[str, Any]]) -> torch.device:
     devices = {device_of(value): name for name, value in reversed(named) if not goes_anywhere(value)}
     if len(devices) > 1:
         places = [f"{name} is on {device}" for device, name in reversed(devices.items())]
-        raise TraceError.here("the tensors are on different devices", *places, "Move them with .to(device).")
+        raise TraceError._here("the tensors are on different devices", *places, "Move them with .to(device).")
     loose = sorted((device_of(value) for _, value in named), key=CPU.__eq__)
     return next(iter([*devices, *loose, torch.get_default_device()]))
 

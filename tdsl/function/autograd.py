@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tdsl.function import arrays, modes
+from tdsl.function.orders import Orders, permuted, restored
 from tdsl.ir import Graph, Hints, Sizes, control, prims
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.ir.hints import ByHints
@@ -31,6 +32,9 @@ class Differentiable:
     wanted: tuple[int, ...]
     compile: Compile
     disable: frozenset[str]
+    #: Where the graph takes its inputs in these `orders`, the same function for contiguous ones.
+    plain: Differentiable | None = None
+    orders: Orders = ()
     _programs: ByHints[tuple[Program, Program]] = field(default_factory=ByHints)
 
     @cached_property
@@ -72,6 +76,22 @@ class Differentiable:
         bound = _Bound(self, sizes, device, self.programs(sizes)[0].bind(sizes, device))
         return lambda *inputs: TdslFunction.apply(bound, *inputs)
 
+    def bind_backward(self, sizes: Sizes, device: torch.device) -> Executable:
+        from tdsl.autotune.tuner import is_recording
+
+        if self.plain and is_recording():  # so that a warmed cache serves every layout
+            self.plain.bind_backward(sizes, device)
+        return self.programs(sizes)[1].bind(sizes, device)
+
+    def bind_derivative(self, sizes: Sizes, device: torch.device) -> Executable:
+        """All layouts share one, since it is bound too late for a frozen call to change its mind."""
+        if self.plain is None:
+            return self.derivative.bind(sizes, device)
+        run, order_of = self.plain.bind_derivative(sizes, device), dict(self.orders)
+        return lambda *inputs: tuple(
+            permuted(x, order_of.get(n, ())) for n, x in zip(self.wanted, run(*restored(inputs, self.orders)))
+        )
+
 
 @dataclass(eq=False)
 class _Bound:
@@ -86,12 +106,12 @@ class _Bound:
 
     # Not cached properties, which in Python 3.11 would hold one lock for all instances through a search.
     def backward(self) -> Executable:
-        self._backward = self._backward or self.function.programs(self.sizes)[1].bind(self.sizes, self.device)
+        self._backward = self._backward or self.function.bind_backward(self.sizes, self.device)
         return self._backward
 
     def differentiable_backward(self) -> Executable:
         if self._differentiable_backward is None:
-            self._differentiable_backward = self.function.derivative.bind(self.sizes, self.device)
+            self._differentiable_backward = self.function.bind_derivative(self.sizes, self.device)
         return self._differentiable_backward
 
 
@@ -112,7 +132,7 @@ class TdslFunction(torch.autograd.Function):
     def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if modes.dispatching():
             if not modes.only_observed():
-                raise TraceError.here(
+                raise TraceError._here(
                     "torch is tracing the backward of a jitted call that it did not see",
                     "Make the call under the same mode.",
                 )
@@ -132,7 +152,7 @@ def _gradients(
     bound: _Bound = ctx.bound
     function, count = bound.function, len(bound.function.graph.inputs)
     if _types(saved) != bound.saves:
-        raise DTypeError.here(
+        raise DTypeError._here(
             "a tensor saved for the backward has another dtype or shape than in the forward",
             "Convert a module only between steps, and let an unpack hook restore what was packed.",
         )

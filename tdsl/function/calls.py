@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from torch.autograd.graph import increment_version
 from torch.nn.utils.parametrize import is_parametrized
 
 from tdsl.function import arrays, modes, warming
+from tdsl.function.autograd import Differentiable
 from tdsl.function.definition import Definition
+from tdsl.function.orders import Order, memory_order, permuted, restored
 from tdsl.function.straight import Checks
 from tdsl.function.traces import MOST_STATES
 from tdsl.function.tracing import Invocation, Traced, gives_numpy, static_key
-from tdsl.ir import dtypes
+from tdsl.ir import Sizes, dtypes
 from tdsl.ir.errors import CacheMiss
 from tdsl.lang import pytree
 from tdsl.lang.operands import Array
@@ -61,9 +64,19 @@ def _check_tensor(checks: Checks, x: str, tensor: torch.Tensor) -> None:
     place = f"{x}.is_cpu" if tensor.is_cpu else f"{x}.device == {checks.constant(tensor.device)}"
     checks.need(f"{place} and {'' if tensor.requires_grad else 'not '}{x}.requires_grad")
     if arrays.is_plain(tensor):
-        checks.need(arrays.plain_condition(x, tensor))
+        checks.need(arrays.plain_condition(x, tensor.device, tensor.itemsize))
     else:
-        checks.need(f"not {checks.constant(arrays.is_plain)}({x})")
+        checks.need(f"{checks.constant(memory_order)}({x}) == {(order := memory_order(tensor))}")
+        if not order:
+            checks.need(f"not {checks.constant(arrays.is_plain)}({x})")
+
+
+def _check_array(checks: Checks, x: str, array: np.ndarray) -> None:
+    checks.need(f"{x}.dtype == {checks.constant(array.dtype)}")
+    if array.flags.c_contiguous:
+        checks.need(f"{x}.flags.c_contiguous")
+    else:
+        checks.need(f"{checks.constant(memory_order)}({x}) == {memory_order(array)}")
 
 
 class Site:
@@ -87,7 +100,7 @@ class Site:
         details = []
         for (x, value), kind in zip(leaves, traced.kinds):
             if isinstance(value, np.ndarray):
-                checks.need(f"{x}.dtype == {checks.constant(value.dtype)}")
+                _check_array(checks, x, value)
             elif isinstance(value, torch.Tensor):
                 checks.need(f"{x}.dtype is {checks.constant(value.dtype)}")
                 _check_tensor(checks, x, value)
@@ -145,8 +158,13 @@ class Route:
         self.traced, self._device, self._numpy = traced, device, gives_numpy(invocation.values)
         wanted = arrays.requiring_grad(inputs)
         differentiated = bool(wanted) and torch.is_grad_enabled()
-        self._program = (
-            function.differentiable(traced, wanted) if differentiated else function.program(traced)
+        self._orders, self._frozen = function.orders(invocation), function.settings.tune == "frozen"
+        #: For the inputs as they lie, and for contiguous ones.
+        self._program, self._contiguous = (
+            function.differentiable(traced, wanted, orders)
+            if differentiated
+            else function.program(traced, orders)
+            for orders in (self._orders, ())
         )
         donated = function.donations(traced)
         self._donated = () if differentiated else donated
@@ -158,9 +176,9 @@ class Route:
             inputs[len(traced.positions) + n] = constant
         #: Gives the captured inputs, or None if this route does not fit the present state.
         self.read = self._reader(invocation)
-        self._changes = [
-            (n, change) for n, x in enumerate(inputs) if (change := _preparation(x, traced, n, device))
-        ]
+        order_of = dict(self._orders)
+        changes = (_preparation(x, order_of.get(n, ()), traced, n, device) for n, x in enumerate(inputs))
+        self._changes = [(n, change) for n, change in enumerate(changes) if change]
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
         #: The tensors whose memory must be looked into before anything touches it.
         self._odd = [n for n, x in tensors.items() if isinstance(x, torch.Tensor) and not arrays.is_plain(x)]
@@ -195,7 +213,7 @@ class Route:
             return self.traced.guard.read
         captured = checks.let(f"{checks.constant(self.traced.guard.read)}()")
         checks.need(f"{captured} is not None")
-        for n, (value, _, constant) in enumerate(invocation.captures):
+        for n, (value, _, constant, _) in enumerate(invocation.captures):
             x = checks.constant(self.constants[n]) if constant else checks.let(f"{captured}[{n}]")
             variables.append(x)
             if isinstance(value, torch.Tensor):
@@ -208,11 +226,28 @@ class Route:
         same_ranks = all([len(details[i]) == rank for i, rank in self._ranks.items()])  # noqa: C419 (faster)
         return same_ranks and self._fixed(details) == self._fixed_details
 
+    def _bind(self, sizes: Sizes) -> Callable[..., Any]:
+        """A frozen call copies its inputs if only the kernels for contiguous ones have been compiled."""
+        from tdsl.autotune.tuner import is_recording  # which `import tdsl` need not wait for
+
+        program, device, orders = self._program, self._device, self._orders
+        if orders and is_recording():  # so that a warmed cache serves every layout
+            self._contiguous.bind(sizes, device)
+        elif orders and self._frozen:
+            with suppress(CacheMiss):
+                if isinstance(program, Differentiable):  # after the forward it would be too late
+                    program.bind_backward(sizes, device)
+                return program.bind(sizes, device)
+            with suppress(CacheMiss):
+                run = self._contiguous.bind(sizes, device)
+                return lambda *inputs: run(*restored(inputs, orders))
+        return program.bind(sizes, device)
+
     def call(self, details: Details) -> Call:
         traced, changes, donated = self.traced, self._changes, self._donated
         plain, odd = self._plain, self._odd
         known = traced.sizes([(int(x),) if k.role == "size" else x for k, x in zip(traced.kinds, details)])
-        run = self._program.bind(known, self._device)
+        run = self._bind(known)
         packed = traced.packer(known)
         pack = (lambda results: packed([dtypes.to_numpy(x) for x in results])) if self._numpy else packed
 
@@ -235,10 +270,15 @@ class Route:
                 return results
             return tuple(arrays.written_back(x, copies[id(x)]) if id(x) in copies else x for x in results)
 
-        return self.read, prepared if changes or donated else run, pack, traced
+        whole = prepared if changes or donated else run
+        if traced.changes:
+            whole = traced.changes.around(whole, isinstance(self._program, Differentiable))
+        return self.read, whole, pack, traced
 
 
-def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Callable[[Any], Any] | None:
+def _preparation(
+    value: Any, order: Order, traced: Traced, n: int, device: torch.device
+) -> Callable[[Any], Any] | None:
     """What makes values like this one fit to be input `n`, if they need anything."""
     node = traced.graph.inputs[n]
     if node.by_value and node.dtype.is_float:
@@ -249,8 +289,10 @@ def _preparation(value: Any, traced: Traced, n: int, device: torch.device) -> Ca
         )
     if isinstance(value, torch.Tensor) and value.device == device and arrays.is_plain(value):
         return None
+    if isinstance(value, torch.Tensor) and value.device == device and order:
+        return operator.methodcaller("permute", order)
     name = traced.input_name(n)
-    return lambda x: arrays.dense(x, device, name)
+    return lambda x: arrays.dense(permuted(x, order), device, name)
 
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:

@@ -88,13 +88,13 @@ class LiveCaptures(TorchFunctionMode):
         if (outside or traced) and translation and plain and isinstance(args[0], torch.Tensor):
             return translation(lang.asarray(args[0]), *args[1:])
         if traced:
-            raise TraceError.here(
+            raise TraceError._here(
                 f"torch's {name} cannot take a traced tensor or size",
                 "Use the functions of tdsl and tdsl.nn.",
             )
         draws = name.startswith("rand") or name in ("normal", "uniform", "bernoulli", "multinomial")
         if draws and kwargs.get("generator") is None:  # with a generator of its own, it makes a constant
-            raise TraceError.here(
+            raise TraceError._here(
                 f"torch's {name} would draw only once, when the function is traced",
                 "Pass a key from tdsl.random.key, and use tdsl.random.",
             )
@@ -111,7 +111,7 @@ class LiveCaptures(TorchFunctionMode):
 
 
 def _frozen(name: str) -> TraceError:
-    return TraceError.here(
+    return TraceError._here(
         f"torch's {name} of a captured tensor would run only once, when the function is traced",
         "Use tdsl's functions on it, or compute this outside and capture the result.",
     )

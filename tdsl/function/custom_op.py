@@ -98,7 +98,7 @@ _operations: dict[Any, Definition] = {}
 
 def _entry(name: str) -> _Presented:
     if (entry := _entries.get(name)) is None:
-        raise TraceError.here(f"this graph calls {name}, which no jitted function of this process made")
+        raise TraceError._here(f"this graph calls {name}, which no jitted function of this process made")
     return entry
 
 
@@ -241,6 +241,11 @@ def _register(serial: str, plain: Any, described: tuple[Any, ...], on_gpu: bool)
     values = [_stand_in(leaf, *one) for leaf, one in zip(function.signature.leaves(structure), described)]
     invocation = function.match(values, structure, on_gpu)
     traced = invocation.traced
+    if traced.changes:
+        raise TraceError._here(
+            f"torch cannot trace {function.__name__}, which changes buffers or draws random numbers",
+            'Compile the module itself, with backend="tdsl".',
+        )
     if traced.entry is None:
         placed = [isinstance(capture.value, torch.Tensor) for capture in invocation.captures]
         traced.entry = _Presented(function, traced, [True] * len(traced.positions) + placed)
@@ -269,9 +274,9 @@ def _check_inputs(graph: Graph, tensors: list[torch.Tensor], known: Sizes) -> No
         if node.by_value:
             continue
         if x.dtype != node.dtype.torch:
-            raise DTypeError.here(f"this graph was recorded for {node.dtype}, and is given {x.dtype}")
+            raise DTypeError._here(f"this graph was recorded for {node.dtype}, and is given {x.dtype}")
         if x.shape != (shape := tuple(sizes.evaluate(size, known) for size in node.shape)):
-            raise ShapeError.here(f"this graph needs the shape {shape}, and is given {tuple(x.shape)}")
+            raise ShapeError._here(f"this graph needs the shape {shape}, and is given {tuple(x.shape)}")
 
 
 def _run(

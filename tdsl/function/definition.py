@@ -14,6 +14,7 @@ import torch
 
 from tdsl.function import arrays, modes
 from tdsl.function.autograd import Differentiable
+from tdsl.function.orders import Orders, memory_order, reordered
 from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
 from tdsl.ir import Graph, dtypes, here
@@ -28,7 +29,7 @@ from tdsl.runtime.settings import Settings
 if TYPE_CHECKING:
     from tdsl.compiler import Program
 
-_SETTINGS = ("backend", "tune", "tuning_cache", "disable")
+SETTINGS = ("backend", "tune", "tuning_cache", "disable")
 _WARN_AT_TRACE = 4
 
 #: How `torch.compile`, which can only pass constants about, names a function.
@@ -57,12 +58,12 @@ EAGER = Options(tune="off", eager=True)
 class Definition:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         if not callable(function) or isinstance(function, type):
-            raise TraceError.here(f"jit takes a function, not {function!r}")
+            raise TraceError._here(f"jit takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.function, self.options = function, options
         self.signature = Signature(function, options.specs, by_class=not options.eager)
         self.__name__ = self.signature.name
-        for name in _SETTINGS:
+        for name in SETTINGS:
             if getattr(options, name) is not None:
                 configuration.parse(name, getattr(options, name))
         self.donated = self._parameters(options.donate)
@@ -89,14 +90,14 @@ class Definition:
                 one = names[one]
             if one not in names:
                 advice = suggestion(one, names)
-                raise ConfigError.here(f"{self.__name__} has no argument {one!r} to donate", advice)
+                raise ConfigError._here(f"{self.__name__} has no argument {one!r} to donate", advice)
             found.append(one)
         return frozenset(found)
 
     @functools.cached_property
     def settings(self) -> Settings:
         """As they are at the first call."""
-        return configuration.resolve(**{name: getattr(self.options, name) for name in _SETTINGS})
+        return configuration.resolve(**{name: getattr(self.options, name) for name in SETTINGS})
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Invocation:
         """Checks the arguments, which may be specs, and finds or makes their trace."""
@@ -127,7 +128,7 @@ class Definition:
         for traced in self._traces.states(key):
             if (values := traced.guard.read()) is not None:
                 nodes = traced.graph.inputs[len(traced.positions) :]
-                return traced, tuple(map(trace.Capture, values, nodes, traced.constant))
+                return traced, tuple(map(trace.Capture, values, nodes, traced.constant, traced.sources))
         return None
 
     def _count_trace(self, leaves: Sequence[Leaf], kinds: Sequence[Kind], stale: Sequence[Traced]) -> None:
@@ -148,18 +149,29 @@ class Definition:
         name, names = self.__name__, ", ".join(sorted(self.donated))
         here().warn(f"{name} copies what is donated to it ({names}), and leaves it unchanged: {reason}.")
 
-    def program(self, traced: Traced, donating: bool = True) -> Program:
+    def orders(self, invocation: Invocation) -> Orders:
+        """The inputs that a call reads where they lie, although they are not contiguous."""
+        donated = self.donations(invocation.traced)
+        found = enumerate(map(memory_order, invocation.described()))
+        return tuple((n, order) for n, order in found if order and n not in donated)
+
+    def program(self, traced: Traced, orders: Orders = (), donating: bool = True) -> Program:
         """The compiler's side of a trace."""
         donated = self.donations(traced) if donating else ()
-        if donated not in traced.programs:
-            traced.programs.setdefault(donated, self._compiled(traced.graph, "", donated))
-        return traced.programs[donated]
+        if (key := (orders, donated)) not in traced.programs:
+            traced.programs.setdefault(key, self._compiled(reordered(traced.whole, orders), "", donated))
+        return traced.programs[key]
 
-    def differentiable(self, traced: Traced, wanted: tuple[int, ...]) -> Differentiable:
+    def differentiable(self, traced: Traced, wanted: tuple[int, ...], orders: Orders = ()) -> Differentiable:
         """A trace's forward and backward programs, when the inputs at `wanted` require grad."""
-        return traced.gradients.setdefault(
-            wanted, Differentiable(traced.graph, wanted, self._compiled, self.settings.disable)
-        )
+        if (key := (orders, wanted)) not in traced.gradients:
+            graph, plain = (
+                reordered(traced.whole, orders),
+                self.differentiable(traced, wanted) if orders else None,
+            )
+            made = Differentiable(graph, wanted, self._compiled, self.settings.disable, plain, orders)
+            traced.gradients.setdefault(key, made)
+        return traced.gradients[key]
 
     def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
         from tdsl.compiler import Program  # most of the package, which `import tdsl` need not wait for

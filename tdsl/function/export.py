@@ -10,12 +10,16 @@ import keyword
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from tdsl.codegen.triton import Source, kernel_source, module_text, print_triton
 from tdsl.codegen.triton.helpers import HELPERS
 from tdsl.codegen.triton.names import Names, comment, identifier
 from tdsl.function import arrays
+from tdsl.function.orders import Order, Orders, permuted
 from tdsl.function.tracing import Invocation
 from tdsl.ir import Node, Shape, Size, Sym, dtypes, sizes
 from tdsl.ir.errors import ConfigError
@@ -44,13 +48,13 @@ _GLOBALS = (
     "int",
 )
 
-_CHECKED = """def _checked(tensor, name, dtype, shape, device):
+_CHECKED = """def _checked(tensor, name, dtype, shape, device, order=()):
     if not torch.is_tensor(tensor):
         raise ValueError(f"{name} is not a tensor")
     if tensor.dtype != dtype or tuple(tensor.shape) != shape:
         raise ValueError(f"{name} is {tensor.dtype}{list(tensor.shape)}, not {dtype}{list(shape)}")
     if torch.compiler.is_dynamo_compiling():
-        return tensor.to(device).contiguous()
+        return (tensor.permute(order) if order else tensor).to(device).contiguous()
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     if [mode for mode in modes if mode.is_infra_mode()] or torch.jit.is_tracing():
         raise ValueError("of torch's tracers, only torch.compile can see this module's kernels")
@@ -67,19 +71,37 @@ _CHECKED = """def _checked(tensor, name, dtype, shape, device):
         room = 0
     if tensor.numel() and room <= last * tensor.itemsize:
         raise ValueError(f"{name} has no memory for a kernel to read")
-    tensor = tensor.to(device).resolve_neg().contiguous()
+    tensor = (tensor.permute(order) if order else tensor).to(device).resolve_neg().contiguous()
     return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor"""
+
+_BESIDE = """def _beside(device, loaded={}):
+    if device not in loaded:
+        loaded[device] = torch.load(__file__ + ".pt", map_location=device)
+    return loaded[device]"""
 
 _CONSTANT = """def _constant(dtype, shape, text):
     return torch.tensor(list(base64.b64decode(text)), dtype=torch.uint8).view(dtype).reshape(shape)"""
 
 
-def module_source(invocation: Invocation, signature: inspect.Signature, plan: Plan) -> str:
+def write_module(
+    invocation: Invocation, orders: Orders, signature: inspect.Signature, plan: Plan, path: Path
+) -> None:
     if not plan.backend.target.is_gpu:
         raise ConfigError(
             "export writes Triton, but this plan is for the CPU", 'Lower it with target="cuda:90".'
         )
-    return _Module(invocation, signature, plan).text()
+    if invocation.traced.changes:
+        raise ConfigError(
+            "an exported module cannot change buffers, nor draw from torch's generator",
+            "Call module.eval() before from_torch.",
+        )
+    if call := next((call for call in plan.storage.calls if call.picks), None):
+        raise ConfigError(f"{call.name} is a library call, which cannot be exported", at=call.node.location)
+    module = _Module(invocation, orders, signature, plan)
+    text = module.text()
+    if module.beside:
+        torch.save(module.beside, f"{path}.pt")
+    path.write_text(text, encoding="utf-8")
 
 
 def _literal(value: Any) -> str | None:
@@ -95,9 +117,11 @@ def _tuple(items: Sequence[str]) -> str:
 
 
 class _Module:
-    def __init__(self, invocation: Invocation, signature: inspect.Signature, plan: Plan) -> None:
+    def __init__(
+        self, invocation: Invocation, orders: Orders, signature: inspect.Signature, plan: Plan
+    ) -> None:
         self.traced, self.values, self.plan = invocation.traced, invocation.values, plan
-        self.captures, self.storage = invocation.captures, plan.storage
+        self.captures, self.storage, self.orders = invocation.captures, plan.storage, dict(orders)
         name = plan.name if plan.name.isidentifier() else identifier(plan.name)
         self.name = f"{name}_" if keyword.iskeyword(name) else name
         passed = {leaf.parameter for leaf in self.traced.leaves}
@@ -105,7 +129,10 @@ class _Module:
             p for p in signature.parameters.values() if p.name in passed or p.default is p.empty
         ]
         self.names = Names(self.name, *_GLOBALS, *(p.name for p in self.parameters))
-        if clash := {*_GLOBALS, "_checked", "_constant"} & {self.name, *(p.name for p in self.parameters)}:
+        if clash := {*_GLOBALS, "_checked", "_constant", "_beside"} & {
+            self.name,
+            *(p.name for p in self.parameters),
+        }:
             raise ConfigError(f"an exported module needs the name {min(clash)} itself", "Rename yours.")
         self.device, self.flags = self.names.fresh("device"), self.names.fresh("failed")
         self.symbols = {symbol: self.names.fresh(symbol.name) for symbol in self.traced.symbols.values()}
@@ -113,6 +140,8 @@ class _Module:
         self.kernels: dict[str, Source] = {}
         self.definitions = [_CHECKED]
         self.routines: dict[str, str] = {}
+        #: The captured tensors that go into a file of their own, which is loaded once for each device.
+        self.beside: list[torch.Tensor] = []
 
     def text(self) -> str:
         arguments, work = list(self.arguments()), "\n".join([*self.work(), f"return {self.result()}"])
@@ -173,14 +202,18 @@ class _Module:
             yield from _refusal(f"not {holds}", f"{c.location}: {c.message}")
         inputs = self.storage.flow.inputs
         paths = [leaves[i].name for i in traced.positions]
-        paths += (self.embedded(capture.value, capture.node) for capture in self.captures)
+        captures = enumerate(self.captures, len(paths))
+        weights = sum(x.value.nbytes for x in self.captures if x.source)
+        for n, (value, node, _, source) in captures:
+            large = (weights if source else value.nbytes) > _MOST_CAPTURED_BYTES
+            paths.append(self.saved(value) if large else self.embedded(value, node, self.orders.get(n, ())))
         tensors = [
             (node, path) for node, path in zip(inputs[: len(traced.positions)], paths) if not node.by_value
         ]
         largest = max(tensors, key=lambda pair: pair[0].ndim, default=None)
         anywhere = 'torch.device("cuda" if torch.cuda.is_available() else "cpu")'
         yield f"{self.device} = {f'{largest[1]}.device' if largest else anywhere}"
-        for node, declared, path in zip(inputs, traced.graph.inputs, paths):
+        for n, (node, declared, path) in enumerate(zip(inputs, traced.graph.inputs, paths)):
             name = self.places[node] = (
                 path if path in (p.name for p in self.parameters) else self.names.fresh(path)
             )
@@ -188,23 +221,27 @@ class _Module:
                 yield f"{name} = {'float' if node.dtype.is_float else 'int'}({path})"
             else:
                 facts = f"{path!r}, torch.{node.dtype}, {self.shape(declared.shape)}"
-                yield f"{name} = _checked({path}, {facts}, {self.device})"
+                order = f", order={self.orders[n]}" if n in self.orders else ""
+                yield f"{name} = _checked({path}, {facts}, {self.device}{order})"
 
-    def embedded(self, value: Any, node: Node) -> str:
+    def saved(self, value: Any) -> str:
+        self.definitions += [] if self.beside else [_BESIDE]
+        self.beside.append(
+            arrays.to_tensor(arrays.readable(value, "a captured tensor")).detach().clone().cpu()
+        )
+        return f"_beside({self.device})[{len(self.beside) - 1}]"
+
+    def embedded(self, value: Any, node: Node, order: Order) -> str:
         """A captured tensor becomes a constant of the module, with the contents that it has now."""
-        data = dtypes.to_numpy(arrays.readable(value, "a captured tensor")).astype(node.dtype.numpy).tobytes()
-        if len(data) > _MOST_CAPTURED_BYTES:
-            raise ConfigError(
-                "a captured tensor is too large to export", "Pass it as an argument.", at=node.location
-            )
+        array = permuted(dtypes.to_numpy(arrays.readable(value, "a captured tensor")), order)
+        data = array.astype(node.dtype.numpy).tobytes()
         name = self.names.fresh("CAPTURED")
         self.definitions += [] if _CONSTANT in self.definitions else [_CONSTANT]
         lines = "".join(
             f'    "{line}"\n' for line in textwrap.wrap(base64.b64encode(data).decode(), 100) or [""]
         )
-        self.definitions.append(
-            f"{name} = _constant(torch.{node.dtype}, {self.shape(node.shape)}, (\n{lines}))"
-        )
+        back = f".permute({sorted(range(len(order)), key=order.__getitem__)})" if order else ""
+        self.definitions.append(f"{name} = _constant(torch.{node.dtype}, {array.shape}, (\n{lines})){back}")
         return name
 
     def work(self) -> Iterator[str]:

@@ -24,6 +24,7 @@ from tdsl.function.objects import MISSING, is_a
 from tdsl.function.reads import Access, Path, is_library
 from tdsl.function.straight import Checks
 from tdsl.lang.operands import Array
+from tdsl.lang.trace import Capture
 
 #: Where methods, partials, properties and other wrappers keep what they call.
 _WRAPPED = ("__self__", "__func__", "func", "args", "keywords", "fget", "__wrapped__")
@@ -372,7 +373,7 @@ class Recorder:
         self._paths[path, id(scope), file] = scope
         self._walk.add(path, scope, file)
 
-    def guard(self, captured: Sequence[Any], used: Used) -> Guard:
+    def guard(self, captures: Sequence[Capture], used: Used) -> Guard:
         stored = {path.name for path, _, _ in self._paths if path.use == "store"}
         changed, raced = set(), []
         for key, link in self._walk.links.items():
@@ -390,13 +391,22 @@ class Recorder:
         checks = walk.checks
         for name in raced:  # no line of the trace assigns it, so another thread did
             checks.need("False", name)
+        captured = [capture.value for capture in captures if not capture.source]
         variables = {id(x): checks.constant(x) for x in captured if id(x) not in walk.arrays} | walk.arrays
-        for key, x in variables.items():
+        found = [
+            checks.let(checks.constant(source.root) + source.path) if source else variables[id(value)]
+            for value, _, _, source in captures
+        ]
+        for x, source in zip(found, (capture.source for capture in captures)):
+            for tied in source.tied if source else ():
+                checks.need(f"{checks.constant(source and source.root)}{tied} is {x}", "a tied weight")
+        ids = {x: key for key, x in variables.items()} | {x: id(c.value) for x, c in zip(found, captures)}
+        for x, key in ids.items():
             for text, value in used.get(key, {}).items():
                 checks.need(f"{x}.{text} == {checks.constant(value)}", f"the {text} of a captured tensor")
-        result = "".join(f"{variables[id(x)]}, " for x in captured)
+        result = "".join(f"{x}, " for x in found)
         return Guard(
-            checks.function("", None, f"return ({result})") if checks or captured else tuple,
+            checks.function("", None, f"return ({result})") if checks or captures else tuple,
             checks.first_failure,
             list(walk.needs.values()),
         )

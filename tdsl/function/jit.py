@@ -87,7 +87,7 @@ class Function(Definition):
             if (result := site.enter(args, kwargs)) is not _ELSEWHERE:
                 return result
         if is_new:
-            raise TraceError.here(f"the arguments of {self.__name__} change as they are read")
+            raise TraceError._here(f"the arguments of {self.__name__} change as they are read")
         return self._first_call(args, kwargs, sites)
 
     def as_operator(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -115,15 +115,17 @@ class Function(Definition):
 
     def lower(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
         """The plan for `target`, by default where the arguments would run. A spec may stand for a tensor."""
-        from tdsl.function.export import module_source
+        from tdsl.function.export import write_module
         from tdsl.runtime.triton import device_target
 
         invocation = self.prepare(args, kwargs)
         if not target and (device := invocation.device()).type == "cuda":
             target = device_target(device).name
         target = target or ("cuda:90" if self.settings.backend in ("triton", "interpret") else "cpu")
-        plan = self.program(invocation.traced).plan(invocation.sizes, target)
-        return replace(plan, exporter=functools.partial(module_source, invocation, self.signature.python))
+        orders = self.orders(invocation)
+        plan = self.program(invocation.traced, orders).plan(invocation.sizes, target)
+        exporter = functools.partial(write_module, invocation, orders, self.signature.python)
+        return replace(plan, exporter=exporter)
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The unoptimised graph evaluated by NumPy in float64, rounding only at `astype`."""
@@ -201,7 +203,7 @@ def run_eagerly(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     try:
         device = None if kwargs.get("device") is None else torch.device(kwargs["device"])
     except (RuntimeError, TypeError):
-        raise ConfigError.here(f"{kwargs['device']!r} is not a device") from None
+        raise ConfigError._here(f"{kwargs['device']!r} is not a device") from None
     result = _eager(operation)(*args, **kwargs)
     if device is None:
         return result

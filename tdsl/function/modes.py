@@ -32,13 +32,13 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
 
 def refuse_transforms(arguments: Any = ()) -> None:
     if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        raise TraceError.here(
+        raise TraceError._here(
             "torch.jit.trace and torch.func do not work on a jitted function",
             "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
         )
     values = pytree.tree_leaves(arguments) if forward_ad._current_level >= 0 else ()
     if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise TraceError.here("forward-mode differentiation is not supported", "Use backward().")
+        raise TraceError._here("forward-mode differentiation is not supported", "Use backward().")
 
 
 def autocast_dtypes() -> tuple[Any, ...]:

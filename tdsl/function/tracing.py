@@ -9,7 +9,7 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,9 @@ import torch
 from tdsl.function import arrays, modes
 from tdsl.function.captures import LiveCaptures
 from tdsl.function.guards import Guard, Recorder
+from tdsl.function.orders import Orders
 from tdsl.function.reads import watching
+from tdsl.function.state import Changes
 from tdsl.ir import (
     DType,
     Graph,
@@ -90,14 +92,16 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
         value = value.item()
     if leaf.spec is not None:
         if not isinstance(value, operands.Number):
-            raise DTypeError.here(f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}")
+            raise DTypeError._here(
+                f"argument {leaf.name} should be {leaf.spec}, not a {type(value).__name__}"
+            )
         return Kind("number", specs.scalar_dtype(leaf, operands.kind_of(value))), ()
     if isinstance(value, float) and not leaf.constant:
         return Kind("number"), None
     try:
         hash(value)
     except TypeError:
-        raise TraceError.here(
+        raise TraceError._here(
             f"argument {leaf.name} is a {type(value).__name__}, which is not a tensor and not hashable",
             "Pass tensors, numbers and hashable values, in tuples, lists, dicts, NamedTuples or dataclasses.",
         ) from None
@@ -109,7 +113,7 @@ def classify(leaf: Leaf, value: Any) -> tuple[Kind, Shape | None]:
 def _tensor_type(leaf: Leaf, value: Any) -> tuple[DType, Shape]:
     if isinstance(value, Spec):
         if value.dtype is None or any(size is ... for size in value.sizes):
-            raise DTypeError.here(
+            raise DTypeError._here(
                 f"{value} cannot stand for argument {leaf.name}: give its dtype and every axis"
             )
         return value.dtype, tuple(
@@ -137,8 +141,9 @@ class Traced:
     leaves: Sequence[Leaf]
     kinds: Sequence[Kind]
     positions: tuple[int, ...]
-    #: For each captured input, whether it was made from a Python list.
+    #: For each captured input, whether it was made from a Python list, and where a call finds it.
     constant: tuple[bool, ...]
+    sources: tuple[trace.Whereabouts | None, ...]
     pattern: Pattern
     #: The graph's symbol for each declared name.
     symbols: Mapping[Sym, Sym]
@@ -147,9 +152,12 @@ class Traced:
     results: Sequence[Any]
     #: Checks the Python state that the function read, and finds the captured tensors in it.
     guard: Guard
-    #: What has been compiled from the graph, by the inputs that are donated, and by those that require grad.
-    programs: dict[tuple[int, ...], Program] = field(default_factory=dict)
-    gradients: dict[tuple[int, ...], Differentiable] = field(default_factory=dict)
+    #: What a call runs: `graph`, with one more output for each input that it updates.
+    whole: Graph
+    changes: Changes
+    #: What has been compiled from the graph, by the inputs' orders, and which are donated or require grad.
+    programs: dict[tuple[Orders, tuple[int, ...]], Program] = field(default_factory=dict)
+    gradients: dict[tuple[Orders, tuple[int, ...]], Differentiable] = field(default_factory=dict)
 
     #: What stands for the trace in torch's graphs; see `custom_op`.
     entry: Any = None
@@ -190,12 +198,15 @@ class Invocation:
     sizes: Sizes
     captures: Sequence[trace.Capture]
 
+    def described(self) -> list[Any]:
+        """A tensor, an array, a number or a spec for each input of the graph."""
+        return [*(self.values[i] for i in self.traced.positions), *(x.value for x in self.captures)]
+
     def given(self) -> list[Any]:
-        """A tensor, an array or a number for each input of the graph."""
-        inputs = [self.values[i] for i in self.traced.positions]
+        """`described`, where there is no spec."""
         if any(isinstance(x, Spec | Dim) for x in self.values):
-            raise TraceError.here("a call needs real tensors and numbers; only trace and lower take specs")
-        return inputs + [capture.value for capture in self.captures]
+            raise TraceError._here("a call needs real tensors and numbers; only trace and lower take specs")
+        return self.described()
 
     def inputs(self) -> list[Any]:
         """`given`, made safe to read."""
@@ -205,7 +216,7 @@ class Invocation:
         """Where the call runs. Captured NumPy arrays go anywhere."""
         given = zip(self.traced.leaves, self.values)
         named = [(f"argument {leaf.name}", x) for leaf, x in given if isinstance(x, Array)]
-        named += [(_captured(node), x) for x, node, _ in self.captures if isinstance(x, torch.Tensor)]
+        named += [(_captured(node), x) for x, node, *_ in self.captures if isinstance(x, torch.Tensor)]
         return arrays.common_device(named)
 
     def reference(self, observe: Observer | None = None) -> Any:
@@ -253,7 +264,7 @@ def _result(leaf: Any, arguments: Sequence[Any]) -> Any:
         return wrap(resolve(leaf.size))
     if isinstance(leaf, _CONSTANTS) or any(leaf is argument for argument in arguments):
         return leaf
-    raise TraceError.here(
+    raise TraceError._here(
         f"a jitted function cannot return a {type(leaf).__name__}",
         "Return tensors, sizes and numbers, in tuples, lists, dicts, NamedTuples or dataclasses.",
     )
@@ -296,7 +307,8 @@ def trace_call(
         returned, result_structure = pytree.flatten(_run(function, args, kwargs, live, recorder))
         outputs = [operands.as_node(x) for x in returned if isinstance(x, Tensor | Array)]
         results = [_result(x, values) for x in returned]
-        graph = running.close(list(inputs.values()), outputs)
+        whole = running.close(list(inputs.values()), [*outputs, *running.updates.values()])
+    graph = replace(whole, outputs=tuple(outputs)) if running.updates else whole
     for node in outputs:
         if control.is_runtime(*node.shape):
             raise ShapeError(
@@ -305,16 +317,17 @@ def trace_call(
                 at=node.location,
             )
     if any(isinstance(x, Dim) and control.is_runtime(x.size) for x in results):
-        raise ShapeError.here(
+        raise ShapeError._here(
             "a size that is only known at run time is returned", "Return tdsl.asarray(size)."
         )
     captures = tuple(running.captures.values())
-    for value, node, _ in (capture for capture in captures if not capture.constant):
+    for value, node, *_ in (capture for capture in captures if not capture.constant):
         arrays.check_kind(value, _captured(node))
         live.use(value)
-    guard = recorder.guard([capture.value for capture in captures], live.used)
-    constant = tuple(capture.constant for capture in captures)
-    traced = Traced(
-        graph, leaves, kinds, tuple(inputs), constant, pattern, symbols, result_structure, results, guard
-    )
+    guard = recorder.guard(captures, live.used)
+    constant, sources = tuple(x.constant for x in captures), tuple(x.source for x in captures)
+    described = leaves, kinds, tuple(inputs), constant, sources, pattern, symbols
+    key = None if running.key is None else whole.inputs.index(running.key)
+    changes = Changes(tuple(map(whole.inputs.index, running.updates)), key, len(inputs))
+    traced = Traced(graph, *described, result_structure, results, guard, whole, changes)
     return traced, captures

@@ -20,7 +20,7 @@ class Error(Exception):
         super().__init__("\n".join([*lines, *(f"  {detail}" for detail in details if detail)]))
 
     @classmethod
-    def here(cls, message: str, *details: str) -> Self:
+    def _here(cls, message: str, *details: str) -> Self:
         """At the user's current line."""
         return cls(message, *details, at=here())
 

@@ -35,16 +35,17 @@ class Node:
     params: Mapping[str, Any] = field(default_factory=dict)
     location: Location = field(default_factory=here)
     serial: int = field(default_factory=_serials.__next__, init=False)
+    #: The primitive's name, which the passes ask for more than for anything else.
+    op: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "op", self.primitive.name)
 
     def __getitem__(self, parameter: str) -> Any:
         return self.params[parameter]
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
-
-    @property
-    def op(self) -> str:
-        return self.primitive.name
 
     @property
     def by_value(self) -> bool:
@@ -65,12 +66,24 @@ class Node:
 
     def on(self, *args: Node) -> Node:
         """The same operation on other arguments."""
-        return replace(self, args=args)
+        return Node(self.primitive, args, self.shape, self.dtype, self.params, self.location)
 
     def map_sizes(self, change: Callable[[Sym], Size]) -> Node:
         """The node with `change` applied to each symbolic size of its shape, parameters and subgraphs."""
+        if _is_fixed(self.shape) and _is_fixed(self.params.values()):
+            return self
         params = {name: _map_sizes(value, change) for name, value in self.params.items()}
         return replace(self, shape=_map_sizes(self.shape, change), params=params)
+
+
+def _is_fixed(values: Iterable[Any]) -> bool:
+    """Whether they hold no symbolic size and no graph."""
+    for value in values:
+        if type(value) is not int and (
+            not _is_fixed(value) if isinstance(value, tuple) else isinstance(value, Sym | Graph)
+        ):
+            return False
+    return True
 
 
 def _map_sizes(value: Any, change: Callable[[Sym], Size]) -> Any:
@@ -170,7 +183,7 @@ class Graph:
         done = dict(zip(self.inputs, args, strict=True))
         for node in self.nodes[len(self.inputs) :]:
             with at(node.location):
-                done[node] = rule(node, node.on(*(done[arg] for arg in node.args)))
+                done[node] = rule(node, node.on(*[done[arg] for arg in node.args]))
         return done
 
     def map_sizes(self, change: Callable[[Sym], Size]) -> Graph:

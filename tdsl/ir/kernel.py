@@ -95,7 +95,8 @@ class Fused(Kernel):
 
     The domain is a list of axes, of which reductions run over the `inner` ones. A node with a layout
     is computed once for each point of those axes, which in row-major order span its elements (for
-    a scatter, its updates). Every other node is computed wherever it is needed.
+    a scatter, its updates). Every other node is computed wherever it is needed. A concat here has one
+    part, which the axes span, and stores only that, from its "start".
     """
 
     extents: Shape
@@ -105,6 +106,11 @@ class Fused(Kernel):
     reduced: Mapping[Node, tuple[int, ...]]
     #: For an output, the inputs that are read only at the place where it is written.
     in_step: Mapping[Node, tuple[Node, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def symbols(self) -> tuple[Sym, ...]:
+        """In a bundle's form, an axis may have a symbol of its own."""
+        return tuple(dict.fromkeys((*self.graph.symbols, *sorted(sizes.symbols(*self.extents), key=str))))
 
     @cached_property
     def across(self) -> frozenset[Node]:
@@ -126,13 +132,23 @@ class Fused(Kernel):
         return [[sizes.substitute(extent, neutral) for extent in self.extents], self.inner, members]
 
 
+class Member(NamedTuple):
+    """One of a bundle's maps."""
+
+    kernel: Fused
+    #: The same work for all the members that are like it, with symbols of its own where their sizes differ.
+    form: Fused
+    sizes: Mapping[Sym, Size]
+    #: For each input and output of the form, one of the bundle's, or a number to pass by value.
+    arguments: tuple[Node | float, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Bundle(Kernel):
-    """Maps that do the same to vectors of different lengths, in one launch."""
+    """Maps in one launch: those that do the same to vectors of different lengths, or a concat's parts."""
 
-    members: tuple[Fused, ...]
-    each: Fused  # that work, for a symbolic length
-    whole: Fused  # …and for the sum of the lengths
+    members: tuple[Member, ...]
+    typical: Fused  # a map whose untuned config suits them
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,10 +175,16 @@ class Strided(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall:
-    """Runs the routine for `node`'s primitive and parameters. The last of its `views` is the result."""
+    """Runs the routine for `node`'s primitive and parameters. Its last `views` are the results."""
 
     node: Node
     views: tuple[Strided, ...]
+    #: The results, if the node has several.
+    picks: tuple[Node, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return str(self.node.params.get("routine", self.node.op))
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -170,7 +192,7 @@ class LibraryCall:
 
     @property
     def outputs(self) -> tuple[Node, ...]:
-        return (self.node,)
+        return self.picks or (self.node,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,12 +215,16 @@ class Repeat:
 
     @property
     def stages(self) -> tuple[Fused, ...]:
-        return tuple(step for step in self.body.steps if isinstance(step, Fused))
+        each = (
+            [x.kernel for x in step.members] if isinstance(step, Bundle) else [step]
+            for step in self.body.steps
+        )
+        return tuple(stage for stages in each for stage in stages if isinstance(stage, Fused))
 
     def as_kernel(self, ends: tuple[Fused, ...] = ()) -> FusedLoop | None:
         """The whole scan as one kernel, unless it holds a check or another kind of step."""
         checks = any(node.op == "require" for stage in self.stages for node in stage.outputs)
-        if checks or self.stages != self.body.steps:
+        if checks or not all(isinstance(step, Fused | Bundle) for step in self.body.steps):
             return None
         outputs = (*self.outputs, *(end.outputs[0] for end in ends))
         return FusedLoop("loop", Graph(self.inputs, outputs), self, ends)

@@ -6,8 +6,6 @@ import linecache
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
@@ -23,9 +21,11 @@ class Location:
     line: int
     #: The tdsl function that the line called, such as "softmax". Kernels are named after these.
     via: str = field(default="", compare=False)
+    #: In a torch model, the path of the module that ran the line.
+    module: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" + (f" ({self.module})" if self.module else "")
 
     @property
     def text(self) -> str:
@@ -56,11 +56,17 @@ def here() -> Location:
     return Location("<unknown>", 0)
 
 
-@contextmanager
-def at(location: Location | None) -> Iterator[None]:
-    """Attributes the nodes and errors made inside to `location`; None looks at the stack again."""
-    token = _pinned.set(location)
-    try:
-        yield
-    finally:
-        _pinned.reset(token)
+class at:
+    """Attributes the nodes and errors made inside to `location`; None looks at the stack again.
+
+    It is no generator, which would cost a pass as much as making the nodes does.
+    """
+
+    def __init__(self, location: Location | None) -> None:
+        self._location = location
+
+    def __enter__(self) -> None:
+        self._token = _pinned.set(self._location)
+
+    def __exit__(self, *error: object) -> None:
+        _pinned.reset(self._token)

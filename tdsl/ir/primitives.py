@@ -6,6 +6,7 @@ may differ in form (`D` and `768`) where a condition of the graph makes them equ
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import dtypes
+from tdsl.ir import dtypes, sizes
 from tdsl.ir.dtypes import DType
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import CheckError
@@ -206,6 +207,27 @@ def _pad(node: Any, x: np.ndarray) -> Any:
     lands = (index[node["axis"]] >= 0) & (index[node["axis"]] < node.shape[node["axis"]])
     out[tuple(i[lands] for i in index)] = x[lands]
     return out
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    """The parts one after another along `axis`. It is stored, where a selection among pads would fuse."""
+    shape = replaced(parts[0].shape, axis, sizes.total(part.shape[axis] for part in parts))
+    return Node(_concat, tuple(parts), shape, parts[0].dtype, {"axis": axis})
+
+
+def part_starts(concat: Node) -> list[Size]:
+    lengths = (part.shape[concat["axis"]] for part in concat.args[:-1])
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def _joins(node: Node, *parts: Node) -> list[tuple[Any, Any]]:
+    length = sizes.total(part.shape[node["axis"]] for part in parts), node.shape[node["axis"]]
+    return [length, *(pair for x in parts for pair in (*_resized(node, x), (x.dtype, node.dtype)))]
+
+
+@primitive("concat", _joins, moves=True, along=True)
+def _concat(node: Node, *parts: np.ndarray) -> Any:
+    return np.concatenate(parts, node["axis"])
 
 
 def gather(x: Node, axes: Sequence[int], indices: Sequence[Node]) -> Node:

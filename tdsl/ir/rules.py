@@ -22,7 +22,7 @@ class Primitive:
     #: With several results: the shape and dtype of one, from the node and its index.
     result: Any = None
     pointwise: bool = False  # each element comes from the same place in its arguments
-    moves: bool = False  # each element is one of its first argument's, or a fill
+    moves: bool = False  # each element is one of its first argument's (of any, in a concat), or a fill
     view: bool = False  # …whose place depends on no data
     inline: bool = False  # one element is cheap by itself, so it is computed wherever it is read
     along: bool = False  # it works along its "axis" or "axes", and treats the others alike
@@ -70,4 +70,4 @@ class Rules(Generic[R]):
         for trait, rule in self.by_trait.items():
             if getattr(primitive, trait):
                 return rule
-        raise CompileError.here(f"the primitive {primitive.name!r} has no {self.name} rule")
+        raise CompileError._here(f"the primitive {primitive.name!r} has no {self.name} rule")

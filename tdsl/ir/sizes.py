@@ -81,7 +81,9 @@ class Sym:
         return self.expr.lo, self.expr.hi
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Sym) and bool(self.expr == other.expr))
+        return self is other or (
+            isinstance(other, Sym) and self._hash == other._hash and bool(self.expr == other.expr)
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -90,6 +92,10 @@ class Sym:
         raise TypeError(f"the symbolic size {self} has no truth value")
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return render(self)
 
     def __add__(self, other: Size) -> Size:
@@ -154,7 +160,7 @@ def terms(size: Size) -> tuple[tuple[int, tuple[Sym, ...]], ...]:
 
 
 def symbols(*sizes: Size) -> frozenset[Sym]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Sym)))
+    return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Sym)])
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -162,7 +168,20 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return reduce(operator.add, sizes, 0)
+    constant, symbolic = 0, []
+    for size in sizes:
+        if isinstance(size, Sym):
+            symbolic.append(size)
+        else:
+            constant += size
+    return _sum(constant, *symbolic) if symbolic else constant
+
+
+@_memoised
+def _sum(constant: int, *rest: Sym) -> Size:
+    if constant == 0 and len(rest) == 1:
+        return rest[0]
+    return _wrap(sympy.Add(_expr(constant), *(size.expr for size in rest)))
 
 
 @_memoised
@@ -175,7 +194,10 @@ def _mul(a: Sym, b: Size) -> Size:
     if b == 1:
         return a
     left, right = sympy.Add.make_args(a.expr), sympy.Add.make_args(_expr(b))
-    return _wrap(sympy.Add(*(x * y for x in left for y in right)))
+    return _wrap(sympy.Add(*(_times(x, y) for x in left for y in right)))
+
+
+_times = _memoised(sympy.Mul)
 
 
 def _apply(kind: str, a: Size, b: Size) -> Sym:
@@ -190,13 +212,16 @@ def split_multiples(a: Size, b: Size) -> tuple[Size, Size]:
         guess = split_multiples(a, coefficient * product(factors))[0]
         return (guess, a - guess * b) if len(terms(a - guess * b)) < len(terms(a)) else (0, a)
     ((scale, needed),) = terms(b)
-    quotient: Size = 0
+    divided = []
     for coefficient, atoms in terms(a):
         if coefficient % scale == 0 and all(atoms.count(x) >= needed.count(x) for x in needed):
             rest = list(atoms)
             for atom in needed:
                 rest.remove(atom)
-            quotient += coefficient // scale * product(rest)
+            divided.append(coefficient // scale * product(rest))
+    if not divided:
+        return 0, a
+    quotient = total(divided)
     return quotient, a - quotient * b
 
 

@@ -158,10 +158,21 @@ Statement: TypeAlias = Store | Loop | Barrier
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What one run of programs takes a launch's body to mean."""
+    """One run of a launch's programs, which counts its tiles from 0, and what it takes its `body` to mean."""
 
-    length: Size
-    buffers: Mapping[Buffer, Buffer]
+    body: Launch
+    #: For the body's symbols, but for those that are the launch's own.
+    sizes: Mapping[Sym, Size]
+    #: For each of the body's buffers, one of the launch's, or a number in place of one that comes by value.
+    buffers: Mapping[Buffer, Buffer | float]
+
+    @cached_property
+    def programs(self) -> Size:
+        return sizes.substitute(self.body.programs, self.sizes)
+
+    @cached_property
+    def arguments(self) -> frozenset[Buffer]:
+        return frozenset(given for given in self.buffers.values() if isinstance(given, Buffer))
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,25 +191,24 @@ class Launch:
     #: that neighbouring programs cover before they move along the last.
     options: Mapping[str, int] = field(default_factory=dict)
 
-    #: With jobs, the grid is one axis, whose extent is a symbol for the current job's length, and the
-    #: body's buffers stand for the arguments that the job names. Each job counts its tiles from 0.
+    #: With jobs there is no grid, and the axes and the body are those of the jobs' bodies together.
+    #: Jobs that share a body follow one another.
     jobs: tuple[Job, ...] = ()
     #: Pairs of the body's buffers, an output and an input, that calls put in the same memory.
     aliases: frozenset[tuple[Buffer, Buffer]] = frozenset()
 
-    @property
+    @cached_property
     def programs(self) -> Size:
         if self.jobs:
-            return sizes.total(sizes.ceildiv(job.length, self.grid[0].tile) for job in self.jobs)
+            return sizes.total(job.programs for job in self.jobs)
         return sizes.product(axis.tiles for axis in self.grid)
 
     @cached_property
-    def one_job(self) -> Launch:
-        """The launch whose arguments are the body's own buffers and symbols."""
-        if not self.jobs:
-            return self
-        symbols = tuple(sizes.symbols(self.grid[0].extent))
-        return replace(self, buffers=tuple(self.jobs[0].buffers), symbols=symbols, jobs=())
+    def bodies(self) -> Mapping[Launch, tuple[Job, ...]]:
+        """What a printer prints, each with the jobs that run it."""
+        runs = itertools.groupby(self.jobs, lambda job: job.body)
+        found = {replace(body, wide=self.wide, aliases=self.aliases): tuple(jobs) for body, jobs in runs}
+        return found or {self: ()}
 
     def aliasing(self, arguments: Collection[tuple[Buffer, Buffer]]) -> Launch:
         """The launch for calls in which these pairs of its arguments share their memory."""
@@ -213,7 +223,8 @@ class Launch:
     @cached_property
     def written(self) -> set[Buffer]:
         stored = {store.buffer for store in self.stores}
-        return {job.buffers[buffer] for job in self.jobs for buffer in stored} or stored
+        given = (job.buffers[buffer] for job in self.jobs for buffer in job.body.written)
+        return {buffer for buffer in given if isinstance(buffer, Buffer)} or stored
 
     @cached_property
     def stores(self) -> tuple[Store, ...]:

@@ -73,7 +73,7 @@ def template(annotation: Any, scope: Mapping[str, Any], inside: tuple[type, ...]
             return template(eval(text, dict(scope)), scope, inside)
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
             if _MENTIONS_A_SPEC.search(text):
-                raise TraceError.here(
+                raise TraceError._here(
                     f"cannot read the annotation {text}: {error}",
                     "Declare its sizes with tdsl.dims before the function, or pass specs= to tdsl.jit.",
                 ) from None
@@ -141,7 +141,7 @@ def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec 
     if structure is None or set(parts) != set(structure.keys):
         found = f"a {structure.kind.__name__} with {list(structure.keys)}" if structure else "one value"
         wanted = f" with {list(parts)}" if parts else ""
-        raise TraceError.here(f"argument {path} should be a {expected.__name__}{wanted}, but is {found}")
+        raise TraceError._here(f"argument {path} should be a {expected.__name__}{wanted}, but is {found}")
     return [
         spec
         for key, child in zip(structure.keys, structure.children)

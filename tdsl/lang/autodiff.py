@@ -37,7 +37,7 @@ def _is_tensor(value: Any) -> bool:
 def _positions(argnums: Any, count: int, what: str) -> list[int]:
     numbers = listed(argnums)
     if not all(isinstance(number, int) and -count <= number < count for number in numbers):
-        raise TraceError.here(f"{what} is {argnums!r}, but the call has {count} positional arguments")
+        raise TraceError._here(f"{what} is {argnums!r}, but the call has {count} positional arguments")
     return [number % count for number in numbers]
 
 
@@ -47,7 +47,7 @@ def _variables(tree: Any, name: str) -> tuple[list[Node], Any]:
     marks = [control.mark(as_node(leaf)) for leaf in leaves]
     for node, path in zip(marks, pytree.paths(structure, name)):
         if not node.dtype.is_float:
-            raise DTypeError.here(
+            raise DTypeError._here(
                 f"only floats have gradients, but {path} is {node.type}",
                 "Use astype, or pass it in an argument that is not differentiated (see argnums).",
             )
@@ -73,18 +73,18 @@ def _traced(
 
 def _loss(result: Any) -> Node:
     if pytree.split(result) is not None:
-        raise TraceError.here(
+        raise TraceError._here(
             f"grad needs a function that returns one scalar, not {result!r}",
             "To return more, return (loss, aux) and pass has_aux=True.",
         )
     loss = as_node(result)
     if loss.ndim:
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"grad needs a function that returns a scalar, not {describe(loss)}",
             "Reduce it with tdsl.sum or tdsl.mean, or use tdsl.vjp.",
         )
     if not loss.dtype.is_float:
-        raise DTypeError.here(f"grad needs a function that returns a float, not {loss.dtype}")
+        raise DTypeError._here(f"grad needs a function that returns a float, not {loss.dtype}")
     return loss
 
 
@@ -220,13 +220,13 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not rules:
-            raise TraceError.here("this custom_vjp has no rules yet", "Call its .defvjp(fwd, bwd) first.")
+            raise TraceError._here("this custom_vjp has no rules yet", "Call its .defvjp(fwd, bwd) first.")
         if not _orders.get():
             return f(*args, **kwargs)
         try:
             bound = inspect.signature(f).bind(*args, **kwargs)
         except TypeError as error:
-            raise TraceError.here(f"the arguments do not fit the function: {error}") from None
+            raise TraceError._here(f"the arguments do not fit the function: {error}") from None
         bound.apply_defaults()
         fixed = _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
@@ -260,7 +260,7 @@ def _with_rules(
         with trace.scope() as effects:
             given = bwd(*(args[position] for position in fixed), residuals, _with_tensors(result, cotangents))
             if not isinstance(given, tuple | list) or len(given) != len(varying):
-                raise TraceError.here(
+                raise TraceError._here(
                     f"bwd must return a tuple of {len(varying)}, a cotangent per argument, not {given!r}"
                 )
             found = []

@@ -19,22 +19,22 @@ __all__ = ["cond", "scan"]
 
 def need_callable(function: Any, what: str) -> None:
     if not callable(function):
-        raise TraceError.here(f"{what} must be a function, not {function!r}")
+        raise TraceError._here(f"{what} must be a function, not {function!r}")
 
 
 def need_pair(value: Any, problem: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TraceError.here(f"{problem}, not {value!r}")
+        raise TraceError._here(f"{problem}, not {value!r}")
     return value[0], value[1]
 
 
 def need_same_type(a: Node, b: Node, problem: str, labels: tuple[str, str]) -> None:
     sides = f"{labels[0]} {a.type}", f"{labels[1]} {b.type}"
     if a.dtype is not b.dtype:
-        raise DTypeError.here(problem, *sides, "Use astype on one of them.")
+        raise DTypeError._here(problem, *sides, "Use astype on one of them.")
     advice = "Give both one shape, for example with tdsl.broadcast_to."
     if a.ndim != b.ndim:
-        raise ShapeError.here(problem, *sides, advice)
+        raise ShapeError._here(problem, *sides, advice)
     for left, right in zip(a.shape, b.shape):
         trace.need(left, "==", right, problem, *sides, advice)
 
@@ -101,12 +101,12 @@ def scan(
 def _length(sequences: Sequence[Node], names: Sequence[str], length: Any) -> Size:
     for node, name in zip(sequences, names):
         if not node.ndim:
-            raise ShapeError.here(f"scan runs along the first axis of {name}, but it is {node.type}")
+            raise ShapeError._here(f"scan runs along the first axis of {name}, but it is {node.type}")
     if isinstance(length, Tensor):
         advice = "For a count n that is known only at run time, scan over tdsl.arange(limit)[:n]."
-        raise ShapeError.here("the length of scan must be an integer or a symbolic size", advice)
+        raise ShapeError._here("the length of scan must be an integer or a symbolic size", advice)
     if length is None and not sequences:
-        raise TraceError.here("scan needs xs or a length")
+        raise TraceError._here("scan needs xs or a length")
     count, source = (sequences[0].shape[0], names[0]) if length is None else (to_length(length), "length")
     for node, name in zip(sequences, names):
         problem = f"scan has {count} steps (from {source}), but {name} is {node.type}"
@@ -158,7 +158,7 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     need_callable(if_false, "if_false")
     predicate = as_node(pred)
     if predicate.ndim:
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"cond needs a scalar predicate, not {predicate.type}",
             "Use tdsl.where to choose for each element, or tdsl.any or tdsl.all.",
         )

@@ -49,7 +49,7 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
         try:
             array = np.array(obj, (kind if dtype is None else to_dtype(dtype)).numpy)
         except (ValueError, OverflowError, TypeError) as error:
-            raise ShapeError.here(f"these lists do not make a tensor: {error}") from None
+            raise ShapeError._here(f"these lists do not make a tensor: {error}") from None
         return operands.capture(array, constant=True)
     value = operands.operand(obj)
     if not isinstance(value, Tensor):
@@ -106,11 +106,11 @@ def arange(
     """The numbers from `start` up to `stop`, `step` apart; from 0 up to `start` if there is no `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
     if isinstance(step, int | float) and step == 0:
-        raise ShapeError.here("arange's step cannot be 0")
+        raise ShapeError._here("arange's step cannot be 0")
     bounds = (start, stop, step)
     fractional = any(isinstance(x, float) and not x.is_integer() for x in bounds)
     if any(isinstance(x, Tensor) or (fractional and isinstance(x, Dim)) for x in bounds):
-        raise ShapeError.here(
+        raise ShapeError._here(
             "the length of this arange is not known when it is traced",
             "Count in whole numbers and sizes, then scale: start + step * tdsl.arange(n).",
         )
@@ -120,7 +120,7 @@ def arange(
             start, stop, step = (int(x) if isinstance(x, float) else x for x in bounds)
             return arange(start, stop, step, dtype)
         if not all(map(math.isfinite, bounds)):
-            raise ShapeError.here(f"arange takes finite numbers, not {bounds}")
+            raise ShapeError._here(f"arange takes finite numbers, not {bounds}")
         steps = Tensor(prims.iota(*to_shape(max(math.ceil((stop - start) / step), 0))))
         return _cast(_cast(steps, dtypes.float64) * step + start, dtype)
     first, end, stride = (to_size(x, "an argument of arange") for x in bounds)
@@ -132,7 +132,7 @@ def arange(
     stride = 1 if count in (0, 1) else -pace if backwards else pace
     for number in (first, first + (count - 1) * stride if count != 0 else first):
         if isinstance(number, int) and not operands.holds(dtypes.int64, number):
-            raise DTypeError.here(f"arange reaches {number}, which does not fit in int64")
+            raise DTypeError._here(f"arange reaches {number}, which does not fit in int64")
     return _cast(Places(first, count, stride).places(), dtype)
 
 
@@ -188,7 +188,7 @@ def triu(x: Any, /, k: Any = 0) -> Tensor:
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
     """The coordinates of a grid. With "xy" the first two axes are swapped; with "ij" they are not."""
     if indexing not in ("xy", "ij"):
-        raise TraceError.here(f'meshgrid\'s indexing is "xy" or "ij", not {indexing!r}')
+        raise TraceError._here(f'meshgrid\'s indexing is "xy" or "ij", not {indexing!r}')
     count = len(arrays)
     axes = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else list(range(count))
     lines = [as_tensor(x) for x in arrays]
@@ -214,7 +214,7 @@ class IntInfo(NamedTuple):
 def _dtype_of(thing: Any, kind: str, what: str) -> DType:
     dtype = to_dtype(thing if isinstance(thing, type) else getattr(thing, "dtype", thing))
     if dtype.kind != kind:
-        raise DTypeError.here(f"{what} describes {kind} dtypes, not {dtype}")
+        raise DTypeError._here(f"{what} describes {kind} dtypes, not {dtype}")
     return dtype
 
 

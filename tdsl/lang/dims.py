@@ -31,7 +31,7 @@ def _operators(exact: Callable[[Any, Any], Any], name: str) -> tuple[Any, Any]:
 def _dividing(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size]:
     def divide(a: Size, b: Size) -> Size:
         if b == 0:
-            raise ShapeError.here(f"the size {a} is divided by zero")
+            raise ShapeError._here(f"the size {a} is divided by zero")
         if isinstance(b, Sym) and _is_bound(b):
             trace.need(1, "<=", resolve(b), f"the divisor {b} of a size must be positive")
         return function(a, b)
@@ -58,7 +58,7 @@ def _deciding(symbol: str, relation: Callable[[Any, Any], bool]) -> Callable[[Si
         }
         answers = {relation(sign, 0) for sign, possible in signs.items() if possible}
         if len(answers) != 1:
-            raise TraceError.here(
+            raise TraceError._here(
                 f"whether {a} {symbol} {b} is not known when the function is traced",
                 "One trace serves every size. Narrow the size with tdsl.dim(name, min=, max=), write a",
                 f"number in the spec, or compare tensors: tdsl.asarray({a}) {symbol} {b}.",
@@ -89,7 +89,7 @@ class Dim:
     def __index__(self) -> int:
         size = resolve(self.size)
         if isinstance(size, Sym):
-            raise TraceError.here(
+            raise TraceError._here(
                 f"Python needs a number here, but the size {size} is only known at each call",
                 "Use tdsl's functions on it (sqrt, arange, scan), or write a number in the spec.",
                 "For len(x), write x.shape[0].",
@@ -187,7 +187,7 @@ def resolve(size: Size) -> Size:
     names = declared(size)
     for name in names:
         if not _is_bound(name):
-            raise ShapeError.here(
+            raise ShapeError._here(
                 f"the size {name} has no value here",
                 f"Use it in a spec of this function, as in `x: tdsl.float32[{name}]` or `n: {name}`.",
             )
@@ -197,17 +197,17 @@ def resolve(size: Size) -> Size:
 def dim(name: str, min: int = 0, max: int | None = None) -> Any:
     """A name for a size in `min..max`, to use in specs and in the functions that they describe."""
     if not isinstance(name, str) or not name.isidentifier():
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"{name!r} cannot name a size", "Use an identifier; tdsl.dims declares several."
         )
     most = min if max is None else max
     if not (isinstance(min, int) and isinstance(most, int) and 0 <= min <= most):
-        raise ShapeError.here(f"the size {name} needs integers 0 <= min <= max, not {min} and {max}")
+        raise ShapeError._here(f"the size {name} needs integers 0 <= min <= max, not {min} and {max}")
     return Dim(sizes.symbol(name, min, max, role="name"))
 
 
 def dims(names: str) -> tuple[Any, ...]:
     """One size for each name in `names`, which spaces or commas separate."""
     if not isinstance(names, str):
-        raise ShapeError.here(f'dims takes one string such as "B T D", not {names!r}')
+        raise ShapeError._here(f'dims takes one string such as "B T D", not {names!r}')
     return tuple(dim(name) for name in names.replace(",", " ").split())

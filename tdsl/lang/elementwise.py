@@ -47,7 +47,7 @@ def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
     if dtype.kind not in rule.kinds:
         given = " and ".join(str(x.dtype) if isinstance(x, Tensor) else repr(x) for x in values)
         advice = "Use ~, ^ or astype." if dtype.kind == "bool" else "Use astype first."
-        raise DTypeError.here(f"{name} takes {' or '.join(rule.kinds)} tensors, not {given}", advice)
+        raise DTypeError._here(f"{name} takes {' or '.join(rule.kinds)} tensors, not {given}", advice)
     return dtypes.float64 if dtype.is_float and all(map(is_weak, values)) else dtype
 
 

@@ -37,7 +37,7 @@ def _place(index: Any, x: Node, axis: int) -> Size | Node:
         return place
     node = prims.const(0, (0,), dtypes.int64) if isinstance(index, list) and not index else as_node(index)
     if node.dtype is dtypes.bool:
-        raise TraceError.here(
+        raise TraceError._here(
             "indexing with a mask is not supported yet: the size of its result depends on values",
             "tdsl.where(mask, a, b) keeps the shape.",
         )
@@ -99,7 +99,7 @@ def _select(x: Node, index: Any) -> _Selection:
     used = sum(item is not None and item is not ... for item in items)
     if len(dots) > 1 or used > x.ndim:
         problem = "an index may have only one ..." if len(dots) > 1 else f"{used} indices are too many"
-        raise ShapeError.here(f"{problem} for {operands.describe(x)}")
+        raise ShapeError._here(f"{problem} for {operands.describe(x)}")
     at_places = [i for i, item in enumerate(items) if not isinstance(item, slice | None) and item is not ...]
     picks: list[Pick] = []
     layout: list[int | str | None] = []
@@ -191,7 +191,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
     """For each position of `indices`, `x` there but at that index along `axis`."""
     node, index = as_node(x), as_node(indices)
     if node.ndim != index.ndim:
-        raise ShapeError.here(
+        raise ShapeError._here(
             "take_along_axis needs indices of the tensor's rank", *map(operands.describe, (node, index))
         )
     axis = to_axis(axis, node.ndim)

@@ -111,7 +111,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Tensor:
     a, b = as_node(x1), as_node(x2)
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) and axes >= 0 else operands.listed(axes)
     if len(pair) != 2 or len(operands.listed(pair[0])) != len(operands.listed(pair[1])):
-        raise ShapeError.here(f"tensordot takes a count, or two lists of as many axes, not {axes}")
+        raise ShapeError._here(f"tensordot takes a count, or two lists of as many axes, not {axes}")
     mine, theirs = to_axes(pair[0], a.ndim), to_axes(pair[1], b.ndim)
     left: Labels = list(range(a.ndim))
     right: Labels = list(range(a.ndim, a.ndim + b.ndim))
@@ -148,7 +148,7 @@ def einsum(subscripts: str, /, *tensors: Any, optimize: Any = None) -> Tensor:
     texts = sides.split(",")
 
     def wrong(problem: str, *details: str) -> ShapeError:
-        return ShapeError.here(f"einsum {subscripts!r} {problem}", *details)
+        return ShapeError._here(f"einsum {subscripts!r} {problem}", *details)
 
     if not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text) for text in (*texts, out)):
         raise wrong("takes letters and at most one ... for each operand, as in 'ij,jk->ik'")

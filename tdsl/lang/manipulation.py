@@ -24,7 +24,7 @@ __all__ = [
     "stack", "swapaxes", "tile", "transpose", "unstack",
 ]  # fmt: skip
 
-#: Up to this many parts are joined by selection, which fuses; more are written one after another.
+#: Up to this many parts are joined by selection, which fuses; more get a kernel of their own.
 _SELECTED_PARTS = 4
 
 
@@ -35,7 +35,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     new = [size if (size := to_size(given)) == -1 else to_length(given) for given in listed(shape)]
     problem = f"cannot reshape {node.type} to [{', '.join(map(str, new))}]"
     if new.count(-1) > 1:
-        raise ShapeError.here(f"{problem}: only one size may be -1")
+        raise ShapeError._here(f"{problem}: only one size may be -1")
     if -1 in new:
         known = sizes.product(size for size in new if size != -1)
         missing = sizes.exact_quotient(node.size, known)
@@ -66,7 +66,7 @@ def permute_dims(x: Any, /, axes: Any) -> Tensor:
     """The axes in the order `axes`."""
     node = as_node(x)
     if len(listed(axes)) != node.ndim:
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"the order {axes} does not name each axis of {node.type}", "tdsl.swapaxes swaps two."
         )
     return Tensor(prims.permute(node, to_axes(axes, node.ndim)))
@@ -98,7 +98,7 @@ def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
     node = as_node(x)
     sources, places = to_axes(source, node.ndim), to_axes(destination, node.ndim)
     if len(sources) != len(places):
-        raise ShapeError.here(f"moveaxis needs a destination for each of {source}, not {destination}")
+        raise ShapeError._here(f"moveaxis needs a destination for each of {source}, not {destination}")
     order = [axis for axis in range(node.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources)):
         order.insert(place, axis)
@@ -156,7 +156,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
 
 def _parts(arrays: Any, what: str) -> list[Node]:
     if not isinstance(arrays, list | tuple) or not arrays:
-        raise ShapeError.here(f"{what} takes a list or tuple of at least one tensor, not {arrays!r}")
+        raise ShapeError._here(f"{what} takes a list or tuple of at least one tensor, not {arrays!r}")
     return operands.promote(*arrays)
 
 
@@ -165,7 +165,7 @@ def _common_shape(parts: Sequence[Node], free: int | None, what: str) -> list[Si
     for part in parts[1:]:
         pair = (parts[0], part)
         if part.ndim != len(shape):
-            raise ShapeError.here(f"{what} needs tensors of one rank", *map(describe, pair))
+            raise ShapeError._here(f"{what} needs tensors of one rank", *map(describe, pair))
         for axis, size in enumerate(part.shape):
             if axis != free:
                 shape[axis] = operands.same_size(
@@ -184,17 +184,12 @@ def concat(arrays: Any, /, axis: int | None = 0) -> Tensor:
     common = _common_shape(parts, axis, "concat")
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     parts = [prims.reshape(part, replaced(common, axis, part.shape[axis])) for part in parts]
-    *starts, total = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    total = sizes.total(part.shape[axis] for part in parts)
     shape = replaced(common, axis, total)
     operands.addressable(shape)
     if len(parts) > _SELECTED_PARTS:
-        node = prims.const(0, shape, parts[0].dtype)
-        for start, part in zip(starts, parts):
-            index = Tensor(prims.iota(part.shape[axis])) + wrap(start)
-            node = prims.scatter(
-                node, moveaxis(Tensor(part), axis, 0).node, [axis], [index.node], "set", True
-            )
-        return Tensor(node)
+        return Tensor(prims.concat(parts, axis))
+    starts = [*itertools.accumulate((part.shape[axis] for part in parts[:-1]), initial=0)]
     result, *others = (Tensor(prims.pad_axis(part, axis, start, total)) for start, part in zip(starts, parts))
     for start, other in zip(starts[1:], others):
         result = ew.where(operands.counting(shape, axis) < wrap(start), result, other)
@@ -250,7 +245,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
         return roll(x.reshape(-1), shift, 0).reshape(x.shape)
     shifts, axes = listed(shift), listed(axis)
     if len(shifts) not in (1, len(axes)):
-        raise ShapeError.here(f"roll needs one shift, or one for each of the axes {axis}, not {shift}")
+        raise ShapeError._here(f"roll needs one shift, or one for each of the axes {axis}, not {shift}")
     node = x.node
     for amount, a in zip(itertools.cycle(shifts), (to_axis(a, x.ndim) for a in axes)):
         length = node.shape[a]
@@ -294,7 +289,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
         node, axis = prims.reshape(node, (node.size,)), 0
     axis = to_axis(axis, node.ndim)
     if not isinstance(repeats, list | tuple | int | np.integer | Dim):
-        raise TraceError.here(
+        raise TraceError._here(
             "repeat with a tensor of counts is not supported yet: the size of its result depends on values",
             "Give one count, or a Python list of them.",
         )
@@ -313,7 +308,7 @@ def _pairs(given: Any, ndim: int, what: str) -> list[Sequence[Any]]:
     rows = listed(given.tolist() if isinstance(given, np.ndarray) else given)
     pairs = [listed(row) for row in rows] if any(isinstance(row, list | tuple) for row in rows) else [rows]
     if len(pairs) not in (1, ndim) or any(len(pair) not in (1, 2) for pair in pairs):
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"{what} is a number, a (before, after) pair, or a pair for each of {ndim} axes, not {given}"
         )
     return [(pair[0], pair[-1]) for pair in itertools.islice(itertools.cycle(pairs), ndim)]
@@ -336,7 +331,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     node = as_node(x)
     modes = ("constant", "edge", "reflect", "symmetric", "wrap")
     if mode not in modes:
-        raise TraceError.here(f"pad has no mode {mode!r}", f"The modes are {', '.join(modes)}.")
+        raise TraceError._here(f"pad has no mode {mode!r}", f"The modes are {', '.join(modes)}.")
     fills = _pairs(constant_values, node.ndim, "constant_values")
     for axis, widths in enumerate(_pairs(pad_width, node.ndim, "pad_width")):
         before, after = (to_length(width, "a padding width") for width in widths)

@@ -29,7 +29,7 @@ def to_dtype(spelling: Any) -> DType:
     dtype = dtypes.float32 if spelling is float else dtypes.lookup(spelling)
     if dtype is None:
         problem = "complex numbers are not supported yet" if "complex" in str(spelling) else None
-        raise DTypeError.here(
+        raise DTypeError._here(
             problem or f"{spelling} is not a dtype that tdsl has",
             "Pass a shape as one tuple, and keepdims by name."
             if isinstance(spelling, int | Dim)
@@ -49,7 +49,7 @@ def to_size(value: Any, what: str = "a size") -> Size:
         if isinstance(value, Tensor)
         else ""
     )
-    raise ShapeError.here(f"{what} must be an integer or a symbolic size, not {value!r}", advice)
+    raise ShapeError._here(f"{what} must be an integer or a symbolic size, not {value!r}", advice)
 
 
 def _computable(size: Size, what: str) -> Size:
@@ -65,7 +65,7 @@ def _computable(size: Size, what: str) -> Size:
 def to_int(value: Any, what: str) -> int:
     size = to_size(value, what)
     if not isinstance(size, int):
-        raise ShapeError.here(f"{what} must be a number when the function is traced, not {size}")
+        raise ShapeError._here(f"{what} must be a number when the function is traced, not {size}")
     return size
 
 
@@ -106,9 +106,9 @@ def to_axis(axis: Any, ndim: int) -> int:
         advice = (
             "tdsl.maximum and tdsl.minimum compare two tensors." if isinstance(axis, Tensor | float) else ""
         )
-        raise ShapeError.here(f"an axis must be an integer, not {axis!r}", advice)
+        raise ShapeError._here(f"an axis must be an integer, not {axis!r}", advice)
     if not -ndim <= int(axis) < ndim:
-        raise ShapeError.here(f"axis {axis} is out of range for {ndim} axes")
+        raise ShapeError._here(f"axis {axis} is out of range for {ndim} axes")
     return int(axis) % ndim
 
 
@@ -116,14 +116,14 @@ def to_axes(axis: Any, ndim: int) -> tuple[int, ...]:
     """One axis or several, in the order given; None means all."""
     axes = tuple(range(ndim)) if axis is None else tuple(to_axis(one, ndim) for one in listed(axis))
     if len(set(axes)) != len(axes):
-        raise ShapeError.here(f"the axes {axis} name one axis twice")
+        raise ShapeError._here(f"the axes {axis} name one axis twice")
     return axes
 
 
 def dense_dtype(value: Array, what: str) -> DType:
     """The dtype of a real tensor, whose elements must be in memory for a kernel to read."""
     if isinstance(value, torch.Tensor) and (value.layout is not torch.strided or value.is_nested):
-        raise DTypeError.here(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.")
+        raise DTypeError._here(f"{what} is not a dense tensor", "Convert it, as x.to_dense() does.")
     return to_dtype(value.dtype)
 
 
@@ -152,7 +152,7 @@ def operand(value: Any) -> Tensor | Number:
         return trace.hooks.language.asarray(value)
     if isinstance(value, complex):
         to_dtype(complex)
-    raise TraceError.here(f"expected a tensor or a number, not {value!r}")
+    raise TraceError._here(f"expected a tensor or a number, not {value!r}")
 
 
 def is_weak(value: Any) -> bool:
@@ -194,7 +194,7 @@ def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:
     if isinstance(value, Tensor):
         return prims.convert(value.node, dtype)
     if not holds(dtype, value):
-        raise DTypeError.here(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.")
+        raise DTypeError._here(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.")
     return prims.const(value, shape, dtype)
 
 
@@ -274,7 +274,7 @@ def stretch(x: Node, shape: Shape, what: str) -> Node:
     """`x` broadcast to exactly `shape`."""
     problem = f"{what} cannot broadcast {x.type} to [{', '.join(map(str, shape))}]"
     if x.ndim > len(shape):
-        raise ShapeError.here(f"{problem}, which has fewer axes")
+        raise ShapeError._here(f"{problem}, which has fewer axes")
     for size, wanted in zip(x.shape[::-1], shape[::-1]):
         if size != 1 and not _is_clamped_one(size):
             trace.need(size, "==", wanted, f"{problem}: {size} is not {wanted}")
@@ -286,13 +286,13 @@ def fit(value: Any, shape: Shape, dtype: DType, what: str) -> Node:
     value = operand(value)
     if not can_hold(dtype, kind_of(value)):
         given = value.dtype if isinstance(value, Tensor) else repr(value)
-        raise DTypeError.here(f"{what} cannot put {given} in a tensor of {dtype}", "Use astype first.")
+        raise DTypeError._here(f"{what} cannot put {given} in a tensor of {dtype}", "Use astype first.")
     return stretch(converted(value, dtype, shape), shape, what)
 
 
 def need_kind(x: Node, kinds: Sequence[str], what: str) -> Node:
     if x.dtype.kind not in kinds:
-        raise DTypeError.here(
+        raise DTypeError._here(
             f"{what} takes {' or '.join(kinds)} tensors, not {describe(x)}", "Use astype first."
         )
     return x
@@ -300,7 +300,7 @@ def need_kind(x: Node, kinds: Sequence[str], what: str) -> Node:
 
 def need_rank(x: Node, least: int, what: str) -> Node:
     if x.ndim < least:
-        raise ShapeError.here(f"{what} needs at least {least} axes, not {describe(x)}")
+        raise ShapeError._here(f"{what} needs at least {least} axes, not {describe(x)}")
     return x
 
 

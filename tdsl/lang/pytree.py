@@ -47,15 +47,18 @@ def split(tree: Any) -> tuple[type, tuple[Any, ...], Sequence[Any]] | None:
 def join(kind: type, keys: Sequence[Any], children: list[Any]) -> Any:
     if kind is tuple or kind is list:
         return kind(children)
-    if issubclass(kind, dict):
+    if issubclass(kind, dict) and not hasattr(kind, "__dataclass_fields__"):
         return kind(zip(keys, children))
     if issubclass(kind, tuple):
         return tuple.__new__(kind, children)
     if kind is type(None):
         return None
-    instance: Any = object.__new__(kind)  # __post_init__ has seen the real values; it may not like these
+    base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict if issubclass(kind, dict) else object
+    instance = base.__new__(kind)  # __post_init__ has seen the real values; it may not like these
     for name, child in zip(keys, children):
         object.__setattr__(instance, name, child)
+        if base is not object and child is not None:  # as the results of transformers' models are
+            base.__setitem__(instance, name, child)
     return instance
 
 
@@ -64,7 +67,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     try:
         return leaves, _flatten(tree, leaves)
     except RecursionError:
-        raise TraceError.here("a pytree contains itself, or is nested too deeply") from None
+        raise TraceError._here("a pytree contains itself, or is nested too deeply") from None
 
 
 def _flatten(tree: Any, leaves: list[Any]) -> Structure:
@@ -92,7 +95,7 @@ def flatten_like(structure: Structure, tree: Any, path: str = "tree") -> list[An
         return [tree]
     kind, keys, children = split(tree) or (type(tree), (), ())
     if kind is not structure.kind or set(keys) != set(structure.keys):
-        raise TraceError.here(
+        raise TraceError._here(
             f"the structures differ at {path}",
             f"expected: {_describe(structure.kind, structure.keys)}",
             f"found:    {_describe(kind, keys)}",
@@ -136,7 +139,7 @@ def tree_leaves(tree: Any) -> list[Any]:
 def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     """A tree like the first, of `f` applied to the corresponding leaves of all."""
     if not trees:
-        raise TraceError.here("tree_map needs at least one tree after the function")
+        raise TraceError._here("tree_map needs at least one tree after the function")
     leaves, structure = flatten(trees[0])
     others = [flatten_like(structure, tree) for tree in trees[1:]]
     return unflatten(structure, [f(*group) for group in zip(leaves, *others)])

@@ -178,7 +178,7 @@ def _running(kind: str, x: Any, axis: Any, dtype: Any, include_initial: bool) ->
     node = _summand(x, dtype)
     if axis is None:
         if node.ndim > 1:
-            raise ShapeError.here(f"cumulative_{kind} needs axis= for {node.type}")
+            raise ShapeError._here(f"cumulative_{kind} needs axis= for {node.type}")
         node, axis = prims.reshape(node, (node.size,)), 0
     axis = to_axis(axis, node.ndim)
     result = prims.cumulate(kind, node, axis)
@@ -234,7 +234,7 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     """Where each of `x2` would go in the ascending `x1`, by bisection."""
     table, values = (Tensor(node) for node in operands.promote(x1, x2))
     if table.ndim != 1 or side not in ("left", "right"):
-        raise ShapeError.here(
+        raise ShapeError._here(
             f'searchsorted takes a 1-d tensor and "left" or "right", not {table.node.type} and {side!r}'
         )
     values = x2 if operands.is_weak(operands.operand(x2)) else values  # a comparison rounds a number
@@ -253,7 +253,7 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
     return count
 
 
-def _ordinal(x: Tensor) -> Tensor:
+def ordinal(x: Tensor) -> Tensor:
     """Signed integers in the order of `x`'s values, with NaN greatest and the two zeros equal."""
     if not x.dtype.is_float:
         return in_dtype(x, operands.promote_types(x.dtype, dtypes.int16))
@@ -311,7 +311,7 @@ def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
     x = as_tensor(x)
     axis, count = to_axis(axis, x.ndim), operands.to_length(k, "k")
     need(count, "<=", x.node.shape[axis], f"top_k cannot take {count} from axis {axis} of {x.node.type}")
-    keys = _ordinal(moveaxis(x, axis, -1))
+    keys = ordinal(moveaxis(x, axis, -1))
     few = isinstance(count, int) and 0 < count <= _FEW
     indices = moveaxis(_few_best(keys, wrap(count)) if few else _many_best(keys, wrap(count)), -1, axis)
     return take_along_axis(x, indices, axis=axis), indices

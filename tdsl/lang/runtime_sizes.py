@@ -58,7 +58,7 @@ def forbid_escape(nodes: Iterable[Node], where: str, always: bool = False) -> No
     own = {effect["symbol"] for effect in trace.current().effects if effect.op == "bind_size"}
     for node in nodes:
         if control.is_runtime(*node.shape) and (always or own & sizes.symbols(*node.shape)):
-            raise ShapeError.here(
+            raise ShapeError._here(
                 f"a size that is known only at run time cannot reach {where}",
                 f"The tensor is {node.type}, from line {node.location.line}.",
                 "Reduce over that axis, or store it in a tensor of fixed size: table.at[:n].set(rows).",

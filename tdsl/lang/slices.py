@@ -44,7 +44,7 @@ def span_of(part: slice, x: Node, axis: int) -> Places:
     problem = f"does not fit axis {axis} of {x.type}"
     if isinstance(start, Node) or isinstance(stop, Node):
         if backwards:
-            raise ShapeError.here(
+            raise ShapeError._here(
                 "a slice with a tensor as a bound needs a positive step", "Flip it afterwards."
             )
         return _tensor_span(start, stop, step, length, f"a slice {problem}")
@@ -70,7 +70,7 @@ def _bound(bound: Any) -> Size | Node | None:
         return to_size(bound, "a slice's bound")
     node = operands.need_kind(operands.as_node(bound), ["int"], "a slice's bound")
     if node.ndim:
-        raise ShapeError.here(f"a slice's bound must be 0-d, not {operands.describe(node)}")
+        raise ShapeError._here(f"a slice's bound must be 0-d, not {operands.describe(node)}")
     return prims.convert(node, dtypes.int64)
 
 

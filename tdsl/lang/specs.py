@@ -59,7 +59,7 @@ class Signature:
         try:
             self.python = inspect.signature(function)
         except ValueError:
-            raise TraceError.here(f"jit cannot tell the arguments of {function!r}") from None
+            raise TraceError._here(f"jit cannot tell the arguments of {function!r}") from None
         self.parameters = self.python.parameters
         self._function, self._specs, self._by_class = function, specs, by_class
         self._locals = reading.defining_scope(inner)
@@ -71,7 +71,7 @@ class Signature:
         if specs is not None and (
             not isinstance(specs, tuple | list) or (len(specs) > len(self.positional) and not self.rest)
         ):
-            raise TraceError.here(
+            raise TraceError._here(
                 f"specs must be a tuple with one entry for each of {self.name}'s arguments"
                 f" ({', '.join(self.positional)}), not {specs!r}"
             )
@@ -96,7 +96,7 @@ class Signature:
                 given[self.rest] = tuple(more)
             for leaf in pytree.tree_leaves(self._specs):
                 if reading.template(leaf, scope) is None:
-                    raise TraceError.here(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].")
+                    raise TraceError._here(f"{leaf!r} is not a spec", "Write one as tdsl.float32[B, D].")
         return {name: reading.template(annotation, scope) for name, annotation in given.items()}
 
     @functools.cached_property
@@ -109,12 +109,18 @@ class Signature:
             if self.templates.get(name) is not None
         }
 
+    def example_arguments(self, made: Any) -> inspect.BoundArguments:
+        """What an `example` returns, by parameter. Raises `TypeError` if there is too much."""
+        if isinstance(made, inspect.BoundArguments):
+            return made
+        return self.python.bind_partial(*(made if type(made) in (tuple, list) else (made,)))
+
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
             return self.python.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self.parameters)
-            raise TraceError.here(f"wrong arguments for {self.name}({names}): {error}") from None
+            raise TraceError._here(f"wrong arguments for {self.name}({names}): {error}") from None
 
     def normalise(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -184,14 +190,14 @@ def _traced(leaf: Leaf, value: Any) -> Any:
 
 def check_int(leaf: Leaf, value: Any) -> None:
     if not isinstance(value, Integral | Dim):
-        raise DTypeError.here(
+        raise DTypeError._here(
             f"argument {leaf.name} is the size {leaf.spec}, so must be an int, not a {type(value).__name__}"
         )
 
 
 def check_dtype(leaf: Leaf, dtype: DType) -> None:
     if isinstance(leaf.spec, Spec) and not (dtype is leaf.spec.dtype if leaf.spec.dtype else dtype.is_float):
-        raise DTypeError.here(
+        raise DTypeError._here(
             f"argument {leaf.name} is {dtype}, but its spec is {leaf.spec}",
             "Convert the argument, or change the spec"
             + (": tdsl.floating[...] admits every float dtype." if dtype.is_float else "."),
@@ -203,7 +209,7 @@ def scalar_dtype(leaf: Leaf, kind: str) -> DType:
     assert isinstance(leaf.spec, Spec)
     dtype = leaf.spec.dtype or operands.to_dtype(float)
     if not operands.can_hold(dtype, kind):
-        raise DTypeError.here(f"argument {leaf.name} is a Python {kind}, but its spec is {leaf.spec}")
+        raise DTypeError._here(f"argument {leaf.name} is a Python {kind}, but its spec is {leaf.spec}")
     return dtype
 
 
@@ -232,7 +238,7 @@ class Pattern:
                     )
                 row = (*batch, *row[1:])
             if len(row) != rank:
-                raise ShapeError.here(
+                raise ShapeError._here(
                     f"argument {leaves[i].name} has {rank} axes, but {leaves[i].spec} needs {len(row)}",
                     f"its shape: {list(shapes[i] or ())}",
                     "... stands for the same axes in every argument." if batch else "",
@@ -255,7 +261,7 @@ class Pattern:
                         steps[unknown[0].name] = (i, axis, slope, rest)
             if not any(name.name in steps for name in missing):
                 name = missing[0]
-                raise ShapeError.here(
+                raise ShapeError._here(
                     f"no argument tells the size {name}",
                     f"Some axis must be a*{name} + b, or an int argument must be annotated `: {name}`.",
                 )
@@ -294,7 +300,7 @@ class Pattern:
             low, high = int(name.range[0]), name.range[1]
             if isinstance(value, int) and value > trace.MAX_ELEMENTS:
                 problem = self._mismatch(self._steps[name.name][0], shapes)
-                raise ShapeError.here(f"{problem}: a size is at most 2**56")
+                raise ShapeError._here(f"{problem}: a size is at most 2**56")
             if not numeric or value < low or (high is not None and value > high):
                 problem = f"{self._mismatch(self._steps[name.name][0], shapes)}: {name} would be {value}"
                 trace.need(low, "<=", value, f"{problem}, but is at least {low}")
@@ -317,7 +323,7 @@ def _written(leaf: Leaf) -> tuple[Any, ...]:
     for axis, size in enumerate(row):
         is_size = isinstance(size, Dim) or (isinstance(size, Integral) and int(size) >= 0)
         if not (is_size or (size is ... and not axis)):
-            raise ShapeError.here(
+            raise ShapeError._here(
                 f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
                 "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",
                 'tdsl.dims gives a tuple; tdsl.dim("B") gives one size.' if isinstance(size, tuple) else "",

@@ -37,7 +37,7 @@ def _sources(node: Node, outside: Mapping[Node, Node | None]) -> Sequence[Node] 
     if node.op in ("const", "astype"):
         return []
     if node.primitive.moves:
-        return node.args[:1]
+        return node.args if node.op == "concat" else node.args[:1]
     if node.op == "scatter" and node["mode"] == "set":
         return node.args[:2]
     if node.op == "where" and all(x.op != "input" for x in ancestors(node.args[:1])):  # as `concat` selects

@@ -41,9 +41,9 @@ class Tensor:
         running = trace.current()
         running.values += 1
         if node.ndim > trace.MAX_RANK:
-            raise ShapeError.here(f"a tensor may have {trace.MAX_RANK} axes, not {node.ndim}")
+            raise ShapeError._here(f"a tensor may have {trace.MAX_RANK} axes, not {node.ndim}")
         if running.values > trace.MAX_VALUES:
-            raise TraceError.here(
+            raise TraceError._here(
                 f"the function has more than {trace.MAX_VALUES:,} operations",
                 "Python loops are unrolled. Write a long one with tdsl.scan.",
             )
@@ -82,7 +82,7 @@ class Tensor:
 
     def transpose(self, *axes: Any) -> Tensor:
         if len(axes) == 2 and (self.ndim != 2 or axes in ((0, 1), (-2, -1), (0, -1), (-2, 1))):
-            raise TraceError.here(
+            raise TraceError._here(
                 f"transpose takes the new order of all axes, as in NumPy, so {axes} does not swap two",
                 f"Write tdsl.swapaxes(x, {axes[0]}, {axes[1]}), or x.mT for the last two.",
             )
@@ -116,11 +116,11 @@ class Tensor:
         return trace.hooks.language.indexing.getitem(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TraceError.here("tensors never change", "Write x = x.at[index].set(value).")
+        raise TraceError._here("tensors never change", "Write x = x.at[index].set(value).")
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise ShapeError.here("a 0-d tensor has no length and no rows")
+            raise ShapeError._here("a 0-d tensor has no length and no rows")
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -136,7 +136,7 @@ class Tensor:
         return self
 
     def __bool__(self) -> NoReturn:
-        raise TraceError.here(
+        raise TraceError._here(
             "Python cannot branch on a tensor, whose value is not known when the function is traced",
             "Use tdsl.where or tdsl.cond to choose, tdsl.require to assert, and & | ~ for and, or, not.",
             ""
@@ -145,7 +145,7 @@ class Tensor:
         )
 
     def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError.here(
+        raise TraceError._here(
             f"Python needs the value of a tensor ({self.node.type}), which is not known when it is traced",
             "Use tdsl's functions on it, not those of math or NumPy; tdsl.asarray(a)[i] indexes an array.",
         )

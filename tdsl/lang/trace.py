@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,6 +22,15 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Whereabouts(NamedTuple):
+    """Where each call finds a tensor: an object, and the Python that follows its name."""
+
+    root: Any
+    path: str
+    #: Other paths, which must lead to the same tensor.
+    tied: tuple[str, ...] = ()
+
+
 class Capture(NamedTuple):
     """A real tensor that the function read without being passed it, and the input that stands for it."""
 
@@ -29,6 +38,7 @@ class Capture(NamedTuple):
     node: Node
     #: Whether it was made from a Python list, so that nothing can change it.
     constant: bool
+    source: Whereabouts | None = None
 
 
 @dataclass
@@ -40,7 +50,13 @@ class Trace:
     #: The effects of the innermost graph being built.
     effects: list[Node] = field(default_factory=list)
     conditions: dict[tuple[Size, str, Size], Condition] = field(default_factory=dict)
-    captures: dict[int, Capture] = field(default_factory=dict)
+    captures: dict[Hashable, Capture] = field(default_factory=dict)
+    #: For torch modules: the value that each changed input ends with, the key, and how often it was used.
+    updates: dict[Node, Node] = field(default_factory=dict)
+    key: Node | None = None
+    draws: int = 0
+    #: How many subgraphs are being built.
+    depth: int = 0
     #: The memory of `runtime_sizes.formula`, and the size for each formula that has been sliced by.
     formulas: dict[Any, Size] = field(default_factory=dict)
     runtime_sizes: dict[Any, Sym] = field(default_factory=dict)
@@ -86,7 +102,7 @@ hooks = Hooks()
 def current() -> Trace:
     trace = active.get()
     if trace is None:
-        raise TraceError.here(
+        raise TraceError._here(
             "a traced tensor or size is used outside the jitted function that made it",
             "Return it from that function to get its value.",
         )
@@ -117,12 +133,12 @@ def naming(names: Mapping[str, Size]) -> Iterator[None]:
 def scope() -> Iterator[list[Node]]:
     """Collects the effects of a subgraph, whose run-time sizes end with it."""
     trace = current()
-    outer = trace.effects, trace.runtime_sizes
-    trace.effects, trace.runtime_sizes = [], dict(trace.runtime_sizes)
+    outer = trace.effects, trace.runtime_sizes, trace.depth
+    trace.effects, trace.runtime_sizes, trace.depth = [], dict(trace.runtime_sizes), trace.depth + 1
     try:
         yield trace.effects
     finally:
-        trace.effects, trace.runtime_sizes = outer
+        trace.effects, trace.runtime_sizes, trace.depth = outer
 
 
 def operation(function: F) -> F:
@@ -138,7 +154,7 @@ def operation(function: F) -> F:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise
             names = ", ".join(inspect.signature(function).parameters)
-            raise TraceError.here(str(error), f"It takes {names}.") from None
+            raise TraceError._here(str(error), f"It takes {names}.") from None
 
     # Locations take the operation's name from the outermost frame that is ours.
     call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
@@ -180,7 +196,7 @@ def need(
         holds = sizes.at_most(left, right)
         fails = not holds and sizes.at_most(right + 1, left)
     if fails:
-        raise error.here(message, *details)
+        raise error._here(message, *details)
     if not holds and control.is_runtime(left, right):
         sides = prims.size_value(left), prims.size_value(right)
         current().effects.append(

@@ -94,17 +94,17 @@ def spelling(name: str) -> str:
 def no_attribute(owner: str, name: str, instead: str) -> AttributeError:
     if name.startswith("_"):  # libraries probe for these
         return AttributeError(f"{owner} has no attribute {name!r}")
-    return _NoSuchAttribute.here(f"{owner} has no .{name}", f"Write {instead}." if instead else "")
+    return _NoSuchAttribute._here(f"{owner} has no .{name}", f"Write {instead}." if instead else "")
 
 
 def missing(module: str, name: str) -> Callable[..., NoReturn]:
     """What a module gives for a name that is not there."""
     if name in ("complex64", "complex128"):
-        raise _NoSuchDType.here("complex numbers are not supported yet")
+        raise _NoSuchDType._here("complex numbers are not supported yet")
     if name not in _REASONS:
         raise no_attribute(module, name, spelling(name))
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError.here(f"{name} is not supported yet: {_REASONS[name]}")
+        raise TraceError._here(f"{name} is not supported yet: {_REASONS[name]}")
 
     return refuse

@@ -21,7 +21,7 @@ def _operands(input: Any, weight: Any, groups: Any, rank: int, what: str) -> tup
     x, w = map(autocast, promote(input, weight))
     need_image(need_kind(x, ["float", "int"], what), rank, what)
     if w.ndim != rank + 2:
-        raise ShapeError.here(f"the weight of {what} needs {rank + 2} axes, not {describe(w)}")
+        raise ShapeError._here(f"the weight of {what} needs {rank + 2} axes, not {describe(w)}")
     groups = to_size(groups, "groups")
     trace.need(1, "<=", groups, f"groups must be at least 1, not {groups}")
     problem = f"{groups} groups do not divide the first axis of the weight, {describe(w)}"
@@ -46,7 +46,7 @@ def _apply(
         return result
     offset = as_node(bias)
     if offset.ndim != 1:
-        raise ShapeError.here(f"the bias needs one axis, not {describe(offset)}")
+        raise ShapeError._here(f"the bias needs one axis, not {describe(offset)}")
     same_size(shape[0], offset.shape[0], "the bias needs one value for each output channel", [w, offset])
     return result + Tensor(prims.reshape(autocast(offset), (shape[0], *[1] * len(slides))))
 
@@ -73,7 +73,7 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         elif padding == "valid" or (padding == "same" and set(strides) == {1}):
             totals = [(width - 1) * d * int(padding == "same") for width, d in zip(w.shape[2:], dilations)]
         else:
-            raise ShapeError.here(
+            raise ShapeError._here(
                 f'padding is numbers, "valid" or, with a stride of 1, "same", not {padding!r}'
             )
         paddings = [total // 2 for total in totals]

@@ -19,16 +19,16 @@ def dropout(input: Any, p: Any = 0.5, training: bool = True, *, key: Any = None)
     The same `key` drops the same elements, in the gradient too.
     """
     if isinstance(training, Tensor):
-        raise TraceError.here("dropout's third argument is the bool `training`", "Write key=key.")
+        raise TraceError._here("dropout's third argument is the bool `training`", "Write key=key.")
     x, p = as_float(input), operand(p)
     message = "the probability of dropout must be between 0 and 1"
     if isinstance(p, Tensor):
         lang.require((p >= 0) & (p <= 1), message)
     elif not 0 <= p <= 1:
-        raise TraceError.here(f"{message}, not {p}")
+        raise TraceError._here(f"{message}, not {p}")
     if not training or (not isinstance(p, Tensor) and p == 0):
         return x
     if key is None:
-        raise TraceError.here("dropout needs key=", "Pass a new tdsl.random key at each step.")
+        raise TraceError._here("dropout needs key=", "Pass a new tdsl.random key at each step.")
     scale = 1 / (1 - p) if isinstance(p, Tensor) or p < 1 else 0.0
     return lang.where(random.bernoulli(key, p, x.shape), 0, x * scale)

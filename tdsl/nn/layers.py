@@ -39,7 +39,7 @@ def exactly(value: Any, shape: Shape, what: str, beside: Tensor) -> Tensor:
     node = as_node(value)
     problem = f"{what} must have the shape [{', '.join(map(str, shape))}]"
     if node.ndim != len(shape):
-        raise ShapeError.here(problem, *map(describe, (beside.node, node)))
+        raise ShapeError._here(problem, *map(describe, (beside.node, node)))
     for wanted, size in zip(shape, node.shape):
         same_size(wanted, size, problem, (beside.node, node))
     return Tensor(node)
@@ -58,7 +58,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     """`input @ weight.T + bias`."""
     x, w = need_rank(as_node(input), 1, "linear"), as_node(weight)
     if w.ndim not in (1, 2):
-        raise ShapeError.here(f"linear's weight must be [out, in], not {describe(w)}")
+        raise ShapeError._here(f"linear's weight must be [out, in], not {describe(w)}")
     same_size(
         x.shape[-1], w.shape[-1], "linear needs a weight of [out, in] for an input of [..., in]", (x, w)
     )
@@ -76,7 +76,7 @@ def embedding(
     """
     table = as_tensor(weight)
     if table.ndim != 2:
-        raise ShapeError.here(f"embedding's weight must be [count, width], not {describe(table.node)}")
+        raise ShapeError._here(f"embedding's weight must be [count, width], not {describe(table.node)}")
     count = table.shape[0]
     indices = in_dtype(_in_range(input, count, "embedding"), dtypes.int64)
     rows = Tensor(prims.gather(table.node, [0], [lang.clip(indices, 0, count - 1).node]))
@@ -98,7 +98,7 @@ def embedding(
 def one_hot(tensor: Any, num_classes: Any = -1) -> Tensor:
     """An int64 with a new last axis, which is 1 at each index and 0 elsewhere."""
     if operands.to_size(num_classes) == -1:
-        raise ShapeError.here("one_hot needs num_classes: the size of a result cannot depend on values")
+        raise ShapeError._here("one_hot needs num_classes: the size of a result cannot depend on values")
     count = wrap(operands.to_length(num_classes, "num_classes"))
     return (_in_range(tensor, count, "one_hot")[..., None] == lang.arange(count)).astype(dtypes.int64)
 
@@ -125,7 +125,7 @@ def gelu(input: Any, approximate: str = "none") -> Tensor:
         scale = 2 * math.sqrt(2 / math.pi)
         return x * lang.sigmoid(x * (scale + (scale * 0.044715) * (x * x)))
     if approximate != "none":
-        raise TraceError.here(f'gelu\'s approximate is "none" or "tanh", not {approximate!r}')
+        raise TraceError._here(f'gelu\'s approximate is "none" or "tanh", not {approximate!r}')
     return 0.5 * x * (1 + lang.erf(x * math.sqrt(0.5)))
 
 
@@ -145,7 +145,7 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
 
 def _axis(dim: Any, axis: Any, default: int) -> Any:
     if dim is not None and axis is not None:
-        raise TraceError.here("give dim or axis, not both")
+        raise TraceError._here("give dim or axis, not both")
     return axis if axis is not None else dim if dim is not None else default
 
 
@@ -190,7 +190,7 @@ def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, trailing: int, what
 
 def _last_axes(x: Tensor, normalized_shape: Any, what: str) -> tuple[Shape, range]:
     if isinstance(normalized_shape, Tensor):
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"{what}'s second argument is normalized_shape, not a tensor",
             f"Write {what}(x, x.shape[-1:], weight).",
         )
@@ -249,7 +249,7 @@ def batch_norm(
     x = Tensor(need_rank(as_float(input).node, 2, "batch_norm"))
     channels, trailing = x.node.shape[1:2], x.ndim - 2
     if any((statistic is None) != bool(training) for statistic in (running_mean, running_var)):
-        raise TraceError.here(
+        raise TraceError._here(
             "batch_norm takes both statistics, or neither with training=True: it cannot update them in place",
             "Keep running statistics with tdsl.mean and tdsl.var, and return them.",
         )
@@ -337,7 +337,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = as_tensor(attn_mask)
         if mask.dtype.kind == "int":
-            raise DTypeError.here(f"attn_mask must be bool or float, not {describe(mask.node)}")
+            raise DTypeError._here(f"attn_mask must be bool or float, not {describe(mask.node)}")
         operands.stretch(mask.node, scores.node.shape, "attn_mask")
         if mask.dtype.is_float:
             scores, mask = in_dtype(scores + mask, scores.dtype), mask != -math.inf
@@ -347,7 +347,7 @@ def scaled_dot_product_attention(
         weights = lang.where(allowed, weights, 0)
     if not (isinstance(dropout_p, int | float) and dropout_p == 0):
         if dropout_key is None:
-            raise TraceError.here("attention with dropout needs dropout_key=tdsl.random.key(seed)")
+            raise TraceError._here("attention with dropout needs dropout_key=tdsl.random.key(seed)")
         weights = dropout(weights, dropout_p, key=dropout_key)
     return weights @ v
 

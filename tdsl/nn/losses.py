@@ -24,7 +24,7 @@ def _prediction(input: Any) -> Tensor:
 
 def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
-        raise TraceError.here(f'reduction is "none", "sum" or "mean", not {reduction!r}')
+        raise TraceError._here(f'reduction is "none", "sum" or "mean", not {reduction!r}')
     if reduction == "none":
         return losses
     total = lang.sum(losses)
@@ -68,7 +68,7 @@ def cross_entropy(
 ) -> Tensor:
     """The loss of logits `[C]` or `[N, C, ...]`, against class indices or against probabilities."""
     if ignore_index is None or isinstance(ignore_index, bool):
-        raise TraceError.here(
+        raise TraceError._here(
             f"ignore_index must be an integer, not {ignore_index}",
             "torch's deprecated size_average and reduce are left out: pass the later arguments by name.",
         )

@@ -20,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Pool:
+class Pool:
     """Where the windows over the last `rank` axes of `x` lie."""
 
     def __init__(
@@ -85,7 +85,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
     ) -> Any:
         """As in `torch.nn.functional`. The gradient goes to the first maximum of each window."""
         x = as_node(input)
-        pool = _Pool(what, rank, x, kernel_size, stride, padding, dilation, ceil_mode)
+        pool = Pool(what, rank, x, kernel_size, stride, padding, dilation, ceil_mode)
         view = pool.view(x, prims.identity_of("max", x.dtype))
         padded = any(slide.padding != 0 for slide in pool.slides)  # else a window starts on an element
         real = pool.view(prims.const(True, x.shape, dtypes.bool), False) if padded else None
@@ -94,8 +94,10 @@ def _max_pool(rank: int) -> Callable[..., Any]:
             return Tensor(largest)
         nowhere = 2**63 - 1
         places = pool.view(ordinals(x.shape, range(x.ndim - rank, x.ndim)), nowhere)
-        ties = op("or", op("eq", view, unreduce(largest, pool.taps, view.shape)), op("ne", view, view))
-        return Tensor(largest), Tensor(prims.reduce("min", op("where", ties, places, nowhere), pool.taps))
+        ties = op("where", op("eq", view, unreduce(largest, pool.taps, view.shape)), places, nowhere)
+        # As in torch, the last NaN wins. The complement of its place is the least.
+        least = prims.reduce("min", op("where", op("ne", view, view), op("not", places), ties), pool.taps)
+        return Tensor(largest), Tensor(op("maximum", least, op("not", least)))
 
     return trace.named(what, max_pool)
 
@@ -114,11 +116,11 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
     ) -> Tensor:
         """As in `torch.nn.functional`."""
         x = as_float(input).node
-        pool = _Pool(what, rank, x, kernel_size, stride, padding, 1, ceil_mode)
+        pool = Pool(what, rank, x, kernel_size, stride, padding, 1, ceil_mode)
         if divisor_override is None:
             return Tensor(pool.total(x)) / Tensor(pool.population(x, count_include_pad))
         if divisor_override == 0:
-            raise ShapeError.here("divisor_override cannot be 0")
+            raise ShapeError._here("divisor_override cannot be 0")
         return Tensor(pool.total(x)) / divisor_override
 
     return trace.named(what, avg_pool)
@@ -132,7 +134,7 @@ def _sum_pool(rank: int) -> Callable[..., Any]:
     ) -> Tensor:
         """The sum of each window; the options are those of average pooling."""
         x = as_node(input)
-        return Tensor(_Pool(what, rank, x, kernel_size, stride, padding, 1, ceil_mode).total(x))
+        return Tensor(Pool(what, rank, x, kernel_size, stride, padding, 1, ceil_mode).total(x))
 
     return trace.named(what, sum_pool)
 

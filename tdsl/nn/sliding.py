@@ -15,7 +15,7 @@ def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
     """An option that is one number for all spatial axes, or one for each."""
     values = [to_size(item, name) for item in listed(value)]
     if len(values) not in (1, rank):
-        raise ShapeError.here(f"{name} must be one number or {rank}, not {value!r}")
+        raise ShapeError._here(f"{name} must be one number or {rank}, not {value!r}")
     for item in values:
         trace.need(least, "<=", item, f"{name} must be at least {least}, not {item}")
     return values * (rank // len(values))
@@ -24,7 +24,7 @@ def per_axis(value: Any, rank: int, name: str, least: int) -> list[Size]:
 def need_image(x: Node, rank: int, what: str) -> None:
     if x.ndim not in (rank + 1, rank + 2):
         spatial = ", ".join(("depth", "height", "width")[-rank:] if rank > 1 else ["length"])
-        raise ShapeError.here(
+        raise ShapeError._here(
             f"{what} takes [batch, channels, {spatial}], with or without the batch, not {describe(x)}"
         )
 

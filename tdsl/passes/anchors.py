@@ -65,7 +65,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
             1,
             0,
             frozenset({node}),
-            node.op not in ("input", "pick") and not runs_alone(node),
+            node.op not in ("input", "pick", "concat") and not runs_alone(node),
             frozenset({node}),
         )
 
@@ -92,10 +92,8 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
                 anchors.add(arg)
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
                 anchor_behind_views(arg)
-        if (
-            _measure(node, [read(arg) for arg in node.args], hints).operations > _LARGEST
-            and node.op != "reduce"
-        ):
+        operations = _measure(node, [read(arg) for arg in node.args], hints).operations
+        if operations > _LARGEST and node.op not in ("reduce", "concat"):
             anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args], hints)
         if _is_free(node) or (node.primitive.inline and not node.args) or stays_inline(node):

@@ -12,7 +12,7 @@ from tdsl.ir.rules import Rules
 #: A rule takes a node, for each argument its one value or None, and all arguments with the new axis.
 batching_rule: Rules[Callable[..., Node] | None] = Rules("batching", lambda one: not one.marker)
 batching_rule("input", "const", "iota", "size", "scatter", "attend", "attend_statistic")(None)
-batching_rule("scan", "pick", "barrier")(None)
+batching_rule("scan", "call_torch", "pick", "barrier")(None)
 
 
 def can_batch(node: Node) -> bool:

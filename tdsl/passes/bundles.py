@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tdsl.ir import Graph, Node, Size, prims, sizes
-from tdsl.ir.kernel import Bundle, Flow, Fused, Kernel, Step
+from tdsl.ir.kernel import Bundle, Flow, Fused, Kernel, Member, Step
 
 _FEWEST = 4
 _MOST_BUFFERS, _MOST_SIZES = 400, 100  # a GPU takes 4 KiB of arguments
@@ -59,8 +59,9 @@ def _bundled(members: Sequence[Fused]) -> Bundle:
     lengths = [member.outputs[0].size for member in members]
     longest = max(sizes.interval(length)[1] for length in lengths)
     each = sizes.symbol("job length", 0, None if math.isinf(longest) else int(longest))
-    forms = (_flattened(members[0], length) for length in (each, sizes.total(lengths)))
-    return Bundle("map", Graph(inputs, outputs), tuple(members), *forms)
+    form, whole = (_flattened(members[0], length) for length in (each, sizes.total(lengths)))
+    alike = (Member(x, form, {each: length}, (*x.inputs, *x.outputs)) for x, length in zip(members, lengths))
+    return Bundle("map", Graph(inputs, outputs), tuple(alike), whole)
 
 
 def _gathered(kernels: Sequence[Fused]) -> Iterator[Kernel]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import replace
 
 from tdsl.ir import Graph, Hints, Node, at, control, dtypes, prims
-from tdsl.ir.kernel import Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
+from tdsl.ir.kernel import Bundle, Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
 from tdsl.ir.rules import PRIMITIVES
 from tdsl.ir.sizes import strides
 from tdsl.passes.anchors import start_source
@@ -65,6 +65,8 @@ def _plan(
         pinned.add(old)  # its memory now has another owner
 
     for number, step in enumerate(steps):
+        if isinstance(step, Bundle):  # a concat, whose parts a loop may run as stages
+            reused |= {member.kernel.outputs[0]: step.outputs[0] for member in step.members}
         if not isinstance(step, Fused):
             if not isinstance(step, Repeat) or step.outputs or step.body.steps:  # else its checks have gone
                 ordered.append(step)
@@ -119,21 +121,29 @@ def _separate_buffers(graph: Graph, in_place: Mapping[int, Node]) -> Graph:
     return replace(graph, outputs=tuple(outputs))
 
 
-def _step(one: Fused | Node, graph: Graph, hints: Hints, fusing: bool) -> Step:
-    if isinstance(one, Fused):
+def _step(one: Fused | Bundle | Node, graph: Graph, hints: Hints, fusing: bool) -> Step:
+    if not isinstance(one, Node):
         return one
     if one.op == "scan":
         return _repeat(one, graph, hints, fusing)
-    return LibraryCall(one, tuple(Strided(x, x.shape, strides(x.shape)) for x in (*one.args, one)))
+    picks = _picks(one, len(one["types"]), graph) if one.primitive.result else []
+    views = (Strided(x, x.shape, strides(x.shape)) for x in (*one.args, *(picks or [one])))
+    return LibraryCall(one, tuple(views), tuple(picks))
+
+
+def _picks(node: Node, count: int, graph: Graph) -> list[Node]:
+    """All of its results, whether or not they are read."""
+    read = {user["index"]: user for user in graph.users[node]}
+    with at(node.location):
+        return [read.get(index) or control.pick(node, index) for index in range(count)]
 
 
 def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
     """Opens a scan's body, so that it reads its slices from, and writes its own to, the whole arrays."""
     body = scan["body"]
     starts, xs, consts = control.scan_parts(scan, scan.args)
-    picks = {user["index"]: user for user in graph.users[scan]}
+    outputs = _picks(scan, len(body.outputs), graph)
     with at(scan.location):
-        outputs = [picks.get(index) or control.pick(scan, index) for index in range(len(body.outputs))]
         step = prims.parameter("step", (), dtypes.int64, by_value=True)
         state = [
             control.placeholder(node, "carry" if i < len(starts) else "ys") for i, node in enumerate(outputs)

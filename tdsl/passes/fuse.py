@@ -8,18 +8,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tdsl.ir import Graph, Hints, Node
-from tdsl.ir.kernel import Fused
+from tdsl.ir.kernel import Bundle, Fused
 from tdsl.ir.primitives import is_transient
-from tdsl.passes import families, layouts
+from tdsl.passes import families, joins, layouts
 from tdsl.passes.anchors import find_anchors, runs_alone, stored_arguments
 from tdsl.passes.layouts import Layout, Matching, joined, leaves
 
 _MOST_OPERATIONS = 600
 _MOST_BUFFERS = 48
 _NEIGHBOURS = 3  # earlier readers of a value with which a new reader tries to share its loads
+_ALONE = {"scan": "loop", "concat": "concat of many parts"}
 
 
 @dataclass(eq=False)
@@ -48,10 +49,12 @@ class _Group:
 
     @property
     def alone(self) -> Node | None:
-        return next(filter(runs_alone, self.members), None)
+        return next((node for node in self.members if runs_alone(node) or node.op == "concat"), None)
 
 
-def fuse(graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool = True) -> list[Fused | Node]:
+def fuse(
+    graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool = True
+) -> list[Fused | Bundle | Node]:
     """The kernels, and the nodes that run alone between them, in an order in which they can run."""
     fuser = _Fuser(graph, donated, hints, enabled)
     for node in graph.nodes[len(graph.inputs) :]:
@@ -59,7 +62,7 @@ def fuse(graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool = 
             fuser.add(node)
     groups = sorted(set(fuser.groups.values()), key=lambda group: group.position)
     stored = {*graph.outputs, *graph.effects, *(node for group in groups for node in group.needs)}
-    return [group.alone or _kernel(group, stored) for group in groups]
+    return [_step(group, stored) for group in groups]
 
 
 class _Fuser:
@@ -92,6 +95,9 @@ class _Fuser:
         position = len(self.groups)
         if runs_alone(node):
             return _Group((), {node: ()}, [(x, None) for x in stored_arguments(node)], 0, position)
+        if node.op == "concat":
+            parts, operations = layouts.reads(((x, None) for x in node.args[::-1]), self.anchors.__contains__)
+            return _Group((), {node: ()}, parts, operations, position)
         spanned = {"reduce": 0, "scatter": 1}.get(node.op)
         axes = layouts.fresh(node.shape if spanned is None else node.args[spanned].shape)
         domain = layout = joined(axes)
@@ -136,7 +142,7 @@ class _Fuser:
         if not self.enabled:
             return "fusion is disabled"
         if alone := host.alone or guest.alone:
-            return f"a {'loop' if alone.op == 'scan' else 'library call'} runs by itself"
+            return f"a {_ALONE.get(alone.op, 'library call')} runs by itself"
         needs = {*host.needs, *guest.needs}
         if host.operations + guest.operations > _MOST_OPERATIONS or len(needs) > _MOST_BUFFERS:
             return "the kernel would be too large"
@@ -214,6 +220,14 @@ def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout
     return "their shapes differ" if found is None else found
 
 
+def _step(group: _Group, stored: set[Node]) -> Fused | Bundle | Node:
+    if group.alone and group.alone.op != "concat":
+        return group.alone
+    kernel = joins.joined(group.alone, tuple(group.needs)) if group.alone else _kernel(group, stored)
+    refusals = ((node.location, why) for node, why in group.refusals.items() if node in kernel.inputs)
+    return replace(kernel, refusals=tuple(refusals))
+
+
 def _kernel(group: _Group, stored: set[Node]) -> Fused:
     domain = leaves(group.domain)
     inputs = tuple(group.needs)
@@ -236,5 +250,4 @@ def _kernel(group: _Group, stored: set[Node]) -> Fused:
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.members.items()},
         {node: tuple(map(domain.index, leaves(at))) for node, at in group.reduced.items()},
         in_step,
-        refusals=tuple((node.location, why) for node, why in group.refusals.items() if node in inputs),
     )

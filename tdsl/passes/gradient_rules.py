@@ -231,6 +231,12 @@ def _pad(node: Node, g: Node) -> Cotangents:
     return [prims.slice_axis(whole, axis, start + before, x.shape[axis], step, skew)]
 
 
+@gradient_rule("concat")
+def _concat(node: Node, g: Node) -> Cotangents:
+    axis = node["axis"]
+    return [prims.slice_axis(g, axis, at, x.shape[axis]) for x, at in zip(node.args, prims.part_starts(node))]
+
+
 @gradient_rule("gather")
 def _gather(node: Node, g: Node) -> Cotangents:
     x, *indices = node.args

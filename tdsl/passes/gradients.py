@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir import Graph, Hints, Node, ancestors, at, control
+from tdsl.ir import Graph, Hints, Node, ancestors, at, control, routines
 from tdsl.ir.errors import TraceError
 from tdsl.ir.formulas import constant_of, op, zeros_like
 from tdsl.passes.gradient_rules import Cotangents, gradient_rule
@@ -137,6 +137,15 @@ def _custom_vjp(node: Node, asked: Wanted) -> Cotangents:
     found, effects = control.inline(node["backward"], [*cotangents, *node.args[residuals:]])
     asked.effects.extend(effects)
     return [*[None] * outputs, *found]
+
+
+@gradient_rule("call_torch")
+def _call_torch(node: Node, asked: Wanted) -> Cotangents:
+    wanted = [n for n, want in enumerate(asked.arguments) if want]
+    routine = node["routine"].pullback(wanted, [*asked.cotangents])
+    types = [(node.args[n].shape, node.args[n].dtype) for n in wanted]
+    call = routines.call_torch(routine, (*node.args, *asked.cotangents.values()), types, node["sizes"])
+    return [control.pick(call, wanted.index(n)) if n in wanted else None for n in range(len(node.args))]
 
 
 @gradient_rule("cond")

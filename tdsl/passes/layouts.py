@@ -25,8 +25,14 @@ Matching = Mapping[Factor, Sequence[Factor]]
 
 
 def leaves(axes: Iterable[Factor], matching: Matching | None = None) -> Layout:
+    axes = tuple(axes)
+    for axis in axes:
+        if axis.parts or (matching and axis in matching):
+            break
+    else:
+        return axes
     found = []
-    pending = list(axes)[::-1]
+    pending = list(axes[::-1])
     while pending:
         axis = pending.pop()
         if parts := axis.parts or (matching or {}).get(axis):

@@ -24,6 +24,7 @@ def _worth_saving(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         follows = not unsteady.isdisjoint(node.args)
         selects = node.params.get("kind") in ("max", "min") or node.params.get("mode") == "set"
+        selects |= node.op == "concat"
         if _is_costly(node) and not (selects and follows):
             worth.add(node)
         elif not node.dtype.is_float:

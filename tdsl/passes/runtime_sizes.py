@@ -12,6 +12,7 @@ from typing import cast
 
 from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, prims, sizes
 from tdsl.ir.control import is_runtime
+from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute
 from tdsl.ir.rules import Rules
 from tdsl.passes.branches import inline_unless
@@ -126,6 +127,14 @@ class Padder:
             args = tuple(_fit(x, arg.shape, old.shape) for x, arg in zip(args, old.args))
         return replace(old, args=args, shape=_bounds(old.shape))
 
+    @padding_rule("call_torch")
+    def _call_torch(self, old: Node, *args: Node) -> Node:
+        if is_runtime(*old["sizes"], *(size for x in old.args for size in x.shape)):
+            raise ShapeError(
+                f"{old['routine']} cannot take a size that is known only at run time", at=old.location
+            )
+        return old.on(*args)
+
     @padding_rule("scan")
     def _scan(self, old: Node, *args: Node) -> Node:
         """Steps past a run-time length leave the carries as they are."""
@@ -184,6 +193,22 @@ class Padder:
         a = self.masked(a, left, range(a.ndim - inner, a.ndim), 0)
         b = self.masked(_fit(b, right, shared), shared, range(batch, batch + inner), 0)
         return prims.contract(a, b, batch, inner)
+
+    @padding_rule("concat")
+    def _concat(self, old: Node, *parts: Node) -> Node:
+        """Joins the parts as they are stored, and then closes the gaps."""
+        axis = old["axis"]
+        lengths = [arg.shape[axis] for arg in old.args]
+        shapes = (sizes.replaced(old.shape, axis, length) for length in lengths)
+        whole = prims.concat([_fit(x, arg.shape, to) for x, arg, to in zip(parts, old.args, shapes)], axis)
+        if not is_runtime(*lengths):
+            return whole
+        index = place = prims.iota(_bound(old.shape[axis]))
+        for start, length in zip(prims.part_starts(old), lengths):
+            if is_runtime(length):
+                after = op("le", self.value(start + length), place)
+                index = op("where", after, op("add", index, self.value(_bound(length) - length)), index)
+        return _take(whole, axis, index, skewed=False)
 
     @padding_rule("gather")
     def _gather(self, old: Node, x: Node, *indices: Node) -> Node:

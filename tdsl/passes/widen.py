@@ -50,6 +50,9 @@ def _widen(graph: Graph, inputs: Sequence[Node]) -> tuple[list[_Forms], tuple[No
             elif node.op == "scan":
                 loop, results[node] = _widen_scan(node, args)
                 forms[node] = _from_narrow(loop)
+            elif node.op == "call_torch":
+                forms[node] = _from_narrow(call := node.on(*(arg.narrow for arg in args)))
+                results[node] = [_from_narrow(control.pick(call, n)) for n in range(len(node["types"]))]
             else:
                 forms[node] = _widen_node(node, args)
     return [forms[node] for node in graph.outputs], tuple(forms[node].wide for node in graph.effects)

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import io
+import math
 import os
 import threading
 import warnings
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
+from tdsl.codegen.c.joining import joinable
 from tdsl.ir.errors import CacheMiss, CompileError
 from tdsl.runtime import forks, jobs
 from tdsl.runtime.backend import Backend, Binary, Variant
 from tdsl.runtime.counts import Counts
+from tdsl.runtime.cpu import CpuBackend
 from tdsl.runtime.files import write_atomically
 
 #: The folder's size, beyond which the binaries unused for longest go.
@@ -28,6 +33,13 @@ _MOST_IN_MEMORY = 1024
 
 Files = dict[str, bytes]
 Failure = CompileError | CacheMiss
+
+
+class _Printed(NamedTuple):
+    variant: Variant
+    #: Anonymous, if binaries are kept.
+    source: str
+    path: Path
 
 
 @dataclass
@@ -97,32 +109,59 @@ def shrink(folder: Path, most_bytes: int) -> list[Path]:
 
 
 class Binaries:
-    """Looks in memory, then on disk, and then compiles. Equal keys mean equal files, in any process."""
+    """Looks in memory, then on disk, and then compiles. Equal keys mean equal code, in any process."""
 
-    def __init__(self, backend: Backend, cache_dir: Path, counts: Counts, frozen: bool = False) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        cache_dir: Path,
+        counts: Counts,
+        frozen: bool = False,
+        deadline: float = math.inf,
+    ) -> None:
+        """Compilers that are still running at the `deadline` are stopped, and `get` raises OutOfTime."""
         self.backend, self.folder, self.counts = backend, binary_folder(cache_dir), counts
-        self.frozen = frozen and backend.native
+        self.frozen, self.deadline = frozen and backend.native, deadline
 
-    def path(self, variant: Variant) -> Path:
+    def _printed(self, variant: Variant) -> _Printed:
         source = self.backend.source(variant.launch, anonymous=self.backend.native)
         key = hashlib.sha256(f"{self.backend.fingerprint(variant)}\n{source}".encode()).hexdigest()
-        return self.folder / f"{key[:40]}.zip"
+        return _Printed(variant, source, self.folder / f"{key[:40]}.zip")
 
-    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | Failure]:
-        """Compiles in parallel. Without `save`, new binaries reach the disk only if asked for again."""
-        paths = [self.path(variant) for variant in variants]
-        distinct = dict(zip(paths, variants))
-        found: dict[Path, _Held | CompileError | None]
-        found = {path: self._find(path, variant) for path, variant in distinct.items()}
-        while not self.frozen and (missing := [path for path, held in found.items() if held is None]):
-            found |= self._compile_once({path: distinct[path] for path in missing})
+    def get(self, variants: Iterable[Variant], count: int, save: bool = True) -> list[Binary | Failure]:
+        """Compiles in parallel, and meanwhile takes the next of the variants, which are about `count`.
+
+        Without `save`, new binaries reach the disk only if asked for again.
+        """
+        wanted: list[_Printed] = []
+        found: dict[Path, _Held | CompileError | None] = {}
+
+        def is_missing(one: _Printed) -> bool:
+            wanted.append(one)
+            if one.path in found:
+                return False
+            found[one.path] = self._find(one.path, one.variant)
+            return found[one.path] is None and not self.frozen
+
+        rest, size = map(self._printed, variants), self._batch_size(count)
+        batches = iter(lambda: list(islice(rest, size)), [])
+        found |= self._compile_once(list(filter(is_missing, batch)) for batch in batches)
+        distinct = {one.path: one for one in wanted}
+        while not self.frozen and (left := [[distinct[path]] for path, held in found.items() if not held]):
+            found |= self._compile_once(left)
         results: dict[Path, Binary | Failure] = {}
-        for path, variant in distinct.items():
-            held = found[path] or CacheMiss(f"{variant.launch.name} has no binary")
+        for path, one in distinct.items():
+            held = found[path] or CacheMiss(f"{one.variant.launch.name} has no binary")
             if isinstance(held, _Held):
                 self._hold(path, held, save)
             results[path] = held.binary if isinstance(held, _Held) else held
-        return [results[path] for path in paths]
+        return [results[one.path] for one in wanted]
+
+    def _batch_size(self, count: int) -> int:
+        """So that each compiler gets as many batches as the others, and as few as may be."""
+        most = self.backend.together if isinstance(self.backend, CpuBackend) else 1
+        each = math.ceil(max(count, 1) / jobs.compilers())
+        return math.ceil(each / math.ceil(each / most))
 
     def _key(self, path: Path) -> tuple[Path, str]:
         return path, str(self.backend.device)
@@ -137,26 +176,33 @@ class Binaries:
                     os.utime(path)
         return held
 
-    def _compile_once(self, variants: dict[Path, Variant]) -> dict[Path, _Held | CompileError | None]:
+    def _compile_once(self, batches: Iterable[list[_Printed]]) -> dict[Path, _Held | CompileError | None]:
         """Compiles those that no other thread is compiling, and then waits for the rest."""
-        claims = {path: _Claim() for path in variants}
-        mine = dict(claims)
-        try:
+        claims: dict[Path, _Claim] = {}
+        mine: dict[Path, _Claim] = {}
+
+        def is_mine(one: _Printed) -> bool:
+            claim = claims[one.path] = mine[one.path] = _Claim()
             with _lock:
-                for path in variants:
-                    if held := _held.get(self._key(path)):
-                        mine.pop(path).settled.set()
-                        claims[path].outcome = held
-                    elif (claim := _claims.setdefault(self._key(path), claims[path])) is not claims[path]:
-                        claims[path] = claim
-                        del mine[path]
-                self.counts.compiles += len(mine) * self.backend.native
-            works = {
-                path: (variants[path].launch.name, partial(self._compile, path, variants[path], claim))
-                for path, claim in mine.items()
-            }
-            for path, outcome in jobs.in_parallel(works).items():
-                mine[path].outcome = outcome
+                if held := _held.get(self._key(one.path)):
+                    claim.outcome = held
+                    return False
+                if (first := _claims.setdefault(self._key(one.path), claim)) is not claim:
+                    claims[one.path] = first
+                    return False
+                self.counts.compiles += self.backend.native
+                return True
+
+        def works() -> Iterator[tuple[tuple[Path, ...], str, Callable[[], None]]]:
+            for batch in batches:
+                for group in joinable({one: one.source for one in filter(is_mine, batch)}):
+                    paths = tuple(one.path for one in group)
+                    yield paths, group[0].variant.launch.name, partial(self._compile, group, mine)
+
+        try:
+            for paths, error in jobs.in_parallel(works(), self.deadline).items():
+                for path in paths:
+                    mine[path].outcome = mine[path].outcome or error
         finally:
             for path, claim in mine.items():
                 self._settle(path, claim)
@@ -164,14 +210,29 @@ class Binaries:
             claim.settled.wait()
         return {path: claim.outcome for path, claim in claims.items()}
 
-    def _compile(self, path: Path, variant: Variant, claim: _Claim) -> _Held:
-        files = self.backend.compile(variant)
-        held = claim.outcome = _Held(
-            self.backend.load(variant, files), files if self.backend.native else None
-        )
-        self._hold(path, held, save=False)
-        self._settle(path, claim)
-        return held
+    def _compile(self, group: Sequence[_Printed], claims: dict[Path, _Claim]) -> None:
+        for (variant, _, path), files in zip(group, self._together(group)):
+            try:
+                files = files or self.backend.compile(variant)
+                held = _Held(self.backend.load(variant, files), files if self.backend.native else None)
+                claims[path].outcome = held
+                self._hold(path, held, save=False)
+            except jobs.Overrun:
+                raise
+            except CompileError as error:
+                claims[path].outcome = jobs.detached(error)
+            self._settle(path, claims[path])
+
+    def _together(self, group: Sequence[_Printed]) -> Sequence[Files | None]:
+        """None for each that must be compiled alone, which is how an error finds its kernel."""
+        if len(group) > 1 and isinstance(self.backend, CpuBackend):
+            try:
+                return self.backend.compile_together([x.source for x in group], group[0].variant.launch.name)
+            except jobs.Overrun:
+                raise
+            except CompileError:
+                pass
+        return [None] * len(group)
 
     def _settle(self, path: Path, claim: _Claim) -> None:
         with _lock:
@@ -199,7 +260,7 @@ class Binaries:
 
     def on_disk(self, variant: Variant) -> bool:
         """Whether a new process would find the binary."""
-        path = self.path(variant)
+        path = self._printed(variant).path
         if read_binary(path) is not None:
             return True
         with _lock:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import length_hint
 from typing import Any
 
 from tdsl.codegen.configs import Space
@@ -72,11 +73,20 @@ class Built(Draft):
         ]
 
 
-def build(drafts: Sequence[Draft], binaries: Binaries, save: bool = True) -> list[Built | Failure]:
-    """Compiles all of them at once."""
-    results = iter(binaries.get([variant for one in drafts for variant in one.variants], save))
+def build(
+    drafts: Iterable[Draft], binaries: Binaries, save: bool = True, count: int = 0
+) -> list[Built | Failure]:
+    """Compiles all of them at once. Drafts that are made as they are asked for come with their `count`."""
+    made: list[Draft] = []
+
+    def variants() -> Iterator[Variant]:
+        for one in drafts:
+            made.append(one)
+            yield from one.variants
+
+    results = iter(binaries.get(variants(), length_hint(drafts, count), save))
     built: list[Built | Failure] = []
-    for one in drafts:
+    for one in made:
         parts: list[Any] = [next(results) for _ in one.schedule.launches]
         failures = [part for part in parts if isinstance(part, Failure)]
         built.append(failures[0] if failures else Built(**vars(one), binaries=tuple(parts)))

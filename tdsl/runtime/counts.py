@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass
 class Counts:
     traces: int = 0
-    #: Runs of a compiler.
+    #: Launches that were compiled.
     compiles: int = 0
     #: Searches for a kernel's config.
     tunings: int = 0

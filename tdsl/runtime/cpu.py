@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from tdsl.codegen.c import AVX2, AVX512, HEADERS, PORTABLE, InstructionSet, print_c
+from tdsl.codegen.c.joining import joined
 from tdsl.codegen.target import Target
 from tdsl.ir.errors import CompileError
 from tdsl.ir.tile import Launch
@@ -70,6 +71,8 @@ class CpuBackend(Backend):
     name = "cpu"
     native = True
     device = torch.device("cpu")
+    #: The most launches for one run of the compiler.
+    together = 12
 
     def __init__(self, instructions: InstructionSet | None = None) -> None:
         self.instructions = instructions or host_instruction_sets()[0]
@@ -83,9 +86,14 @@ class CpuBackend(Backend):
         return f"c {machine} {self.instructions.flags} {FLAGS} {_headers_digest()}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
-        return {"kernel.so": self.run_compiler(self.source(variant.launch), variant.launch.name)}
+        return {"kernel.so": self._run_compiler(self.source(variant.launch), variant.launch.name)}
 
-    def run_compiler(self, source: str, name: str) -> bytes:
+    def compile_together(self, sources: Sequence[str], name: str) -> list[dict[str, bytes]]:
+        """The files for each of some `joinable` sources. Each holds the whole library, so needs no other."""
+        code = self._run_compiler(joined(sources), name)
+        return [{"kernel.so": code, "suffix": b"_%d" % number} for number in range(len(sources))]
+
+    def _run_compiler(self, source: str, name: str) -> bytes:
         compiler = find_compiler()
         if compiler is None:
             raise CompileError("no C compiler was found", "install gcc or clang, or name one in $CC")
@@ -99,7 +107,7 @@ class CpuBackend(Backend):
             return library.read_bytes()
 
     def load(self, variant: Variant, files: dict[str, bytes]) -> CpuBinary:
-        return CpuBinary(variant.launch, files["kernel.so"])
+        return CpuBinary(variant.launch, files["kernel.so"], files.get("suffix", b"").decode())
 
 
 def _open(code: bytes) -> ctypes.CDLL:
@@ -137,7 +145,7 @@ class CpuBinary:
 
     resources = Resources()
 
-    def __init__(self, launch: Launch, code: bytes, suffix: str = "") -> None:
+    def __init__(self, launch: Launch, code: bytes, suffix: str) -> None:
         self._code, self._name = code, f"tdsl_run{suffix}"
         library = _library(code)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value

@@ -11,15 +11,14 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tdsl.ir.errors import CompileError
-from tdsl.runtime import forks
+from tdsl.runtime import forks, progress
 from tdsl.runtime.settings import working_folder
 
 #: The seconds that compiling one kernel may take.
@@ -34,6 +33,10 @@ R = TypeVar("R")
 
 class Overrun(CompileError):
     """A compiler that was stopped at the time limit."""
+
+
+class OutOfTime(Exception):
+    """Work that was given up, because it would have gone on past its caller's deadline."""
 
 
 class Stopped(BaseException):
@@ -101,7 +104,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 def run(command: Sequence[str], given: bytes = b"", limit: float | None = None) -> tuple[int, str]:
     """A tool's exit status and all that it printed, with `given` as its input."""
     limit, process = limit or TIME_LIMIT, None
-    deadline = time.monotonic() + limit
+    began = time.monotonic()
     # Files, because a pipe would stay open in any child that is forked meanwhile.
     with scratch_folder() as folder:
         try:
@@ -118,15 +121,20 @@ def run(command: Sequence[str], given: bytes = b"", limit: float | None = None) 
                 )
                 _litter[process] = _kill
             while process.poll() is None:
-                if time.monotonic() > deadline:
+                if (taken := time.monotonic() - began) > limit:
                     raise Overrun(f"{command[0]} did not finish in {limit:g} s, and was stopped")
                 check_stop()
-                time.sleep(_POLL)
+                time.sleep(min(_POLL + taken / 50, _GRACE / 8))
             return process.returncode, (folder / "output").read_text(errors="replace")
         except OSError as error:
             raise CompileError(f"{command[0]} could not be run: {error.strerror}") from None
         finally:
             _remove(process)
+
+
+def detached(error: CompileError) -> CompileError:
+    """A traceback holds every caller's frame, and with them a search's tensors, in a cycle."""
+    return type(error)(str(error))
 
 
 @dataclass(eq=False)
@@ -153,8 +161,7 @@ class _Task:
         try:
             self.outcome = self.work()
         except CompileError as error:
-            # A traceback holds every caller's frame, and with them a search's tensors, in a cycle.
-            self.outcome = type(error)(str(error))
+            self.outcome = detached(error)
         except BaseException as error:
             self.outcome = error
         finally:
@@ -173,21 +180,28 @@ def aside(work: Callable[[], None]) -> None:
         raise job.outcome
 
 
-def in_parallel(works: Mapping[K, tuple[str, Callable[[], R]]]) -> dict[K, R | CompileError]:
+def in_parallel(
+    works: Iterable[tuple[K, str, Callable[[], R]]], deadline: float = math.inf
+) -> dict[K, R | CompileError]:
     """Each kernel's compilation, given with its name. After an overrun, those not begun share its error.
 
-    The caller only waits, so it sees Ctrl-C and the time limit even while a job is in native code.
+    The next is asked for when there is room for it, so the caller makes it while the others run.
+    Otherwise the caller only waits, and sees Ctrl-C and the time limit even while a job is in native code.
     """
-    waiting, changed = deque(works), threading.Event()
+    waiting, changed = iter(works), threading.Event()
     running: dict[K, _Task] = {}
     outcomes: dict[K, Any] = {}
     try:
-        while waiting or running:
-            while waiting and len(running) < compilers():
-                key = waiting.popleft()
-                job = running[key] = _Task(*works[key])
+        while True:
+            while len(running) < compilers() and (work := next(waiting, None)):
+                job = running[work[0]] = _Task(*work[1:])
                 if not job.start(changed):
                     break
+            if not running:
+                return outcomes
+            if time.monotonic() + _GRACE > deadline:
+                raise OutOfTime
+            progress.tick()
             changed.wait(0.1)
             changed.clear()
             for key, job in list(running.items()):
@@ -202,11 +216,10 @@ def in_parallel(works: Mapping[K, tuple[str, Callable[[], R]]]) -> dict[K, R | C
                 if isinstance(outcome, BaseException) and not isinstance(outcome, CompileError):
                     raise outcome
                 outcomes[key] = outcome
-                while waiting and isinstance(outcome, Overrun):
-                    outcomes[waiting.pop()] = outcome
+                if isinstance(outcome, Overrun):
+                    outcomes |= {other: outcome for other, _, _ in waiting}
     finally:
         _stop(list(running.values()))
-    return outcomes
 
 
 def _stop(jobs: Sequence[_Task]) -> None:

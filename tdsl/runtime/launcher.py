@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, zip_longest
 from typing import Any
 
@@ -30,10 +31,24 @@ def _wiring(schedule: Schedule) -> object:
     return viewed, tuple(tuple(map(buffers.index, launch.buffers)) for launch in schedule.launches)
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Those of a result. As in torch, an empty axis counts as one element."""
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, backend: Backend) -> Callable[[], torch.Tensor]:
+    """For C kernels it goes round torch's dispatcher, which would take a third of a tiny call."""
+    if backend.name != "cpu":
+        return partial(torch.empty, shape, dtype=dtype, device=backend.device)
+    return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, dense_strides(shape), dtype)  # type: ignore[attr-defined]
+
+
 class Launcher:
     """`shared[i]` is the position, among those that `bind` gets, of what runs the storage's i-th kernel."""
 
-    def __init__(self, storage: Storage, shared: Sequence[int], symbols: Sequence[Sym]) -> None:
+    def __init__(self, storage: Storage, shared: Sequence[int], symbols: Sequence[Sym], waits: bool) -> None:
+        """Unless it `waits`, a failed check on a GPU is an assertion there, and no call reads the flags."""
+        self.waits = waits
         self.storage, self.shared, self.symbols, self.loops = storage, shared, symbols, storage.flow.loops
         self.counts = [node.size * node.dtype.itemsize for node in storage.intermediates]
         shapes = (size for node in storage.results for size in node.shape)
@@ -68,8 +83,9 @@ class Launcher:
             self.factories[key] = scope["bind"]
         lease = Lease(lambda: tuple(launch for built in builds for launch in built.bind(values)))
         routines = (library.bind(call, values, backend.device) for call in calls)
+        empties = (_allocator(shape, node.dtype.torch, backend) for shape, node in zip(shapes, results))
         of_backend = backend.device, backend.stream, backend.capturing
-        return self.factories[key](*of_backend, lease, *shapes, *steps, *offsets, *routines)
+        return self.factories[key](*of_backend, lease, *empties, *steps, *offsets, *routines)
 
     def _refuse_capture(self) -> None:
         raise ConfigError(
@@ -105,14 +121,12 @@ class Launcher:
         def spell(one: host.Instruction) -> Iterator[str]:
             given = [places[place] for place in one.places]
             if one.kind == "clear":
-                yield from ["if capturing(): refuse()"] if on_gpu else ()
+                yield from ["if capturing(): refuse()"] if on_gpu and self.waits else ()
                 yield f"flags = torch.zeros({len(given)}, dtype=torch.int32, device=device)"
                 yield "flags_at = flags.data_ptr()"
             elif one.kind == "allocate" and (node := one.places[0]) in results and isinstance(node, Node):
                 n = storage.results.index(node)
-                twin = next((x for x in flow.inputs[:8] if x.type == node.type and not x.by_value), None)
-                fresh = f"empty(shape{n}, dtype=torch.{node.dtype}, device=device)"
-                yield f"y{n} = torch.{f'empty_like({tensors[twin]})' if twin else fresh}"
+                yield f"y{n} = empty{n}()"
                 yield f"y{n}_at = y{n}.data_ptr()"
                 yield from [f"huge(y{n}_at, y{n}.nbytes)"] if n in large else ()
             elif one.kind == "launch":
@@ -122,10 +136,14 @@ class Launcher:
                 yield f"if {call}:" if one.body else call
             elif one.kind == "repeat":
                 yield f"for {given[0]} in steps{self.loops.index(one.subject)}:"
+            elif one.kind == "check" and on_gpu and not self.waits:
+                failures = dict.fromkeys(f"{node.location}: {node['message']}" for node in storage.flags)
+                message = ascii(", or ".join(failures))[:250]  # the longest that torch takes
+                yield f"torch._assert_async(flags.count_nonzero() == 0, {message!r})"
             elif one.kind == "check":
                 yield "if 1 in (failed := flags.tolist()): fail(failed)"
 
-        counts = {"shape": len(results), "steps": len(self.loops), "offset": offsets, "call": len(calls)}
+        counts = {"empty": len(results), "steps": len(self.loops), "offset": offsets, "call": len(calls)}
         parameters = (f"{stem}{n}" for stem, count in counts.items() for n in range(count))
         yield f"def bind(device, stream, capturing, lease, {', '.join(parameters)}):"
         yield f"  def run({', '.join(tensors.values())}):"

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from tdsl.ir import Sizes
+from tdsl.ir.errors import ShapeError
 from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.primitives import DEEPEST_PRODUCT
+from tdsl.ir.routines import Routine
 from tdsl.ir.rules import Rules
 from tdsl.ir.sizes import byte_count, evaluate
 from tdsl.runtime import forks
@@ -44,6 +46,14 @@ def bind(call: LibraryCall, sizes: Sizes, device: torch.device) -> Callable[...,
 
     numbers = [view.memory.by_value for view in call.views]
     return lambda *given: routine(*[x if numbers[n] else tensor(n, x) for n, x in enumerate(given)], **params)
+
+
+@library_rule("call_torch")
+def _call_torch(*tensors: torch.Tensor, routine: Routine, types: Sequence[Any], sizes: Sequence[int]) -> None:
+    for out, result in zip(tensors[-len(types) :], routine(tensors[: -len(types)], sizes), strict=True):
+        if result.shape != out.shape:
+            raise ShapeError._here(f"{routine} gave the shape {list(result.shape)}, not {list(out.shape)}")
+        out.copy_(result.detach())
 
 
 @library_rule("contract")

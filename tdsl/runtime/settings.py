@@ -31,6 +31,7 @@ class Settings:
     tuning_cache: Path
     cache_dir: Path
     workspace_limit: int | None
+    progress: str
     #: For each setting, where its value came from, in words.
     sources: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -71,6 +72,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "tuning_cache": _folder,
     "cache_dir": _folder,
     "workspace_limit": _bytes,
+    "progress": partial(_one_of, ("on", "off")),
 }
 
 
@@ -149,6 +151,7 @@ def resolve(**arguments: Any) -> Settings:
         "tuning_cache": root / "tuning_cache",
         "cache_dir": working / _user_cache() / "tdsl",
         "workspace_limit": None,
+        "progress": "on",
     }
     sources = dict.fromkeys(values, "the default")
     environment = _from_environment()

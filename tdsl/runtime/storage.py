@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 
-from tdsl.ir import Node, Sizes, sizes
+from tdsl.ir import Node, Size, Sizes, sizes
 from tdsl.ir.kernel import Aliases, Flow, Kernel, LibraryCall, Repeat
 
 ALIGNMENT = 256
@@ -31,6 +31,8 @@ class Storage:
         self.steps: list[Kernel | LibraryCall] = []
         #: The `require` nodes, each of which has one word that it sets on failure.
         self.flags: list[Node] = []
+        #: How often a call runs each step.
+        self.runs: dict[Kernel | LibraryCall, Size] = {}
         self._lives: dict[Node, list[int]] = {}
         self._visit(flow)
         self.results = [
@@ -47,19 +49,21 @@ class Storage:
             owner = self.owners[node] = self.owners.get(first, first)
             self._lives.setdefault(owner, [len(self.steps)] * 2)[1] = len(self.steps)
 
-    def _visit(self, flow: Flow) -> None:
+    def _visit(self, flow: Flow, runs: Size = 1) -> None:
         for step in flow.steps:
             self._touch((*step.inputs, *step.outputs), flow)
             if isinstance(step, Repeat):
                 for start, carry in zip(step.starts, step.outputs):
                     self.owners[start.outputs[0]] = self.owners[carry]
                     self.steps.append(start)
+                    self.runs[start] = runs
                 outside = (self.owners[node] for node in (*step.outputs, *step.reads))
                 self.owners.update(zip(step.body.inputs[1:], outside))
-                self._visit(step.body)
+                self._visit(step.body, runs * step.length)
                 self._touch((*step.inputs, *step.outputs), flow)
             else:
                 self.steps.append(step)
+                self.runs[step] = runs
                 self.flags += [node for node in step.outputs if node.op == "require"]
 
     def share(self, counts: Sequence[int]) -> tuple[list[int], int]:

@@ -109,10 +109,9 @@ class _OwnExample:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             made = self.make(**known, **({"dtype": dtype.torch} if self.takes_dtype else {}))
-        args = tuple(made) if type(made) in (tuple, list) else (made,)
         signature = self.function.signature
         try:
-            found = dict(signature.python.bind_partial(*args).arguments)
+            found = dict(signature.example_arguments(made).arguments)
         except TypeError as error:
             raise ConfigError(f"{self.function.__name__}'s example returns {error}") from None
         if name := signature.rest:

@@ -16,6 +16,7 @@ from tdsl.codegen.configs import Space
 from tdsl.fp16.tolerance import bounds
 from tdsl.function import arrays
 from tdsl.function.jit import Function
+from tdsl.function.orders import permuted, reordered
 from tdsl.ir import Graph, Location, Node, control, dtypes, prims, sizes
 from tdsl.ir.errors import CacheMiss, ConfigError, NumericsError
 from tdsl.ir.kernel import Flow, Kernel, LibraryCall, Repeat
@@ -106,7 +107,9 @@ def verdict(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwargs: dict[str, Any]) -> Report:
-    stages = [("", expected.graph)]
+    orders = function.orders(expected.invocation)
+    inputs = [permuted(x, dict(orders).get(n, ())) for n, x in enumerate(expected.inputs)]
+    stages = [("", reordered(expected.graph, orders))]
     crash: _Found | None = None
     try:
         for step in pipeline.PASSES:
@@ -126,13 +129,13 @@ def _bisect(function: Function, expected: Expectation, args: Sequence[Any], kwar
             expected.check_gradients()
     if crash is None:
         return report
-    _try_passes(stages, expected)
+    _try_passes(stages, expected, inputs)
     if crash.blame.kind == "memory" and function.settings.backend != "numpy":
-        _Kernels(function, expected).try_all()
+        _Kernels(function, expected).try_all(inputs)
     raise crash
 
 
-def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation) -> None:
+def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation, inputs: Sequence[Any]) -> None:
     """Evaluates the graph with NumPy after each pass."""
     before: dict[Location, list[np.ndarray]] = {}
     for number, (name, graph) in enumerate(stages):
@@ -140,7 +143,7 @@ def _try_passes(stages: Sequence[tuple[str, Graph]], expected: Expectation) -> N
         widened = any(name == "widen" for name, _ in stages[: number + 1])
         evaluate = Evaluator(expected.sizes, not widened, observe=marks)
         with _blaming(name, "pass", lambda error: marks.first_changed(before) or _raised_at(error)):  # noqa: B023
-            expected.compare(evaluate(marks.graph, expected.inputs), finite=False)
+            expected.compare(evaluate(marks.graph, inputs), finite=False)
         before = marks.seen
 
 
@@ -190,16 +193,16 @@ class _Kernels:
     """Runs each kernel by itself, in memory of its own, on what the kernels before it gave."""
 
     def __init__(self, function: Function, expected: Expectation) -> None:
-        self.inputs, self.sizes = expected.inputs, expected.sizes
-        self.program = function.program(expected.invocation.traced)
+        self.sizes = expected.sizes
+        self.program = function.program(expected.invocation.traced, function.orders(expected.invocation))
         backend = choose.backend_for_device(function.settings.backend, expected.invocation.device())
         self.tuner = self.program.tuner(backend)
         self.built: dict[Kernel, tuple[Space, Built]] = {}
 
-    def try_all(self) -> None:
+    def try_all(self, inputs: Sequence[Any]) -> None:
         with _blaming("fuse", "pass", _raised_at):
             flow = self.program.plan(self.sizes, self.tuner.backend.target.name).storage.flow
-        self._flow(flow, self.inputs)
+        self._flow(flow, inputs)
 
     def _flow(self, flow: Flow, inputs: Sequence[Any]) -> list[np.ndarray]:
         values = dict(zip(flow.inputs, inputs, strict=True))
@@ -221,23 +224,24 @@ class _Kernels:
     def _call(self, call: LibraryCall, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         node, device = call.node, self.tuner.backend.device
         wanted = bounds(Graph(call.inputs, call.outputs), [values[x] for x in call.inputs], self.sizes)
-        with _blaming(node.op, "kernel", lambda error: [node.location]):
+        with _blaming(call.name, "kernel", lambda error: [node.location]):
             given = [arrays.dense(np.array(values[x], x.dtype.numpy), device) for x in call.inputs]
-            given.append(torch.empty(self._shape(node), dtype=node.dtype.torch, device=device))
+            made = [torch.empty(self._shape(x), dtype=x.dtype.torch, device=device) for x in call.outputs]
             passed = (
-                x.item() if view.memory.by_value else x.data_ptr() for x, view in zip(given, call.views)
+                x.item() if view.memory.by_value else x.data_ptr()
+                for x, view in zip(given + made, call.views)
             )
             library.bind(call, self.sizes, device)(*passed)
-            compare(results := [dtypes.to_numpy(given[-1])], wanted, [node], ["its result"], finite=False)
+            results = [*map(dtypes.to_numpy, made)]
+            compare(results, wanted, call.outputs, ["its result"] * len(made), finite=False)
         return results
 
     def _kernel(self, kernel: Kernel, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
-        wanted = bounds(
-            _with_casts(kernel.graph), [values[x] for x in kernel.inputs], self.sizes, self.program.tf32
-        )
+        tf32 = self.program.rounds(kernel)
+        wanted = bounds(_with_casts(kernel.graph), [values[x] for x in kernel.inputs], self.sizes, tf32)
         with _blaming(kernel.name, "kernel", lambda error: kernel.locations):
             if kernel not in self.built:
-                space = Space(kernel, self.tuner.backend.target, self.program.tf32)
+                space = Space(kernel, self.tuner.backend.target, tf32)
                 self.built[kernel] = space, self.tuner.prepare([space], self.sizes)[0]
             space, built = self.built[kernel]
             trial = _OnData(values, space, self.sizes, self.tuner.backend)

@@ -23,17 +23,18 @@ def run_exported(plan: Plan, args: Sequence[Any], interpreting: bool) -> Any:
     with tempfile.TemporaryDirectory(prefix="tdsl-") as folder:
         path = Path(folder, "exported.py")
         plan.export(path)
-        names = _interpreted(path.read_text("utf-8")) if interpreting else runpy.run_path(str(path))
+        names = _interpreted(path) if interpreting else runpy.run_path(str(path))
         return names[plan.name](*args)
 
 
-def _interpreted(text: str) -> dict[str, Any]:
+def _interpreted(path: Path) -> dict[str, Any]:
     """The module's names. Triton's own switch for interpreting would hold for the whole process."""
-    items = ast.parse(text).body
+    items = ast.parse(path.read_text("utf-8")).body
     jitted = {x.name: x for x in items if isinstance(x, ast.FunctionDef) and x.decorator_list}
     shared: list[ast.stmt] = [x for x in items if isinstance(x, ast.Import | ast.ImportFrom)]
     shared += (x for name, x in jitted.items() if name in HELPERS)
     names: dict[str, Any] = {name: _Launchable(x, shared) for name, x in jitted.items()}
+    names["__file__"] = str(path)
     exec(ast.unparse(ast.Module([x for x in items if x not in jitted.values()], [])), names)
     return names
 

@@ -26,6 +26,7 @@ from tdsl.lang import pytree
 from tdsl.lang.dims import Dim, wrap
 from tdsl.passes import pipeline
 from tdsl.runtime import choose
+from tdsl.runtime.progress import working
 from tdsl.runtime.triton import triton_version
 from tdsl.testing import plain
 from tdsl.testing.differences import weights_like, with_gradients
@@ -57,7 +58,14 @@ def prepared(case: Case, backend: str, compiling: bool = True) -> tuple[Function
         function = with_gradients(function, case.constant)
     function.choices = Choices(case.tuning, case.vendor)
     device = choose.default_device(backend)
-    return function, [arrays.dense(x, device) if isinstance(x, np.ndarray) else x for x in case.values()]
+
+    def laid_out(name: str, x: np.ndarray) -> torch.Tensor:
+        order = case.memory_order(name, x.ndim)
+        tensor = arrays.dense(x.transpose(order), device)
+        return tensor.permute(np.argsort(order).tolist()) if name in case.permuted else tensor
+
+    named = zip(case.arguments, case.values())
+    return function, [laid_out(name, x) if isinstance(x, np.ndarray) else x for name, x in named]
 
 
 def _results(case: Case, function: Function, args: list[Any], backend: str, compiling: bool) -> list[Any]:
@@ -200,7 +208,8 @@ def _pruned(case: Case, error: Exception, run: Callable[[Case], object]) -> tupl
 
 def _serve(pipe: Connection, count: int, seed: int, backend: str) -> None:
     torch.set_num_threads(min(torch.get_num_threads(), 2))
-    pipe.send(fuzz_here(count, seed, backend, starting=lambda *news: pipe.send(news)))
+    with working("", wanted=False):  # the parent shows the progress
+        pipe.send(fuzz_here(count, seed, backend, starting=lambda *news: pipe.send(news)))
 
 
 def fuzz(

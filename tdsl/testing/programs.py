@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import math
 import re
@@ -48,6 +49,8 @@ class Case:
     exported: bool = False
     #: Whether each contraction that can go to the vendor's GEMM does.
     vendor: bool = False
+    #: The arguments whose axes lie in memory in another order.
+    permuted: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         """Python for this case."""
@@ -104,6 +107,12 @@ class Case:
     def values(self) -> list[Any]:
         """The arguments, afresh."""
         return [self._array(name, x) if isinstance(x, Data) else x for name, x in self.arguments.items()]
+
+    def memory_order(self, name: str, rank: int) -> list[int]:
+        """An argument's axes, from the outermost in memory."""
+        others = [*itertools.permutations(range(rank))][1:] if name in self.permuted else []
+        chosen = zlib.crc32(f"{self.seed} {name}".encode())
+        return list(others[chosen % len(others)] if others else range(rank))
 
     def _array(self, name: str, data: Data) -> np.ndarray:
         random = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
@@ -186,4 +195,5 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
         tuple(x.text for x in floats[1:] if w.one_in(2)) if order and w.one_in(3) else (),
         not by_torch and not w.long and w.one_in(24),
         vendor,
+        tuple(x.text for x in w.inputs if x.ndim > 1 and not w.one_in(3)) if w.one_in(4) else (),
     )

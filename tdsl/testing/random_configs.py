@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 import random
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tdsl.autotune.tuner import Tuner
+from tdsl.codegen.c.joining import joinable
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
 from tdsl.compiler import Program
 from tdsl.function.jit import Function
-from tdsl.ir import Graph, Sizes
+from tdsl.ir import Graph, Size, Sizes
 from tdsl.ir import sizes as symbolic
-from tdsl.ir.tile import Launch
 from tdsl.runtime import choose, cpu
 from tdsl.runtime.backend import Backend, Binary, Variant
 from tdsl.runtime.binaries import Binaries, Failure
@@ -52,7 +51,7 @@ class _RandomTuner(Tuner):
     def config(self, space: Space, sizes: Sizes) -> Config:
         return self._drawn(space, space.own(sizes)).config
 
-    def prepare(self, spaces: Sequence[Space], sizes: Sizes) -> list[Built]:
+    def prepare(self, spaces: Sequence[Space], sizes: Sizes, runs: Sequence[Size] = ()) -> list[Built]:
         drafts = [self._draft(space, space.own(sizes)) for space in spaces]
         builders = [self.binaries]
         if self.backend.name == "interpret" and self.settings.tune != "off":
@@ -97,6 +96,8 @@ def _any_config(space: Space, chance: random.Random) -> Config:
 
 def _tiles(one: Draft, sizes: Sizes) -> int:
     launch = one.schedule.launches[0]
+    if launch.jobs:
+        return symbolic.evaluate(launch.programs, sizes)
     return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
 
 
@@ -109,7 +110,6 @@ def _per_thread(one: Draft) -> float:
     return max(tiles, default=1) / (one.config["warps"] * one.space.target.warp_size)
 
 
-_FILE_SCOPE = re.compile(r"\b(unnamed_kernel|arguments|worker|tdsl_\w+|dot_\w+)\b")
 #: By the compiler's flags and the source.
 _known: dict[tuple[tuple[str, ...], str], Binary] = {}
 
@@ -119,20 +119,14 @@ class _Together(Binaries):
 
     backend: cpu.CpuBackend
 
-    def get(self, variants: Sequence[Variant], save: bool = True) -> list[Binary | Failure]:
+    def get(self, variants: Iterable[Variant], count: int, save: bool = True) -> list[Binary | Failure]:
         flags = self.backend.instructions.flags
-        sources = [self.backend.source(variant.launch, anonymous=True) for variant in variants]
-        missing = {text: x.launch for text, x in zip(sources, variants) if (flags, text) not in _known}
-        for wide in {launch.wide for launch in missing.values()}:  # which is a setting of the header
-            self._compile_all({text: launch for text, launch in missing.items() if launch.wide == wide})
-        return [_known[flags, text] for text in sources]
-
-    def _compile_all(self, launches: dict[str, Launch]) -> None:
-        first, *rest = (_FILE_SCOPE.sub(rf"\1_{n}", text) for n, text in enumerate(launches))
-        source = "".join([first, *(text.partition('#include "tdsl.h"')[2] for text in rest)])
-        code = self.backend.run_compiler(source, "of a random program")
-        for n, (text, launch) in enumerate(launches.items()):
-            _known[self.backend.instructions.flags, text] = cpu.CpuBinary(launch, code, f"_{n}")
+        wanted = [(self.backend.source(variant.launch, anonymous=True), variant) for variant in variants]
+        missing = {text: variant for text, variant in wanted if (flags, text) not in _known}
+        for texts in joinable({text: text for text in missing}):
+            for text, files in zip(texts, self.backend.compile_together(texts, "of a random program")):
+                _known[flags, text] = self.backend.load(missing[text], files)
+        return [_known[flags, text] for text, _ in wanted]
 
 
 class _RandomProgram(Program):

@@ -33,6 +33,7 @@ from tdsl.testing.tensors import Recipe
 
 #: The most elements that are written as numbers, and the most bytes that are written at all.
 _LISTED, _PACKED = 64, 4 << 20
+_NO_SCRIPT = "A script cannot hold a library call. Make the function a global of a module that it can import."
 
 
 def node(op: str, args: list[Node], spec: Spec, line: tuple[str, int], /, **params: Any) -> Node:
@@ -67,6 +68,16 @@ class _Unwritable(Exception):
     """A script could not get at this object."""
 
 
+def _home(thing: Any) -> tuple[Any, str]:
+    """Its module and its path there. What `from_torch` made is wherever the user has put it."""
+    module = getattr(thing, "__module__", "")
+    for holder in list(sys.modules.values()) if module.startswith("tdsl.bridge") else ():
+        for name, value in list(getattr(holder, "__dict__", {}).items()):
+            if type(value) is Function and value.function is thing:
+                return holder, name
+    return sys.modules.get(module), getattr(thing, "__qualname__", "")
+
+
 class _ScriptText:
     def __init__(self, recipes: dict[int, Recipe]) -> None:
         self.folders: dict[str, None] = {}
@@ -91,7 +102,7 @@ class _ScriptText:
 
     def imported(self, thing: Any) -> str:
         """How a new process names a function or a class."""
-        module, path = sys.modules.get(getattr(thing, "__module__", "")), getattr(thing, "__qualname__", "")
+        module, path = _home(thing)
         found = dotted(module, path)
         file, parts = getattr(module, "__file__", None), getattr(module, "__name__", "").split(".")
         same = thing is found or (isinstance(found, Function) and found.function is thing)
@@ -187,7 +198,7 @@ class _ScriptText:
     def function(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Defines `fn`, `args` and `kwargs`."""
         name = self.imported(function.function)
-        original = dotted(sys.modules[function.__module__], function.function.__qualname__)
+        original = dotted(*_home(function.function))
         if function.options.specs is not (original.options.specs if isinstance(original, Function) else None):
             raise _Unwritable
         jitting = f"{name}.with_options(" if isinstance(original, Function) else f"tdsl.jit({name}, "
@@ -224,7 +235,11 @@ def _defining(
         script.function(function, args, kwargs)
     except _Unwritable:
         script = _ScriptText(recipes)
-        script.graph(function, function.prepare(args, kwargs))
+        try:
+            script.graph(function, function.prepare(args, kwargs))
+        except _Unwritable:  # a library call holds torch's own operators
+            script = _ScriptText(recipes)
+            script.lines.append(f"raise SystemExit({_NO_SCRIPT!r})")
         return script, False
     return script, True
 

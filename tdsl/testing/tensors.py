@@ -13,7 +13,7 @@ from tdsl.lang.operands import to_dtype
 
 #: Simplest first. The last three are far from 1, which one argument of an example is at most.
 PATTERNS = ("ordinary", "tied", "edges", "huge", "tiny", "offset")
-LAYOUTS = ("contiguous", "transposed", "sliced", "broadcast", "misaligned")
+LAYOUTS = ("contiguous", "transposed", "channels last", "sliced", "broadcast", "misaligned")
 _LARGEST = 6e4  # fits float16, and float32 can hold its eighth power
 
 
@@ -52,6 +52,9 @@ class Recipe(NamedTuple):
         if self.layout == "transposed":
             order = list(range(x.ndim))[::-1]
             return x.permute(order).contiguous().permute(order)
+        if self.layout == "channels last":
+            axis = int(x.ndim > 2)
+            return x.movedim(axis, -1).contiguous().movedim(-1, axis)
         if self.layout == "sliced":
             return x.repeat_interleave(2, -1)[..., ::2]
         axis = self.seed % x.ndim

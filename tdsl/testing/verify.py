@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from tdsl.fp16.tolerance import Tolerances, bounds, least_tolerance, resolution
+from tdsl.function import state
 from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
 from tdsl.ir import Graph, Hints, Node, control, dtypes
@@ -80,7 +81,11 @@ def jitted(fn: Callable[..., Any], backend: str | None = None) -> Function:
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
     """The tensors that a call returns. It gets copies of what it would overwrite."""
     args, kwargs = function.spared(args, kwargs)
-    with torch.no_grad():
+    invocation = function.prepare(args, kwargs)
+    with (
+        torch.no_grad(),
+        state.restoring([invocation.described()[n] for n in invocation.traced.changes.updated]),
+    ):
         results = pytree.tree_leaves(function(*args, **kwargs))
     return [dtypes.to_numpy(x) for x in results if isinstance(x, Array)]
 

@@ -118,6 +118,10 @@ class Writer:
             raise Abandoned
         return tuple(shape)
 
+    def filled(self, *lengths: Size) -> None:
+        if not all(map(self.number, lengths)):
+            raise Abandoned
+
     def argument(self, shape: Sequence[Size], dtype: DType, kind: str = "", limit: float = 0) -> Variable:
         """A new one."""
         value = Variable(self.name("x"), self.fit(shape), dtype)

@@ -102,6 +102,8 @@ def test_each_path_is_right_or_at_least_compiles(name, instructions, own_cache, 
 class Emulated(cpu.CpuBackend):
     """Builds each kernel into an aarch64 program that reads its buffers, runs, and writes them out."""
 
+    together = 1
+
     def __init__(self, folder):
         super().__init__(PORTABLE)
         self.folder = folder

@@ -1,6 +1,7 @@
 """Whatever torch or NumPy passes, a kernel gets plain memory or there is a clear error."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -258,12 +259,10 @@ def test_running_out_of_memory_for_a_result_leaves_what_was_donated(monkeypatch)
         return weights, (x @ weights).sum(0)
 
     function, weights, x = tdsl.jit(step, donate="weights"), torch.zeros(4, 4), torch.ones(3, 4)
+    room = mock.Mock(side_effect=torch._C._dynamo.guards._empty_strided_cpu)
+    monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", room)
     function(weights.clone(), x)
-
-    def no_room(*args, **options):
-        raise torch.OutOfMemoryError
-
-    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(torch, "empty", no_room)
+    room.side_effect = torch.OutOfMemoryError
+    with pytest.raises(torch.OutOfMemoryError):
         function(weights, x)
     assert not weights.any()

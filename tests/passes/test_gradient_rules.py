@@ -47,6 +47,7 @@ CASES = {
     "pad that drops": (primitive(prims.pad_axis, axis=0, start=-2, size=5, step=2, skew=1), X),
     "backward pad that drops": (primitive(prims.pad_axis, axis=1, start=4, size=4, step=-2), X),
     "concatenate": (lambda x, y: tdsl.concatenate([x, y, x], axis=1), X, Y),
+    "concat of many": (lambda x, y: tdsl.concat([x, y * 2, x[:, :1], y, x], axis=1), X, Y),
     "gather": (lambda x, i: [x[i], x[:, i], x[i, i], x[i[0]], x[i[:, None], i[None]]], X, ROWS),
     "gather in each row": (lambda x, i: [x[i, tdsl.arange(4)], x[tdsl.arange(3), i[:3]]], X, ROWS),
     "gather of a diagonal": (lambda x: [x[tdsl.arange(3), tdsl.arange(3)], x[tdsl.arange(2)]], X),

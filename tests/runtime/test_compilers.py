@@ -9,10 +9,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from tuning import entries, forked, in_new_process, only_candidates
+from tuning import entries, forget_binaries, forked, in_new_process, only_candidates
 
 import tdsl
 from tdsl.autotune.search import Search
@@ -104,9 +106,52 @@ def test_a_compiler_within_the_process_cannot_hold_the_caller(monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(jobs, "TIME_LIMIT", 0.01)
     monkeypatch.setattr(jobs, "_GRACE", 0.01)
-    outcome = jobs.in_parallel({0: ("slow", lambda: released.wait(60))})[0]
+    outcome = jobs.in_parallel([(0, "slow", lambda: released.wait(60))])[0]
     released.set()
     assert isinstance(outcome, tdsl.CompileError) and "slow did not compile" in str(outcome)
+
+
+def test_compilers_are_stopped_at_a_deadline(hanging, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 20 * bool(hanging.pids), sleep=time.sleep)
+    monkeypatch.setattr(jobs, "time", clock)
+    with pytest.raises(jobs.OutOfTime):
+        jobs.in_parallel([(0, "slow", lambda: jobs.run([str(hanging.path)]))], time.monotonic() + 19)
+    hanging.check_nothing_is_left()
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_kernels_share_a_run_of_the_compiler_and_each_binary_stands_alone(broken, folders, monkeypatch):
+    """If the joined file does not compile, each kernel is compiled by itself."""
+    real, runs = jobs.run, []
+
+    def run(command, source):
+        runs.append(source)
+        return (1, "error") if broken and b"tdsl_run_1" in source else real(command, source)
+
+    monkeypatch.setattr(jobs, "compilers", lambda: 1)
+    monkeypatch.setattr(jobs, "run", run)
+    assert tdsl.jit(two_kernels)(X)[1].tolist() == [0, 3, 9, 18, 30, 45]
+    assert len(runs) == (3 if broken else 1)
+    kept = {path: path.read_bytes() for path in (folders.cache / "binaries").iterdir()}
+    for lost in kept:
+        forget_binaries()
+        lost.unlink()
+        sums, running = (again := tdsl.jit(two_kernels))(X)
+        assert (sums.tolist(), running[-1], again.cache_info().compiles) == ([6, 10, 14], 45, 1)
+        lost.write_bytes(kept[lost])
+    assert len(kept) == 2
+
+
+def test_kernels_with_several_bodies_can_share_a_run(monkeypatch):
+    def parts(x):
+        return [x, -x, x * x, x + 1, x[::-1], x / 2]
+
+    real, runs = jobs.run, []
+    monkeypatch.setattr(jobs, "compilers", lambda: 1)
+    monkeypatch.setattr(jobs, "run", lambda *given: runs.append(given[1]) or real(*given))
+    found = tdsl.jit(lambda x: [tdsl.concat(parts(x), axis=axis) for axis in (0, 1)])(X.numpy())
+    assert [x.tolist() for x in found] == [np.concatenate(parts(X.numpy()), axis).tolist() for axis in (0, 1)]
+    assert len(runs) == 1 and b"unnamed1_kernel_1" in runs[0]
 
 
 def test_ctrl_c_ends_the_compilers_and_the_call_can_be_made_again(hanging, monkeypatch):
@@ -158,19 +203,19 @@ def test_a_search_ends_at_a_candidate_that_overruns(folders, monkeypatch):
     monkeypatch.setattr("tdsl.autotune.search.compilers", lambda: 1)
     tried = []
 
-    def overrun(backend, variant):
-        tried.append(variant)
+    def overrun(command, source):
+        tried.append(source)
         raise jobs.Overrun("too slow")
 
-    monkeypatch.setattr(CpuBackend, "compile", overrun)
+    monkeypatch.setattr(jobs, "run", overrun)
     assert tdsl.jit(lambda x: x * 5)(x).eq(5).all()
     assert len(tried) == len(entries(folders.cache / "tuning")) == 1
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["one function", "a function each"])
 def test_eight_threads_compile_each_kernel_once(shared, monkeypatch):
-    real, compiled, start = CpuBackend.compile, [], threading.Barrier(8)
-    monkeypatch.setattr(CpuBackend, "compile", lambda *given: compiled.append(1) or real(*given))
+    real, compiled, start = jobs.run, [], threading.Barrier(8)
+    monkeypatch.setattr(jobs, "run", lambda *given: compiled.append(given[1]) or real(*given))
     functions = [tdsl.jit(two_kernels)] * 8 if shared else [tdsl.jit(two_kernels) for _ in range(8)]
 
     def call(function):
@@ -179,7 +224,11 @@ def test_eight_threads_compile_each_kernel_once(shared, monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, functions)) == [[6, 10, 14]] * 8
-    assert len(compiled) == sum(f.cache_info().compiles for f in set(functions)) == 2
+    assert (
+        b"".join(compiled).count(b"void tdsl_run")
+        == sum(f.cache_info().compiles for f in set(functions))
+        == 2
+    )
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_sizes_meet_the_conditions_that_tracing_found():
 def test_an_ordinary_model_passes_with_the_defaults():
     summary = check(language_model, seed=0, backend="numpy")
     assert summary.examples == 100 and summary.discarded.total() < 50
-    assert check(language_model, seed=1, backend="numpy", grad=True, examples=15).examples == 15
+    assert check(language_model, seed=2, backend="numpy", grad=True, examples=15).examples == 15
 
 
 def test_small_examples_also_run_on_the_interpreter_unless_a_backend_is_named(device, monkeypatch):

@@ -10,11 +10,12 @@ from faults import FAULTS, seed
 import tdsl
 from tdsl.ir import control
 from tdsl.ir.rules import PRIMITIVES
-from tdsl.testing import fuzz, statements
+from tdsl.testing import fuzz
 from tdsl.testing.programs import cases
 from tdsl.testing.search import search
+from tdsl.testing.statements.elementwise import BINARY, UNARY
 
-PROGRAMS = {"cpu": 120, "interpret": 16, "triton": 20}
+PROGRAMS = {"cpu": 120, "interpret": 24, "triton": 24}
 
 
 @pytest.mark.long
@@ -34,7 +35,8 @@ def test_random_programs_use_every_primitive():
     missing, tried = {*PRIMITIVES} - {"custom_vjp"}, []
 
     missing.remove("saved")  # only the bridge to torch's autograd makes it
-    for table in (statements.UNARY, statements.BINARY):  # too many to wait for each to be drawn
+    missing.remove("call_torch")  # and only `from_torch` this
+    for table in (UNARY, BINARY):  # too many to wait for each to be drawn
         for kind, texts in table.items():
             x = {"int": tdsl.int32, "bool": tdsl.bool}.get(kind, tdsl.float32)[3]
             formulas = eval(f"lambda a, b: [{', '.join(texts).format('a', 'b')}]", {"xp": tdsl})

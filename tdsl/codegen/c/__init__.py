@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.c import syntax
 from tdsl.codegen.c.nest import Context
 from tdsl.codegen.c.printer import CPrinter
-from tdsl.ir import Sym, sizes, tile
+from tdsl.ir import Size, Sym, sizes, tile
 from tdsl.ir.tile import Axis, Buffer, Launch, Loop
 
 HEADERS = Path(__file__).parent
@@ -33,43 +34,52 @@ PORTABLE = InstructionSet("portable", 4, 16, ())
 
 
 def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = False) -> str:
-    body, taken = launch.one_job, set[str]()
+    taken: set[str] = set()
     names: dict[Buffer | Sym, str] = {}
-    for buffer in dict.fromkeys((*body.buffers, *launch.buffers)):
+    for buffer in dict.fromkeys(buffer for one in (*launch.bodies, launch) for buffer in one.buffers):
         ending = "arg" if buffer.by_value else "ptr"
         names[buffer] = syntax.identifier("x" if anonymous else buffer.name, ending, taken)
-    for symbol in body.symbols:
+    for symbol in dict.fromkeys(symbol for body in launch.bodies for symbol in body.symbols):
         names[symbol] = syntax.identifier("n" if anonymous else symbol.name, "size", taken)
-    name = syntax.identifier("unnamed" if anonymous else launch.name.removesuffix("_kernel"), "kernel", taken)
-    printer = CPrinter(body, Context(instructions.width, names, anonymous), instructions.registers)
-    _locate_tiles(body, printer)
-    printer.statements(body.body)
 
     def declared(one: Launch) -> list[str]:
-        return [
-            f"{b.dtype}_t {names[b]}"
-            if b.by_value
-            else f"{'' if b in one.written else 'const '}{b.dtype}_t *{names[b]}"
-            for b in one.buffers
-        ]
+        return [_declared(buffer, one, names) for buffer in one.buffers]
 
-    parameters = ["i64 program", "char *scratch", *declared(body), *(f"i64 {names[s]}" for s in body.symbols)]
+    functions: dict[Launch, str] = {}
+    definitions, scratch_bytes = [], 0
+    for body in launch.bodies:
+        stem = "unnamed" if anonymous else launch.name.removesuffix("_kernel")
+        name = functions[body] = syntax.identifier(stem, "kernel", taken)
+        printer = CPrinter(body, Context(instructions.width, names, anonymous), instructions.registers)
+        _locate_tiles(body, printer)
+        printer.statements(body.body)
+        parameters = [
+            "i64 program",
+            "char *scratch",
+            *declared(body),
+            *(f"i64 {names[s]}" for s in body.symbols),
+        ]
+        header = f"INLINE void {name}({', '.join(parameters)})"
+        definitions += [
+            *printer.micro_kernels.values(),
+            "",
+            *syntax.braced(header, printer.declarations + printer.lines),
+        ]
+        scratch_bytes = max(scratch_bytes, printer.scratch_bytes)
     # Sums into shared places are made by one thread: that is quicker than atomics, and repeatable.
     serial = any(store.mode == "add" for store in launch.stores)
     lines = [
         *(["#define WIDE"] if launch.wide else []),
         '#include "tdsl.h"',
-        *printer.micro_kernels.values(),
+        *definitions,
         "",
-        *syntax.braced(f"INLINE void {name}({', '.join(parameters)})", printer.declarations + printer.lines),
-        "",
-        f"const i64 tdsl_scratch_bytes = {printer.scratch_bytes};",
+        f"const i64 tdsl_scratch_bytes = {scratch_bytes};",
         f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared(launch))} }};",
         "",
         "static void worker(void *arguments) {",
         "  struct arguments *a = arguments;",
         "  char *scratch = claim_scratch(&a->job, tdsl_scratch_bytes);",
-        *(f"  {line}" for line in _run_programs(launch, name, names, declared(body))),
+        *(f"  {line}" for line in _run_programs(launch, functions, names)),
         "}",
         "",
         f"void tdsl_run({', '.join(['const struct call *call', 'char *scratch', *declared(launch)])}) {{",
@@ -80,31 +90,54 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
     return "\n".join(lines) + "\n"
 
 
+def _declared(buffer: Buffer, launch: Launch, names: Mapping[Buffer | Sym, str]) -> str:
+    if buffer.by_value:
+        return f"{buffer.dtype}_t {names[buffer]}"
+    return f"{'' if buffer in launch.written else 'const '}{buffer.dtype}_t *{names[buffer]}"
+
+
 def _run_programs(
-    launch: Launch, name: str, names: Mapping[Buffer | Sym, str], fields: list[str]
+    launch: Launch, functions: Mapping[Launch, str], names: Mapping[Buffer | Sym, str]
 ) -> list[str]:
-    """The worker's loop. With several jobs, each program finds its own in a table."""
+    """The worker's loop. With jobs, each program first finds its own."""
     loop = "for (i64 program, end; claim_programs(&a->job, &program, &end);) for (; program < end; program++)"
     given = {symbol: f"a->job.call->sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
     if not launch.jobs:
         passed = [f"a->{names[b]}" for b in launch.buffers]
-        return [loop, f"  {name}({', '.join(['program', 'scratch', *passed, *given.values()])});"]
-    rows = (
-        [syntax.index(job.length, given.__getitem__), *(f"a->{names[b]}" for b in job.buffers.values())]
-        for job in launch.jobs
-    )
-    passed, step = [f"now->{names[b]}" for b in launch.one_job.buffers], launch.grid[0].tile
-    return [
-        f"const struct {{ i64 length; {'; '.join(fields)}; }} jobs[] = {{",
-        *(f"  {{{', '.join(row)}}}," for row in rows),
-        "}, *now = jobs;",
-        "i64 first = 0;",
-        f"{loop} {{",
-        f"  while ((program - first) * {step} >= now->length)",
-        f"    first += (now++->length + {step - 1}) / {step};",
-        f"  {name}({', '.join(['program - first', 'scratch', *passed, 'now->length'])});",
-        "}",
-    ]
+        return [
+            loop,
+            f"  {functions[launch]}({', '.join(['program', 'scratch', *passed, *given.values()])});",
+        ]
+
+    def spelled(value: Size | Buffer | float) -> str:
+        if isinstance(value, Buffer):
+            return f"a->{names[value]}"
+        return syntax.index(value, given.__getitem__) if isinstance(value, Sym) else repr(value)
+
+    def assign(one: Assignment) -> str:
+        return f"{names[one[0]]} {one[1]} {spelled(one[2])};"
+
+    def branch(count: Size, later: list[str], earlier: list[str]) -> list[str]:
+        lines = syntax.braced(f"if (rest >= {spelled(count)})", [f"rest -= {spelled(count)};", *later])
+        return [*lines[:-1], *syntax.braced("} else", earlier)] if earlier else lines
+
+    lines: list[str] = []
+    for body, jobs in reversed([*launch.bodies.items()]):
+        own = jobs[0].sizes
+        passed = [
+            *(names[b] for b in body.buffers),
+            *(names[s] if s in own else given[s] for s in body.symbols),
+        ]
+        run = [
+            *(f"{_declared(buffer, body, names)};" for buffer in body.buffers),
+            *(f"i64 {names[symbol]};" for symbol in own),
+            *find_job(jobs, assign, branch),
+            f"{functions[body]}({', '.join(['rest', 'scratch', *passed])});",
+        ]
+        count = spelled(sizes.total(job.programs for job in jobs))
+        first = [*syntax.braced(f"if (rest < {count})", [*run, "continue;"]), f"rest -= {count};"]
+        lines = [*first, *lines] if lines else run
+    return syntax.braced(loop, ["i64 rest = program;", *lines])
 
 
 def _locate_tiles(launch: Launch, printer: CPrinter) -> None:

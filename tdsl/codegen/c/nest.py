@@ -46,7 +46,7 @@ class ScratchTile:
         if self.cycle:
             positions[self.cycle[0]] = f"{self.cycle[1].name} % {self.cycle[0].tile}"
         terms = [f"{at} * {self.stride(axis)}".removesuffix(" * 1") for axis, at in positions.items()]
-        if self.panel:
+        if self.panel and self.panel < self.lengths[-1]:
             last = terms.pop()
             terms += [f"{last} / {self.panel} * {self.panel * self.lengths[0]}", f"{last} % {self.panel}"]
         return " + ".join([self.name, *terms])
@@ -111,6 +111,7 @@ class Context:
 @dataclass
 class _NestLoop:
     axis: Axis | None
+    header: str = ""
     partial: bool = False  # some lanes are past the end
     lines: list[str] = field(default_factory=list)
     names: dict[Value, str] = field(default_factory=dict)
@@ -138,27 +139,28 @@ class Nest:
         self.levels = [_NestLoop(None)]
         self.prefetch_distance = prefetch_distance
         self.branches = False
+        self._asked_live = False
 
     @property
     def lines(self) -> list[str]:
         return self.levels[-1].lines
 
     @contextmanager
-    def block(self, header: str, axis: Axis | None = None, partial: bool = False) -> Iterator[None]:
-        self.levels.append(_NestLoop(axis, partial))
+    def block(self, header: str, axis: Axis | None = None, partial: bool = False) -> Iterator[_NestLoop]:
+        self.levels.append(loop := _NestLoop(axis, header, partial))
         if axis is not None:
             self.lines.append(f"const i64 {axis.name} = {axis.start.name} + {axis.name}_i;")
         if axis is not None and partial:
             self.lines.append(f"const vi live = IOTA < (i32)({self.context.count(axis)} - {axis.name}_i);")
-        yield
-        inner = self.levels.pop().lines
+        yield loop
+        self.levels.pop()
         short = axis and not axis.has_tail and axis.tile <= 8 * self.context.width
         if self.branches and short and axis is self.lane:
-            header = f"UNROLLED {header}"  # which decides the branches
-        self.lines.extend(syntax.braced(header, inner))
+            loop.header = f"UNROLLED {loop.header}"  # which decides the branches
+        self.lines.extend(syntax.braced(loop.header, loop.lines))
 
     def loops(self, axes: Sequence[Axis], body: Callable[[], None]) -> None:
-        """Emits `body` inside loops over `axes`: twice, if the lanes' axis can end in part of a vector."""
+        """Emits `body` inside loops over `axes`: twice, if a last part of a vector needs other code."""
         if not axes:
             return body()
         axis, rest = axes[0], axes[1:]
@@ -167,16 +169,21 @@ class Nest:
             with self.block(f"for (i64 {i} = 0; {i} < {count}; {i}++)", axis):
                 return self.loops(rest, body)
         width = self.context.width
+        ragged = axis.tile % width or sizes.exact_quotient(axis.extent, width) is None
+        self._asked_live = False
         if axis.tile >= width:
-            with self.block(f"for (i64 {i} = 0; {i} + W <= {count}; {i} += W)", axis):
+            with self.block(f"for (i64 {i} = 0; {i} + W <= {count}; {i} += W)", axis) as loop:
                 self.loops(rest, body)
-        if axis.tile % width or sizes.exact_quotient(axis.extent, width) is None:
+                if ragged and not self._asked_live:
+                    loop.header, ragged = f"for (i64 {i} = 0; {i} < {count}; {i} += W)", False
+        if ragged:
             with self.block(f"for (i64 {i} = {count} & -W; {i} < {count}; {i} += W)", axis, partial=True):
                 self.loops(rest, body)
         return None
 
     def live(self, axes: Sequence[Axis]) -> str | None:
         """The mask of lanes inside the tile, where some are not."""
+        self._asked_live |= self.lane in axes
         return "live" if self.lane in axes and any(level.partial for level in self.levels) else None
 
     def _mask(self, axes: Sequence[Axis], valid: Sequence[Value]) -> str | None:

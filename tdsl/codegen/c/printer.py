@@ -17,6 +17,8 @@ from tdsl.ir import DType, Size, prims, sizes
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
+_CLEARED = 8192  # the bytes beyond which compilers leave a memset to the C library, whose own is quick
+_NO_PANEL = "(struct next_panel){0}"
 
 
 @dataclass
@@ -175,6 +177,9 @@ class CPrinter:
         """Computes values into arrays that have the same axes."""
         (array, value), axes = pairs[0], pairs[0][0].axes
         roots = [value for _, value in pairs]
+        size = math.prod(array.lengths) * array.dtype.itemsize
+        if len(pairs) == 1 and value.op == "const" and repr(value.param) in ("0", "0.0") and size > _CLEARED:
+            return self.lines.append(f"__builtin_memset({array.name}, 0, {size});")
         values = self._prepare(roots)
         lane = axes[-1] if axes else None
         across = lanes.best_lane(self.context, values, self.arrays, axes, into=array)
@@ -354,7 +359,7 @@ class CPrinter:
         along, down = (n, k) if steps[n] == 1 else (k, n)
         stride = steps[down]
         if n is not [None, *self.launch.grid][-1] or steps[along] != 1 or stride is None:
-            return "(struct next_panel){0}"
+            return _NO_PANEL
         self.blocks[-1].fetched.add(loads[0].args[0])
         further, onward = (
             self.context.scalar(sizes.substitute(offset, {k.index: k_start, n.index: n_start}))
@@ -368,11 +373,12 @@ class CPrinter:
     def _dot(self, value: Value, out: ScratchTile | None = None) -> ScratchTile:
         (a, b, acc), (m, k, n) = value.args, value.param
         rows, vectors, columns = self._micro_tile(m, n, value.dtype)
-        name = f"dot_{rows}x{vectors}_{value.dtype}"
-        types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
-        self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors})"
         next_panel = self._next_panel(b, k, n)
         left, right = self._left_operand(a, m, k), self._packed(b, k, n, columns)
+        strided, fetching = int(not left.endswith(", 1")), int(next_panel != _NO_PANEL)
+        name = f"dot_{rows}x{vectors}_{value.dtype}{'_strided' * strided}{'_fetching' * fetching}"
+        types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
+        self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors}, {strided}, {fetching})"
         self._prepare([acc])
         out = out or self._allocate((m, n), value.dtype)
         start = self.arrays.get(acc)

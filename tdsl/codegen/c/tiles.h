@@ -41,7 +41,7 @@
 /* Interleaving the first half of the rows with the second, log2(W) times over, transposes them. */
 #define ZIP_LOW(l) ((l) / 2 + (l) % 2 * W)
 #define ZIP_HIGH(l) (ZIP_LOW(l) + W / 2)
-INLINE void store_transposed(void *target, i64 stride, const vf *block, i64 count) {
+static __attribute__((noinline, unused)) void store_transposed(void *target, i64 stride, const vf *block, i64 count) {
   vf rows[W], next[W];
   UNROLLED EACH(r) rows[r] = block[r];
   UNROLLED for (int round = 1; round < W; round *= 2) {
@@ -66,31 +66,46 @@ INLINE void fetch_line(struct next_panel *c) {
 /* out = start + a b, or just a b where start is null; out and start have rows `stride` apart.
  * b is packed in panels, `panel` apart, that are VECTORS registers wide. ROWS by VECTORS sums stay
  * in registers over DEPTH terms, more of which would drift. Rows past m repeat the last, so out needs
- * room for them. */
+ * room for them. Unless it is STRIDED, a_step is 1, and unless it is FETCHING there is no next panel.
+ * The kernels of one file share it, and it is the same code whichever they are. */
 #define DEPTH 256
-#define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS) \
-  static __attribute__((noinline)) void name(element *out, const element *start, i64 stride, const element *a, \
+#if __has_attribute(noipa)
+#define SHARED static __attribute__((noipa))
+#else
+#define SHARED static __attribute__((noinline, used))
+#endif
+#define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS, STRIDED, FETCHING) \
+  SHARED void name(element *out, const element *start, i64 stride, const element *a, \
       i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct next_panel next_panel) { \
     enum { lanes = sizeof(vector) / sizeof(element) }; \
     for (i64 i = 0; i < m; i += ROWS) { \
       const element *rows[ROWS]; \
       UNROLLED for (int r = 0; r < ROWS; r++) rows[r] = a + least(i + r, m - 1) * a_row; \
-      for (i64 j = 0; j < n; j += VECTORS * lanes) { \
-        const vector *column = (const vector *)(b + j / (VECTORS * lanes) * panel); \
+      const element *strip = b; \
+      for (i64 corner = i * stride, last = corner + n; corner < last; corner += VECTORS * lanes, strip += panel) { \
+        const vector *column = (const vector *)strip; \
         const element *from = start; \
         i64 p = 0, at = 0; \
         do { \
           vector sums[ROWS][VECTORS] = {0}; \
-          for (i64 end = least(p + DEPTH, k); p < end; p++, at += a_step, column += VECTORS) { \
-            if (p % 4 == 0) fetch_line(&next_panel); \
+          for (i64 end = least(p + DEPTH, k); p < end; p++, at += STRIDED ? a_step : 1, column += VECTORS) { \
+            if (FETCHING && p % 4 == 0) fetch_line(&next_panel); \
             UNROLLED for (int r = 0; r < ROWS; r++) { \
               vector x = rows[r][at] - (vector){0}; \
               UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \
             } \
           } \
-          UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) { \
-            i64 to = (i + r) * stride + j + v * lanes; \
-            *(vector *)(out + to) = from ? *(const vector *)(from + to) + sums[r][v] : sums[r][v]; \
+          if (from) { \
+            from += corner; \
+            UNROLLED for (int r = 0; r < ROWS; r++, from += stride) { \
+              __asm__("" : "+r"(from)); \
+              UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = ((const vector *)from)[v] + sums[r][v]; \
+            } \
+          } \
+          element *to = out + corner; \
+          UNROLLED for (int r = 0; r < ROWS; r++, to += stride) { \
+            __asm__("" : "+r"(to)); \
+            UNROLLED for (int v = 0; v < VECTORS; v++) ((vector *)to)[v] = sums[r][v]; \
           } \
           from = out; \
         } while (p < k); \

@@ -166,14 +166,25 @@ PACKING(float64, vd, vd)
 #endif
 #endif
 
-#define MEMORY(name, element, stored, held, read, write) \
+#define GATHER_LANES(x, p, at, m) EACH(l) if (m[l]) x[l] = p[at[l]]
+#if W == 16 && !defined(WIDE) && !defined(__clang__) /* which has no operand for memory of any length */
+#define GATHER_32(x, p, at, m) \
+  u16 k = bits_of(m); \
+  __asm__("vgatherdps (%2, %3, 4), %0%{%1%}" : "+&v"(x), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const char(*)[])p))
+#else
+#define GATHER_32 GATHER_LANES
+#endif
+
+/* memcpy would load a vector as one wide integer, and gcc 12 can crash on choosing between that and 0. */
+#define MEMORY(name, element, stored, held, read, write, gather) \
   typedef element name##_t; \
-  INLINE held load_##name(const element *p) { stored x; __builtin_memcpy(&x, p, sizeof x); return unpack_##name(x); } \
+  typedef stored name##_unaligned __attribute__((aligned(1))); \
+  INLINE held load_##name(const element *p) { return unpack_##name(*(const name##_unaligned *)p); } \
   INLINE held load_if_##name(const element *p, vi m) { stored x = {0}; read(x, p, m); return unpack_##name(x); } \
   INLINE held load_one_##name(const element *p) { return unpack_##name((stored)REPEAT(*p)); } \
   INLINE held gather_##name(const element *p, vindex at, vi m) { \
     stored x = {0}; \
-    EACH(l) if (m[l]) x[l] = p[at[l]]; \
+    gather(x, p, at, m); \
     return unpack_##name(x); \
   } \
   INLINE void store_##name(element *p, held v) { stored x = pack_##name(v); __builtin_memcpy(p, &x, sizeof x); } \
@@ -196,16 +207,16 @@ typedef i32 index_t;
 #endif
 #define LANE CONVERT(IOTA, vindex)
 
-MEMORY(bool, u8, vu8, vi, READ_8, WRITE_8)
-MEMORY(int8, i8, vi8, vi, READ_8, WRITE_8)
-MEMORY(uint8, u8, vu8, vi, READ_8, WRITE_8)
-MEMORY(int16, i16, vi16, vi, READ_16, WRITE_16)
-MEMORY(int32, i32, vi, vi, READ_32, WRITE_32)
-MEMORY(int64, i64, vl, vl, READ_LANES, WRITE_LANES)
-MEMORY(float16, u16, vu16, vf, READ_16, WRITE_16)
-MEMORY(bfloat16, u16, vu16, vf, READ_16, WRITE_16)
-MEMORY(float32, float, vf, vf, READ_32, WRITE_32)
-MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES)
+MEMORY(bool, u8, vu8, vi, READ_8, WRITE_8, GATHER_LANES)
+MEMORY(int8, i8, vi8, vi, READ_8, WRITE_8, GATHER_LANES)
+MEMORY(uint8, u8, vu8, vi, READ_8, WRITE_8, GATHER_LANES)
+MEMORY(int16, i16, vi16, vi, READ_16, WRITE_16, GATHER_LANES)
+MEMORY(int32, i32, vi, vi, READ_32, WRITE_32, GATHER_32)
+MEMORY(int64, i64, vl, vl, READ_LANES, WRITE_LANES, GATHER_LANES)
+MEMORY(float16, u16, vu16, vf, READ_16, WRITE_16, GATHER_LANES)
+MEMORY(bfloat16, u16, vu16, vf, READ_16, WRITE_16, GATHER_LANES)
+MEMORY(float32, float, vf, vf, READ_32, WRITE_32, GATHER_32)
+MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 
 #define scatter_add(p, at, v, m) do { vindex at_ = at; vi m_ = m; EACH(l) if (m_[l]) (p)[at_[l]] += (v)[l]; } while (0)
 

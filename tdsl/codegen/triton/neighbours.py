@@ -15,7 +15,7 @@ def side_by_side(launch: Launch) -> dict[Value, tuple[Value, ...]]:
     rows: dict[object, dict[int, Value]] = defaultdict(dict)
     for load in launch.values:
         strided = load.op == "load" and load.axes and load.args[0].axes == load.axes
-        if strided and not load.args[0].args and load.param not in launch.one_job.written:
+        if strided and not load.args[0].args and load.param not in launch.written:
             offset = load.args[0].param[0]
             shift = sum(number for number, atoms in sizes.terms(offset) if not atoms)
             rows[load.param, offset - shift, load.args[1:]][shift] = load

@@ -9,16 +9,19 @@ import textwrap
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
 
+from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton import helpers
 from tdsl.codegen.triton.expressions import ATOM, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, assigned_at, identifier
 from tdsl.codegen.triton.neighbours import side_by_side
 from tdsl.codegen.triton.scopes import Indexer, Scope
-from tdsl.ir import DType, Location, ancestors, dtypes, sizes
+from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
 from tdsl.ir.primitives import COMBINERS, identity_of
-from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, Value, walk
+from tdsl.ir.tile import Axis, Barrier, Buffer, Job, Launch, Loop, Statement, Store, Value, walk
 
 _LONGEST_INLINED = 64
 _IN_A_ROW = 128  # terms that a thread adds one by one, before the threads add theirs as a tree
@@ -36,7 +39,7 @@ class Source:
 
 def kernel_source(launch: Launch, anonymous: bool = False, name: str | None = None) -> Source:
     name = name or ("kernel" if anonymous else identifier(launch.name).removesuffix("_kernel") + "_kernel")
-    return _TritonPrinter(launch, anonymous, name).source()
+    return _KernelPrinter(launch, anonymous, name).source()
 
 
 def module_text(kernels: Sequence[Source], imports: Sequence[str] = ()) -> str:
@@ -53,19 +56,88 @@ def print_triton(launch: Launch, anonymous: bool = False) -> str:
     return module_text([kernel_source(launch, anonymous)])
 
 
-class _TritonPrinter:
+class _KernelPrinter:
+    """A kernel's parameters, and the way to each of its bodies."""
+
     def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
         self.launch, self.anonymous, self.name = launch, anonymous, name
         self.names = names = Names(name)
         self.size_type = "tl.int64" if launch.wide else "tl.int32"
-        buffers = dict.fromkeys((*launch.one_job.buffers, *launch.buffers))
-        symbols = dict.fromkeys((*launch.one_job.symbols, *launch.symbols))
+        buffers = dict.fromkeys(buffer for one in (*launch.bodies, launch) for buffer in one.buffers)
+        symbols = dict.fromkeys(symbol for one in (*launch.bodies, launch) for symbol in one.symbols)
         self.stems = {b: f"arg{i}" if anonymous else b.name for i, b in enumerate(buffers)}
         self.buffers = {
             b: names.fresh(identifier(s) + ("" if b.by_value else "_ptr")) for b, s in self.stems.items()
         }
         self.symbols = {s: names.fresh(f"N{i}" if anonymous else s.name) for i, s in enumerate(symbols)}
-        self.indexer = Indexer(launch, names, self.symbols)
+
+    def source(self) -> Source:
+        if self.launch.jobs:
+            body = self.jobs()
+        else:
+            body = [line for lines in _TritonPrinter(self.launch, self).printed() for line in lines] or [
+                "pass"
+            ]
+        buffers = {buffer: self.buffers[buffer] for buffer in self.launch.buffers}
+        symbols = [self.symbols[symbol] for symbol in self.launch.symbols]
+        parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in buffers.items()]
+        parameters += (f"{name}: {self.size_type}" for name in symbols)
+        listed = ", ".join(parameters)
+        if len(self.name) + len(listed) > 100:
+            lines = textwrap.wrap(listed.replace(": ", ":"), 96, break_long_words=False)
+            listed = "\n" + "".join(f"    {line.replace(':', ': ')}\n" for line in lines)
+        text = "\n".join(["@triton.jit", f"def {self.name}({listed}):", *_indented(body)])
+        return Source(self.name, (*buffers.values(), *symbols), text)
+
+    def jobs(self) -> list[str]:
+        """Each program runs one body, after pointing its names at its own job."""
+        rest, bodies = self.names.fresh("program"), self.launch.bodies
+        constants, lines = list[str](), [f"{rest} = tl.program_id(0).to({self.size_type})"]
+        for body, jobs in bodies.items():
+            program = self.names.fresh("program") if len(bodies) > 1 else rest
+            blocks, work = _TritonPrinter(body, self).printed(Expr(program))
+            constants += blocks
+            work = [*self.find(jobs, program), *work]
+            if len(bodies) > 1:
+                count = self.size(sizes.total(job.programs for job in jobs))
+                inside = _indented([f"{program} = {rest}", *work])
+                work = ["", f"if ({rest} >= 0) & ({rest} < {count}):", *inside, f"{rest} -= {count}"]
+            lines += work
+        return [*constants, *(lines[:-1] if len(bodies) > 1 else lines)]
+
+    @cached_property
+    def indexer(self) -> Indexer:
+        """For expressions over the parameters alone."""
+        return Indexer(replace(self.launch, axes=(), body=()), self.names, self.symbols)
+
+    def size(self, size: Size) -> str:
+        return self.indexer.size(size, Scope()).text
+
+    def find(self, jobs: Sequence[Job], program: str) -> list[str]:
+        def assign(one: Assignment) -> str:
+            name, operator, value = one
+            if isinstance(name, Sym):
+                size = self.size(cast(Size, value))
+                return f"{self.symbols[name]} {operator} tl.full((), {size}, {self.size_type})"
+            if isinstance(value, Buffer):
+                return f"{self.buffers[name]} = {self.buffers[value]}"
+            return f"{self.buffers[name]} = {ex.constant(cast(float, value), name.dtype)}"
+
+        def branch(count: Size, later: list[str], earlier: list[str]) -> list[str]:
+            text = self.size(count)
+            lines = [f"if {program} >= {text}:", *_indented([f"{program} -= {text}", *later])]
+            return [*lines, "else:", *_indented(earlier)] if earlier else lines
+
+        return find_job(jobs, assign, branch)
+
+
+class _TritonPrinter:
+    """Prints one body."""
+
+    def __init__(self, launch: Launch, function: _KernelPrinter) -> None:
+        self.launch, self.anonymous, self.names = launch, function.anonymous, function.names
+        self.stems, self.buffers = function.stems, function.buffers
+        self.indexer = Indexer(launch, self.names, function.symbols)
         self.neighbours = side_by_side(launch)
         #: The loads printed since the last barrier.
         self.unsettled: set[Value] = set()
@@ -80,39 +152,12 @@ class _TritonPrinter:
             for operand in operands:
                 self.users[operand].append(item)
 
-    def source(self) -> Source:
+    def printed(self, program: Expr | None = None) -> tuple[list[str], list[str]]:
+        """The lines that give the tiles' sizes, and the others."""
         root = Scope()
-        self.indexer.enter_grid(root, self.choose_job(root))
+        self.indexer.enter_grid(root, program)
         self.statements(self.launch.body, root)
-        body = self.indexer.constants("\n".join(root.lines)) + root.lines or ["pass"]
-        buffers = {buffer: self.buffers[buffer] for buffer in self.launch.buffers}
-        symbols = [self.symbols[symbol] for symbol in self.launch.symbols]
-        parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in buffers.items()]
-        parameters += (f"{name}: {self.size_type}" for name in symbols)
-        listed = ", ".join(parameters)
-        if len(self.name) + len(listed) > 100:
-            lines = textwrap.wrap(listed.replace(": ", ":"), 96, break_long_words=False)
-            listed = "\n" + "".join(f"    {line.replace(':', ': ')}\n" for line in lines)
-        text = "\n".join(["@triton.jit", f"def {self.name}({listed}):", *_indented(body)])
-        return Source(self.name, (*buffers.values(), *symbols), text)
-
-    def choose_job(self, scope: Scope) -> Expr | None:
-        """Points the body's names at this program's job, and gives its number within that."""
-        if not self.launch.jobs:
-            return None
-        program, rest = map(self.names.fresh, ("program", "rest"))
-        (own,), kind = self.launch.one_job.symbols, self.size_type
-        scope.write(f"{rest} = tl.program_id(0).to({kind})")
-        for number, job in enumerate(self.launch.jobs):
-            length = self.indexer.size(job.length, scope).text
-            lines = [f"{program} = {rest}", f"{self.symbols[own]} = tl.full((), {length}, {kind})"]
-            lines += (f"{self.buffers[b]} = {self.buffers[given]}" for b, given in job.buffers.items())
-            for line in [f"if {rest} >= 0:", *_indented(lines)] if number else lines:
-                scope.write(line)
-            if job is not self.launch.jobs[-1]:
-                tiles = self.indexer.size(sizes.ceildiv(job.length, self.launch.grid[0].tile), scope)
-                scope.write(f"{rest} -= {tiles.text}")
-        return Expr(program)
+        return self.indexer.constants("\n".join(root.lines)), root.lines
 
     def where(self, item: Value | Store) -> Location | None:
         return None if self.anonymous else item.location

@@ -13,6 +13,16 @@ from tdsl.codegen.triton.names import Names, comment
 from tdsl.ir import Location, Size, Sym, sizes
 from tdsl.ir.tile import Axis, Barrier, Launch, Loop, Value, walk
 
+_MOST_TERMS = 48  # Triton's compiler recurses on each term of a sum
+
+
+def _short_sums(size: Sym) -> list[Size]:
+    """They add up to `size`."""
+    if len(size.terms) <= _MOST_TERMS:
+        return [size]
+    terms = [coefficient * sizes.product(atoms) for coefficient, atoms in size.terms]
+    return [sizes.total(terms[start : start + _MOST_TERMS]) for start in range(0, len(terms), _MOST_TERMS)]
+
 
 @dataclass(eq=False)
 class Scope:
@@ -194,7 +204,8 @@ class Indexer:
         if size in parts:
             return parts[size]
         axes = ex.union(*(part.axes for part in parts.values()))
-        text = sizes.render(size, lambda atom: parts[atom].over(axes).bound(ATOM))
+        texts = [sizes.render(x, lambda atom: parts[atom].over(axes).bound(ATOM)) for x in _short_sums(size)]
+        text = texts[0] if len(texts) == 1 else " + ".join(f"({one})" for one in texts)
         return Expr(text, axes, SUM if len(size.terms) > 1 else PRODUCT)
 
     def _atom(self, atom: Sym, scope: Scope, gathered: Mapping[Sym, Expr]) -> Expr:

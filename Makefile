@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-triton-3.6 test-ptx lint bench samples fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
+.PHONY: demo test test-long test-models test-torch-2.11 test-triton-3.6 test-ptx lint bench samples samples-torch fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,19 @@ test: lint
 
 test-long: $(VENV)/with-test
 	$(PYTEST) -m long
+
+# Whole models through torch.compile. It downloads SmolLM2-135M.
+test-models: $(VENV)/with-test
+	$(PYTEST) -m models -rP --maxprocesses 2
+
+# The oldest torch that tdsl supports. It brings its own triton and CUDA libraries, and so has its own venv.
+test-torch-2.11: $(VENV)/torch-2.11/ready
+	OMP_WAIT_POLICY=PASSIVE $(<D)/bin/python -m pytest -q -n auto --dist worksteal tests/bridge
+
+$(VENV)/torch-2.11/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "torch==2.11.*" --editable ".[test]"
+	touch $@
 
 # The oldest triton that tdsl supports, in front of the installed one.
 test-triton-3.6: export PYTHONPATH := $(abspath $(VENV)/triton-3.6)
@@ -40,10 +53,15 @@ lint: $(VENV)/with-test
 bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.run --json benchmarks/figures.json --plot benchmarks/figures.png
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.first_calls
 
 # PyTorch's operator samples, against each function that has a twin there. ARGS=--help lists the options.
 samples: $(VENV)/with-test
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m samples $(ARGS)
+
+# The same samples through torch.compile(backend="tdsl"), against eager. Without ARGS, it draws three of each.
+samples-torch: $(VENV)/with-test
+	PYTHONPATH=tests:$$PYTHONPATH OMP_NUM_THREADS=1 $(BIN)/python -m samples.through_torch $(or $(ARGS),--most 3)
 
 # Runs with different seeds have different programs, so their counts add up. `make -j` runs the parts side by side.
 SEED ?= 0

@@ -33,12 +33,14 @@ def cached_call():
     def add(a, b):
         return a + b
 
-    a, functions = torch.ones(8), (tdsl.jit(add), torch.compile(add))
+    a, through_torch = torch.ones(8), torch.compile(lambda a, b: a + b, backend=tdsl.torch_backend)
+    functions = tdsl.jit(add), torch.compile(add), through_torch
     calls = [lambda: a + a, *(lambda f=f: f(a, a) for f in functions)]
-    rounds = [[timeit.timeit(call, number=2000) / 2000 for call in calls] for _ in range(12)]
-    eager, ours, compiled = map(statistics.median, zip(*rounds[1:]))
+    rounds = [[timeit.timeit(call, number=200) / 200 for call in calls] for _ in range(120)]
+    eager, ours, compiled, as_backend = map(statistics.median, zip(*rounds[1:]))
     yield f"A cached call on tiny tensors: {ours * 1e6:.1f} µs, over eager `a + b`", ours / eager, 5
     yield "The same, over torch.compile's", ours / compiled, 0.5
+    yield 'The same through `backend="tdsl"`, over Inductor\'s', as_backend / compiled, 1
 
 
 def first_call():

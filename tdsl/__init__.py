@@ -6,6 +6,7 @@ from math import inf, nan, pi
 
 from tdsl import lang as _lang
 from tdsl import nn
+from tdsl.bridge import from_torch, torch_backend
 from tdsl.function.jit import jit
 from tdsl.function.jit import run_eagerly as _run_eagerly
 from tdsl.ir.dtypes import bfloat16, bool, float16, float32, float64, int8, int16, int32, int64, uint8
@@ -31,8 +32,9 @@ _trace.hooks.jit = jit
 # fmt: off
 __all__ = [
     "CacheMiss", "CheckError", "CompileError", "ConfigError", "DTypeError", "Error", "NumericsError",
-    "ShapeError", "TraceError", "bfloat16", "bool", "dim", "dims", "float16", "float32", "float64", "inf",
-    "int8", "int16", "int32", "int64", "jit", "nan", "nn", "pi", "uint8",
+    "ShapeError", "TraceError", "bfloat16", "bool", "dim", "dims", "float16", "float32", "float64",
+    "from_torch", "inf", "int8", "int16", "int32", "int64", "jit", "nan", "nn", "pi", "torch_backend",
+    "uint8",
 ]
 # fmt: on
 __all__ += vars(_lang)["__all__"]

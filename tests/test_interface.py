@@ -9,7 +9,7 @@ import tdsl
 
 PUBLIC = {
     "tdsl": """
-        jit dim dims floating Tensor nn inf nan pi require tree_map tree_leaves
+        jit from_torch torch_backend dim dims floating Tensor nn inf nan pi require tree_map tree_leaves
         bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64
         Error ShapeError DTypeError TraceError CheckError CompileError CacheMiss ConfigError NumericsError
         grad value_and_grad vjp stop_gradient custom_vjp checkpoint scan cond

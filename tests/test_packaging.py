@@ -26,6 +26,14 @@ assert rms_norm.cache_info().compiles > 0
 plan = rms_norm.lower(x, w, target="cuda:90")
 assert "@triton.jit" in str(plan)
 """
+BY_NAME = """
+import sys, torch
+
+assert "tdsl" not in sys.modules
+model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU()), torch.randn(3, 4)
+torch.testing.assert_close(torch.compile(model, backend="tdsl")(x), model(x))
+assert "tdsl.runtime.cpu" in sys.modules
+"""
 WITH_TRITON = """
 assert ".entry" in plan.compile()[0].asm
 """
@@ -87,12 +95,12 @@ def use(site, program, without=()):
 
 
 @pytest.mark.long
-def test_a_wheel_runs_a_function_and_compiles_it_for_a_gpu(source, tmp_path):
+def test_a_wheel_is_a_back_end_and_runs_a_function_and_compiles_for_a_gpu(source, tmp_path):
     pytest.importorskip("triton")
     pip("wheel", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("tdsl-*-py3-none-any.whl")
     pip("install", "--no-compile", "--target", tmp_path / "site", wheel)
-    use(tmp_path / "site", JOB + WITH_TRITON)
+    use(tmp_path / "site", BY_NAME + JOB + WITH_TRITON)
 
 
 @pytest.mark.long

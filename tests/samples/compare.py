@@ -91,23 +91,27 @@ class Case:
         return [i for i, x in enumerate(self.tensors) if x.is_floating_point() and is_allowed(i)]
 
     def _compare(self, found, plain, precise, is_gradient):
-        """Each element must be near what torch gives in this dtype, or near what it gives in float64."""
         if found.shape != plain.shape:
             raise Mismatch("shape", found.shape, plain.shape)
         if found.dtype != plain.dtype:
             raise Mismatch("dtype", found.dtype, plain.dtype)
         if self.op.name.startswith("empty"):
             return
-        floor = 1 if is_gradient else 1e-2  # a gradient's terms are as large as its cotangents
-        if plain.is_floating_point() and plain.numel():  # where terms cancel, torch's own error shows it
-            noise = (plain - precise).abs().nan_to_num(0, 0).max() / _TOLERANCE[plain.dtype]
-            floor = max(floor, min(float(noise), 10))
-        agrees = _near(found, plain, floor) | _near(found, precise.to(plain.dtype), floor)
+        agrees = agreeing(found, plain, precise, is_gradient)
         if is_gradient:
             self.undefined += int((plain.isnan() & ~agrees).sum())
             agrees |= plain.isnan()
         if not agrees.all():
             raise Mismatch("values", found[~agrees][:6], plain[~agrees][:6])
+
+
+def agreeing(found, plain, precise, is_gradient):
+    """The elements that are near what torch gives in this dtype, or near what it gives in float64."""
+    floor = 1 if is_gradient else 1e-2  # a gradient's terms are as large as its cotangents
+    if plain.is_floating_point() and plain.numel():  # where terms cancel, torch's own error shows it
+        noise = (plain - precise).abs().nan_to_num(0, 0).max() / _TOLERANCE[plain.dtype]
+        floor = max(floor, min(float(noise), 10))
+    return _near(found, plain, floor) | _near(found, precise.to(plain.dtype), floor)
 
 
 def _near(found, wanted, floor):

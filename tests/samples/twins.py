@@ -38,6 +38,7 @@ _TRANSFORMATIONS = "jit grad value_and_grad vjp custom_vjp stop_gradient checkpo
 #: Why the other public functions have no twin.
 WITHOUT_TWIN = {
     "it takes a function, or steers one": f"{_TRANSFORMATIONS} require tree_map tree_leaves",
+    "it takes a torch model": "from_torch torch_backend",
     "it describes a type": "dim dims finfo iinfo",
     "op_db has no entry for it": "from_dlpack",
 }

@@ -1,0 +1,25 @@
+"""What a node of torch's graph calls, and what it gives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from tdsl.aten.markers import told
+from tdsl.aten.rules import names_of
+
+
+def value_of(node: fx.Node) -> Any:
+    """What torch knows of a node: a fake tensor, a symbolic number, several of these, or None."""
+    return node.meta.get("val")
+
+
+def operator_of(node: fx.Node) -> Any:
+    return node.args[0] if node.target is told else node.target
+
+
+def name_of(node: fx.Node) -> str:
+    op = operator_of(node)
+    return names_of(op)[1] if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))

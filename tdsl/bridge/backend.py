@@ -1,0 +1,123 @@
+"""The back end of `torch.compile`. torch makes a graph functional, differentiates it and parts it in two."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import CheckpointPolicy
+
+from tdsl.aten.drawing import DECOMPOSITIONS, give_keys
+from tdsl.aten.nodes import name_of, value_of
+from tdsl.aten.written_out import find_attention, forward_nodes
+from tdsl.bridge.cutting import compile_graph
+from tdsl.bridge.options import LibraryCalls, check_names
+from tdsl.bridge.segment import Compiling
+from tdsl.bridge.spending import Purse
+from tdsl.function.definition import SETTINGS
+from tdsl.ir.errors import ConfigError, suggestion
+from tdsl.passes import pipeline
+from tdsl.runtime import settings
+
+_FLAGS = ("checks", "tf32", "strict")
+#: For each of torch's modes, how to tune, and whether it asks for CUDA graphs.
+_MODES = {
+    "default": (None, False),
+    "reduce-overhead": (None, True),
+    "max-autotune": ("full", True),
+    "max-autotune-no-cudagraphs": ("full", False),
+}
+
+
+@functools.cache
+def _warn_of_no_cuda_graphs() -> None:
+    warnings.warn(
+        "tdsl: this mode does not replay calls as CUDA graphs. torch.cuda.graph can capture one.",
+        stacklevel=1,
+    )
+
+
+def _save_what_is_compared(graph: fx.Graph, results: int) -> None:
+    """The gradient of a maximum looks for its equal, which a recomputed value might miss by a rounding."""
+    forward = forward_nodes(graph, results)
+    for node in graph.nodes:
+        if name_of(node) == "eq" and node not in forward and len(node.all_input_nodes) == 2:
+            for compared in forward.intersection(node.all_input_nodes):
+                if torch.is_tensor(value_of(compared)) and value_of(compared).is_floating_point():
+                    compared.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _save_what_is_overwritten(graph: fx.Graph) -> None:
+    """The backward must not compute a value again from an input that the forward has changed since."""
+    for change in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        given = change.all_input_nodes[0]
+        if given.op != "placeholder" or "tangents" in given.name:
+            continue
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            old = graph.call_function(torch.ops.aten.clone.default, (given,))
+        with value_of(given).fake_mode:
+            old.meta.update(val=value_of(given).clone(), recompute=CheckpointPolicy.MUST_SAVE)
+        for reader in [x for x in given.users if x is not old and name_of(x) not in ("copy_", "output")]:
+            if not (name_of(reader).startswith("sym_") or "as_strided" in name_of(reader)):
+                reader.replace_input_with(given, old)
+
+
+def _partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    give_keys(joint.graph)
+    find_attention(joint.graph, num_fwd_outputs)
+    _save_what_is_overwritten(joint.graph)
+    _save_what_is_compared(joint.graph, num_fwd_outputs)
+    return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+
+
+def compile_model(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any],
+    told: dict[str, set[Any]],
+) -> Callable[..., Any]:
+    check_names(options, (*SETTINGS, *_FLAGS), 'backend="tdsl"')
+    for name in options.keys() & _FLAGS:
+        if not isinstance(options[name], bool):
+            raise ConfigError(f"{name} must be True or False, not {options[name]!r}")
+    if (mode or "default") not in _MODES:
+        raise ConfigError(f"mode cannot be {mode!r}", suggestion(mode, _MODES))
+    tune, replayed = _MODES[mode or "default"]
+    if replayed:
+        _warn_of_no_cuda_graphs()
+    resolved = settings.resolve(
+        **{"tune": tune, **{name: options[name] for name in options.keys() & SETTINGS}}
+    )
+    pipeline.check_names(resolved.disable)
+    is_broken = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    how = Compiling(resolved, options.get("checks", True), options.get("tf32"), Purse(is_broken))
+    library = LibraryCalls(options.get("strict", False), told.setdefault(repr(options), set()))
+
+    def half(name: str, graph: fx.GraphModule, inputs: Any) -> Any:
+        return compile_graph(graph, name, how, library)
+
+    def forward(graph: fx.GraphModule, inputs: Any) -> Any:
+        how.purse.has_backward = True
+        return half("forward", graph, inputs)
+
+    def inference(graph: fx.GraphModule, inputs: Any) -> Any:
+        give_keys(graph.graph)
+        find_attention(graph.graph, None)
+        return half("forward", graph, inputs)
+
+    return aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=functools.partial(half, "backward"),
+        inference_compiler=inference,
+        partition_fn=_partition,
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )(module, inputs)

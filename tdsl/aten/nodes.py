@@ -10,10 +10,16 @@ from torch import fx
 from tdsl.aten.markers import told
 from tdsl.aten.rules import names_of
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 def value_of(node: fx.Node) -> Any:
     """What torch knows of a node: a fake tensor, a symbolic number, several of these, or None."""
     return node.meta.get("val")
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(value_of(node), (*SYMBOLIC, int, float))
 
 
 def operator_of(node: fx.Node) -> Any:

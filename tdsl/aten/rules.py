@@ -71,7 +71,7 @@ def wide(x: Tensor) -> Tensor:
 
 def rounded(x: Tensor) -> Tensor:
     """What a step function sees must be what eager's would, or the result is off by a whole step."""
-    return x.astype(x.dtype) if x.dtype.is_narrow else x
+    return Tensor(prims.as_stored(x.node), x.weak)
 
 
 def at_least_1d(x: Tensor) -> Tensor:

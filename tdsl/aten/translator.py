@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tdsl.aten.decompositions import decomposition_of, nth
 from tdsl.aten.locations import location_of
 from tdsl.aten.markers import told
-from tdsl.aten.nodes import name_of, operator_of, value_of
+from tdsl.aten.nodes import SYMBOLIC, is_number, name_of, operator_of, value_of
 from tdsl.aten.numbers import computed
 from tdsl.aten.rules import RULES, Declined, Type, as_type, names_of
 from tdsl.aten.symbolic import Symbols, whole_order
@@ -28,7 +28,6 @@ from tdsl.lang.dims import wrap
 from tdsl.lang.operands import in_dtype
 from tdsl.lang.tensor import Tensor
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: These only describe the result, which a rule is told of anyway.
 _DESCRIPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _DEEPEST = 8
@@ -198,7 +197,7 @@ class Translator:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 inner.add_constant(node, getattr(module, node.target))
-            elif node.op == "call_function" and not isinstance(value_of(node), (*SYMBOLIC, int, float)):
+            elif node.op == "call_function" and not is_number(node):
                 seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
                 is_attention = name_of(node).startswith("_scaled_dot_product")  # never with dropout here
                 if seeded and not is_attention:

@@ -20,10 +20,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tdsl.aten import markers
-from tdsl.aten.nodes import name_of, value_of
+from tdsl.aten.nodes import is_number, name_of, value_of
 from tdsl.aten.rules import Declined
 from tdsl.aten.symbolic import Symbols, memory_order
-from tdsl.aten.translator import SYMBOLIC, Translator, place_of
+from tdsl.aten.translator import Translator, place_of
 from tdsl.bridge.options import LibraryCalls, has_effects
 from tdsl.bridge.segment import Arranged, Compiling, Segment
 from tdsl.ir import Graph, Node, Size, Sym, ancestors, at, control, dtypes, formulas, prims, sizes
@@ -42,14 +42,10 @@ def _is_view(node: fx.Node) -> bool:
     return name_of(node) in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)
 
 
-def _is_number(node: fx.Node) -> bool:
-    return isinstance(value_of(node), (*SYMBOLIC, int, float))
-
-
 def _only_measures(node: fx.Node) -> bool:
     """Whether it is a number that no tensor's contents decide."""
     reads = any(torch.is_tensor(value_of(arg)) for arg in node.all_input_nodes)
-    return _is_number(node) and (not reads or name_of(node).startswith("sym_"))
+    return is_number(node) and (not reads or name_of(node).startswith("sym_"))
 
 
 def _computes(node: fx.Node) -> bool:
@@ -161,7 +157,7 @@ class _Cutter:
             if not self.cuts or self.made[node] > self.cuts[-1]:
                 self._cut()
             return
-        if not (_is_number(node) and self.size_of(node) is not None):
+        if not (is_number(node) and self.size_of(node) is not None):
             for arg in node.all_input_nodes:
                 self._need(arg)
         self.theirs[node] = None
@@ -271,7 +267,7 @@ class _Assembler:
 
     def _copy(self, node: fx.Node) -> Any:
         if node not in self.copies:
-            if _is_number(node) and (size := self.cutter.size_of(node)) is not None:
+            if is_number(node) and (size := self.cutter.size_of(node)) is not None:
                 symbols = sorted(sizes.symbols(size), key=str)
                 evaluate = sizes.evaluator([size], symbols)
                 self.copies[node] = self.graph.call_function(
@@ -307,7 +303,7 @@ class _Assembler:
     def _donations(self, reads: list[Node], outputs: dict[fx.Node, Node], after: fx.Node) -> Iterator[int]:
         """The inputs that only scatters change, if nothing but torch's copying back is left to read them."""
         rest = [node for node in self.cutter.theirs if not node < after and node.op == "call_function"]
-        if all(name_of(node) == "copy_" or _is_view(node) or _is_number(node) for node in rest):
+        if all(name_of(node) == "copy_" or _is_view(node) or is_number(node) for node in rest):
             given: dict[Any, Any] = self.cutter.inputs
             copies: list[Any] = [node.args[:2] for node in rest if name_of(node) == "copy_"]
             for target, source in copies:

@@ -18,11 +18,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tdsl import random
 from tdsl.aten import markers
 from tdsl.aten.drawing import give_keys
-from tdsl.aten.nodes import name_of, value_of
+from tdsl.aten.nodes import SYMBOLIC, is_number, name_of, value_of
 from tdsl.aten.numbers import computed
 from tdsl.aten.rules import Declined
 from tdsl.aten.symbolic import Symbols
-from tdsl.aten.translator import SYMBOLIC, Translator, place_of
+from tdsl.aten.translator import Translator, place_of
 from tdsl.aten.written_out import find_attention
 from tdsl.bridge.exporting import functional_program
 from tdsl.bridge.islands import Islands
@@ -152,7 +152,7 @@ class _Importer:
             self.library.report(node, "it has effects")
             token = next(user for user in node.users if user.args[1] == 0)
             trace.current().effects.append(self.islands.result(token).node.args[0])
-        elif not isinstance(known, (*SYMBOLIC, int, float)):
+        elif not is_number(node):
             try:
                 self.translator.add(node)
             except Declined as reason:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from tdsl.aten.nodes import value_of
+from tdsl.aten.nodes import SYMBOLIC, value_of
 from tdsl.aten.rules import Declined, Type
 from tdsl.aten.symbolic import memory_order
-from tdsl.aten.translator import SYMBOLIC, Translator, place_of
+from tdsl.aten.translator import Translator, place_of
 from tdsl.bridge.options import called
 from tdsl.ir import Node, Size, at, control, prims
 from tdsl.ir.routines import Routine, call_torch
@@ -26,10 +26,6 @@ from tdsl.lang.tensor import Tensor
 def _laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """With the strides that torch's views of it count on."""
     return x.permute(order).contiguous().permute(sorted(range(x.ndim), key=order.__getitem__))
-
-
-def _stored(x: Node) -> Node:
-    return prims.astype(x, x.dtype) if x.dtype.is_narrow else x
 
 
 class Islands:
@@ -73,10 +69,10 @@ class Islands:
         lengths = {x: size for x in outside if x not in tensors and (size := self._size(x)) is not None}
         routine = self._routine(sorted(inside), tensors, [*lengths], wanted)
         with at(place_of(source or node)):
-            args = [_stored(self.translator.values[x].node) for x in tensors]
+            args = [prims.as_stored(self.translator.values[x].node) for x in tensors]
             call = call_torch(routine, args, [*filter(None, map(self._type, wanted))], [*lengths.values()])
             self.translator.values.update(
-                (x, Tensor(_stored(control.pick(call, n)))) for n, x in enumerate(wanted)
+                (x, Tensor(prims.as_stored(control.pick(call, n)))) for n, x in enumerate(wanted)
             )
         return self.translator.values[node]
 

@@ -111,6 +111,11 @@ def astype(x: Node, dtype: DType) -> Node:
     return Node(_astype, (x,), x.shape, dtype)
 
 
+def as_stored(x: Node) -> Node:
+    """`x` as memory would hold it: a narrow float is rounded here, whatever it is computed in."""
+    return astype(x, x.dtype) if x.dtype.is_narrow else x
+
+
 @primitive("astype", same_shape, **POINTWISE, marker=True)
 def _astype(node: Node, x: np.ndarray) -> Any:
     return x.astype(node.dtype.numpy)

@@ -32,7 +32,7 @@ def contract(a: Tensor, b: Tensor, batch: int, inner: int) -> Tensor:
     if inner:
         return Tensor(prims.contract(left, right, batch, inner))
     # With nothing to add up this is a product, of operands that round as a contraction's do.
-    left, right = (prims.astype(x, x.dtype) if x.dtype.is_narrow else x for x in (left, right))
+    left, right = prims.as_stored(left), prims.as_stored(right)
     columns = right.shape[batch:]
     right = prims.reshape(right, (*right.shape[:batch], *[1] * (left.ndim - batch), *columns))
     return Tensor(prims.reshape(left, (*left.shape, *[1] * len(columns)))) * Tensor(right)

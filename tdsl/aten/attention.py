@@ -12,7 +12,7 @@ import torch
 
 from tdsl import lang, random
 from tdsl.aten.rules import Type, as_type, rule, wide
-from tdsl.ir import Node, dtypes, formulas, prims, sizes
+from tdsl.ir import Node, dtypes, formulas, prims, shaping
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import counting, in_dtype
 from tdsl.lang.tensor import Tensor
@@ -141,7 +141,7 @@ def _attended(
     kept = as_type(1, scores.node.shape, scores.dtype) if safe or factors else None
     for factor in factors:
         kept = as_type(factor, scores.node.shape, scores.dtype) * kept
-    shape = sizes.replaced(outs[0].shape, values.ndim - 1, values.node.shape[-2])
+    shape = shaping.replaced(outs[0].shape, values.ndim - 1, values.node.shape[-2])
     values = Tensor(prims.reshape(values.node, (*shape[:-2], *values.node.shape[-2:])))
     scores, *scale = (Tensor(prims.reshape(x.node, shape)) for x in (scores, kept) if x is not None)
     return _attend(scores, values, scale[0] if scale else None)

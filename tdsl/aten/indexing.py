@@ -8,7 +8,7 @@ from typing import Any
 
 from tdsl import lang, nn
 from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, need_no_order, need_short, rule, stretched
-from tdsl.ir import Node, Shape, Size, dtypes, formulas, prims, sizes
+from tdsl.ir import Node, Shape, Size, dtypes, formulas, prims, shaping, sizes
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import counting, in_dtype
 from tdsl.lang.tensor import Tensor
@@ -61,7 +61,7 @@ class _Indexed:
         common = tuple(next((size for size in column if size != 1), 1) for column in columns)
         self.axes, self.places = list(given), [stretched(node, common) for node in places]
         counted = {formulas.counted_axis(node) for node in self.places}
-        self.unique = counted >= set(sizes.squeezed(common, range(rank)))
+        self.unique = counted >= set(shaping.squeezed(common, range(rank)))
         # Neighbouring indices put their axes where they stand, and others put them first.
         before = self.axes[0] if self.axes[-1] - self.axes[0] < len(given) else 0
         self.order = [
@@ -90,7 +90,7 @@ def _masked_put(x: Tensor, axis: int, mask: Tensor, values: Tensor, add: bool) -
     shape, rank = x.node.shape, x.ndim - mask.ndim + 1
     given = prims.reshape(values.node, ((1,) * rank + values.node.shape)[-rank:])
     if given.shape[axis] == 1:
-        given = prims.reshape(given, sizes.replaced(given.shape, axis, *[1] * mask.ndim))
+        given = prims.reshape(given, shaping.replaced(given.shape, axis, *[1] * mask.ndim))
     else:
         lang.require(
             lang.sum(mask) == wrap(given.shape[axis]), "a mask must select as many elements as are given"

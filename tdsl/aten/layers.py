@@ -8,7 +8,7 @@ from typing import Any
 
 from tdsl import lang, nn
 from tdsl.aten.rules import Type, as_type, pulled_back, rule, wide
-from tdsl.ir import Node, formulas, prims, sizes, windows
+from tdsl.ir import Node, formulas, prims, shaping, sizes, windows
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import in_dtype
@@ -134,7 +134,7 @@ def _batch_norm(outs: Any, x: Tensor, *args: Any) -> Any:
     weight, bias, *running = _by_channel(x, *args[:4])
     if training:
         mean, variance, scale = _statistics(x, formulas.other_axes(x.ndim, [1]), eps)
-        values = sizes.product(sizes.replaced(x.node.shape, 1))
+        values = sizes.product(shaping.replaced(x.node.shape, 1))
         if not isinstance(values, int):  # which torch took for granted
             trace.need(2, "<=", values, "batch norm needs more than one value for each channel in training")
         count = lang.multiply(wrap(values), 1.0)
@@ -163,7 +163,7 @@ def _batch_norm_backward(outs: Any, g: Tensor, x: Tensor, weight: Any, *args: An
     axes, centred = formulas.other_axes(x.ndim, [1]), x - mean
     total, along = (lang.sum(terms, axes, keepdims=True) for terms in (g, g * centred))
     if training:
-        count = wrap(sizes.product(sizes.replaced(x.node.shape, 1)))
+        count = wrap(sizes.product(shaping.replaced(x.node.shape, 1)))
         g = g - centred * (along * (scale * scale) / count) - total / count
     return g * _affine(scale, weight, None), along * scale, total
 

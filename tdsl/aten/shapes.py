@@ -9,7 +9,7 @@ from typing import Any
 
 from tdsl import lang
 from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, rule, stretched
-from tdsl.ir import Node, Size, dtypes, formulas, prims, sizes
+from tdsl.ir import Node, Size, dtypes, formulas, prims, shaping, sizes
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import as_node, to_size
 from tdsl.lang.tensor import Tensor
@@ -109,7 +109,7 @@ def _split(outs: Sequence[Type | None], x: Tensor, lengths: Any, dim: int = 0) -
 def _placed(out: Type, part: Node, dim: int, start: Any, step: Any) -> Tensor:
     """Zeros, but for `part`."""
     axis, length = dim % part.ndim, out.shape[dim]
-    part = prims.reshape(part, sizes.replaced(out.shape, axis, part.shape[axis]))
+    part = prims.reshape(part, shaping.replaced(out.shape, axis, part.shape[axis]))
     return Tensor(prims.pad_axis(part, axis, _start(start, length), length, _step(step, part.shape[axis])))
 
 
@@ -125,7 +125,7 @@ def _slice_scatter(
 ) -> Tensor:
     """What is in memory is updated, perhaps in place. Anything else is selected from, which fuses."""
     axis, count = dim % x.ndim, part.node.shape[dim]
-    new = as_type(part, sizes.replaced(out.shape, axis, count), out.dtype)
+    new = as_type(part, shaping.replaced(out.shape, axis, count), out.dtype)
     if count == out.shape[axis]:
         return new
     if x.node.op in ("input", "scatter"):
@@ -147,7 +147,7 @@ def _cat(out: Type, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     axis = dim % len(out.shape)
     full = (x for x in parts if x.node.size != 0)  # an empty one may have any rank
     return lang.concat(
-        [as_type(x, sizes.replaced(out.shape, axis, x.node.shape[axis]), out.dtype) for x in full], axis
+        [as_type(x, shaping.replaced(out.shape, axis, x.node.shape[axis]), out.dtype) for x in full], axis
     )
 
 

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from tdsl.aten.rules import Declined, Type
-from tdsl.ir import Size, dtypes, sizes
+from tdsl.ir import Size, dtypes, shaping, sizes
 
 _FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": lambda a, b: a + b,
@@ -83,7 +83,7 @@ def whole_order(value: torch.Tensor) -> list[int]:
     filled = _hint(value.untyped_storage().nbytes()) == _hint(value.numel()) * value.itemsize
     order = memory_order(value)
     lengths = [_hint(value.shape[axis]) for axis in order]
-    steps = zip(order, lengths, sizes.strides(lengths))
+    steps = zip(order, lengths, shaping.strides(lengths))
     if not filled or any(length > 1 and _hint(value.stride(axis)) != step for axis, length, step in steps):
         raise Declined("it may read memory that is not its argument's")
     return order

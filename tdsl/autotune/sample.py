@@ -12,7 +12,7 @@ from tdsl.ir import Graph, Node, Sizes, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.reference import Evaluator
-from tdsl.ir.sizes import replaced, squeezed, unsqueezed
+from tdsl.ir.shaping import replaced, squeezed, unsqueezed
 
 #: An array for each axis; they broadcast against each other.
 Index = tuple[np.ndarray, ...]

@@ -18,7 +18,7 @@ from tdsl.aten.rules import Declined, Type
 from tdsl.aten.symbolic import memory_order
 from tdsl.aten.translator import Translator, place_of
 from tdsl.bridge.options import called
-from tdsl.ir import Node, Size, at, control, prims
+from tdsl.ir import Size, at, control, prims
 from tdsl.ir.routines import Routine, call_torch
 from tdsl.lang.tensor import Tensor
 

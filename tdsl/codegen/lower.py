@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
-from tdsl.ir import Node, Shape, Size, ancestors, dtypes, prims, sizes
+from tdsl.ir import Node, Shape, Size, ancestors, dtypes, prims, shaping, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.kernel import Fused, Kernel
 from tdsl.ir.rules import Rules
-from tdsl.ir.sizes import replaced, squeezed, unsqueezed
+from tdsl.ir.shaping import replaced, squeezed, unsqueezed
 from tdsl.ir.tile import Axis, Buffer, Value
 
 #: A rule takes a `Lowering`, a node, an index into it and where that is valid, and gives the element.
@@ -69,7 +69,7 @@ class Lowering:
         self._pinned = {pair for pair in zip(positions, kernel.extents) if not _varies(pair[0])}
 
     def _unflattened(self, offset: Size, shape: Shape) -> Shape:
-        index = sizes.unflatten(offset, shape)
+        index = shaping.unflatten(offset, shape)
         if _varies(offset):
             self._pinned.update(pair for pair in zip(index, shape) if not _varies(pair[0]))
         return index
@@ -82,7 +82,7 @@ class Lowering:
 
     def offset(self, layout: Iterable[int]) -> Size:
         pairs = [(self.positions[axis], self.kernel.extents[axis]) for axis in layout]
-        return sizes.flatten(tuple(index for index, _ in pairs), tuple(extent for _, extent in pairs))
+        return shaping.flatten(tuple(index for index, _ in pairs), tuple(extent for _, extent in pairs))
 
     def index(self, layout: Iterable[int], shape: Shape) -> Shape:
         """The index into `shape` of the element at the current point of the `layout` axes."""
@@ -151,7 +151,7 @@ class Lowering:
             if node in self._inputs:
                 self.accesses.append((node, index))
                 self._values[key] = self.builder.load(
-                    self.buffers[node], sizes.flatten(index, node.shape), valid
+                    self.buffers[node], shaping.flatten(index, node.shape), valid
                 )
             else:
                 self._values[key] = self._compute(node, index, valid)
@@ -293,13 +293,13 @@ class Lowering:
             place = replaced(index, node["axis"], node["start"] + index[node["axis"]])
             value = self.value(node.args[0], index)
             self.accesses.append((node, place))
-            build.store(buffer, sizes.flatten(place, node.shape), value, axes, valid)
+            build.store(buffer, shaping.flatten(place, node.shape), value, axes, valid)
         elif node.op == "scatter":
             index = self.index(layout, node.args[1].shape)
             value = self.value(node.args[1], index)
             place, inside = self._indexed(node, index, None)
             self.accesses.append((node, place))
-            offset, valid = sizes.flatten(place, node.shape), build.all_of(valid, inside)
+            offset, valid = shaping.flatten(place, node.shape), build.all_of(valid, inside)
             if not node["unique"]:
                 build.store(buffer, offset, value, axes, valid, "add" if node["mode"] == "add" else "race")
             elif node["mode"] == "add":
@@ -324,5 +324,5 @@ def _reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Si
     while pairs and wanted and pairs[-1][1] == wanted[-1]:
         tail.insert(0, pairs.pop()[0])
         del wanted[-1]
-    offset = sizes.flatten(tuple(i for i, _ in pairs), tuple(size for _, size in pairs))
+    offset = shaping.flatten(tuple(i for i, _ in pairs), tuple(size for _, size in pairs))
     return unsqueezed(target, [*head, *unflatten(offset, tuple(wanted)), *tail], 0)

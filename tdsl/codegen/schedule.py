@@ -19,7 +19,7 @@ from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, share_out, tile_runs
-from tdsl.ir import Node, Size, Sym, sizes
+from tdsl.ir import Node, Size, Sym, shaping, sizes
 from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.sizes import Interval
 from tdsl.ir.tile import Axis, Buffer, Launch
@@ -43,7 +43,7 @@ def launch_options(config: Config) -> dict[str, int]:
 
 
 def _offset(*axes: Axis) -> Size:
-    return sizes.flatten(tuple(axis.index for axis in axes), tuple(axis.extent for axis in axes))
+    return shaping.flatten(tuple(axis.index for axis in axes), tuple(axis.extent for axis in axes))
 
 
 @dataclass

@@ -13,7 +13,7 @@ from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
-from tdsl.ir import Node, Size, sizes
+from tdsl.ir import Node, Size, shaping, sizes
 from tdsl.ir.tile import Axis, Buffer, Value
 
 Sweep = Mapping[Node, type[Fold]]
@@ -61,7 +61,7 @@ class Stage:
             name = run.role.replace("inner", "k") if self.kernel.contraction else name
             axis = self.axes[run] = (given or {}).get(run) or build.axis(name, run.extent, tile)
             extents = tuple(geometry.extents[n] for n in run.axes)
-            for n, position in zip(run.axes, sizes.unflatten(axis.index, extents)):
+            for n, position in zip(run.axes, shaping.unflatten(axis.index, extents)):
                 positions[n] = position
         self.lowering = Lowering(self.kernel, build, buffers, positions)
         self.lowering.dots = least_dot(config, target)

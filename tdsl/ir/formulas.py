@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tdsl.ir import dtypes
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Node
-from tdsl.ir.sizes import Shape, squeezed
+from tdsl.ir.shaping import squeezed
+from tdsl.ir.sizes import Shape
 
 Operand = Node | float
 

@@ -20,7 +20,8 @@ from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.errors import CheckError
 from tdsl.ir.graph import Node
 from tdsl.ir.rules import PRIMITIVES, primitive
-from tdsl.ir.sizes import Shape, Size, replaced, squeezed
+from tdsl.ir.shaping import replaced, squeezed
+from tdsl.ir.sizes import Shape, Size
 
 VIEW = {"view": True, "moves": True, "inline": True}
 POINTWISE = {"pointwise": True, "inline": True}

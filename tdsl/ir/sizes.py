@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-_memoised = lru_cache(maxsize=1 << 16)
+memoised = lru_cache(maxsize=1 << 16)
 
 
 class _Symbol(sympy.Symbol):
@@ -134,7 +134,7 @@ Shape: TypeAlias = tuple[Size, ...]
 Sizes: TypeAlias = Mapping[Sym, int]  # the value of each symbol in one call
 Interval: TypeAlias = tuple[float, float]  # ints, or ±inf
 
-_sym = _memoised(Sym)
+_sym = memoised(Sym)
 
 
 def _wrap(expr: sympy.Expr) -> Size:
@@ -145,7 +145,7 @@ def _expr(size: Size) -> sympy.Expr:
     return size.expr if isinstance(size, Sym) else sympy.Integer(size)
 
 
-@_memoised
+@memoised
 def symbol(name: str, lo: float = 0, hi: Size | None = None, role: str = "size") -> Sym:
     """The symbol in `lo..hi`. Symbols are equal when all four arguments are."""
     expr = sympy.Symbol.__xnew__(_Symbol, name, integer=True)
@@ -177,19 +177,19 @@ def total(sizes: Iterable[Size]) -> Size:
     return _sum(constant, *symbolic) if symbolic else constant
 
 
-@_memoised
+@memoised
 def _sum(constant: int, *rest: Sym) -> Size:
     if constant == 0 and len(rest) == 1:
         return rest[0]
     return _wrap(sympy.Add(_expr(constant), *(size.expr for size in rest)))
 
 
-@_memoised
+@memoised
 def _add(a: Sym, b: Size) -> Size:
     return a if b == 0 else _wrap(sympy.Add(a.expr, _expr(b)))
 
 
-@_memoised
+@memoised
 def _mul(a: Sym, b: Size) -> Size:
     if b == 1:
         return a
@@ -197,14 +197,14 @@ def _mul(a: Sym, b: Size) -> Size:
     return _wrap(sympy.Add(*(_times(x, y) for x in left for y in right)))
 
 
-_times = _memoised(sympy.Mul)
+_times = memoised(sympy.Mul)
 
 
 def _apply(kind: str, a: Size, b: Size) -> Sym:
     return _sym(_FUNCTIONS[kind](_expr(a), _expr(b)))
 
 
-@_memoised
+@memoised
 def split_multiples(a: Size, b: Size) -> tuple[Size, Size]:
     """(q, r) with a == q*b + r, where q gathers the terms of `a` that `b` divides."""
     if len(terms(b)) > 1:
@@ -251,7 +251,7 @@ def _digits(a: Size, b: Size) -> tuple[Size, Size, Size] | None:
     return None
 
 
-@_memoised
+@memoised
 def floordiv(a: Size, b: Size) -> Size:
     if isinstance(b, int) and b <= 0:
         return floordiv(-a, -b) if b else 0  # only an empty tensor has an axis of 0 to divide by
@@ -274,7 +274,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return quotient + _apply("floordiv", rest, b)
 
 
-@_memoised
+@memoised
 def mod(a: Size, b: Size) -> Size:
     if isinstance(b, int) and b <= 0:
         return -mod(-a, -b) if b else 0
@@ -342,7 +342,7 @@ def atoms(size: Size) -> list[Sym]:
     return list(dict.fromkeys(atom for _, factors in terms(size) for atom in factors))
 
 
-@_memoised
+@memoised
 def parts(size: Size) -> tuple[Size, ...]:
     """`size`, and each number, term and operand that is computed on the way to it."""
     found = [size]
@@ -408,7 +408,7 @@ def _eliminate(size: Size, upper: bool) -> list[Size]:
     return []
 
 
-@_memoised
+@memoised
 def nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
     if isinstance(size, int):
@@ -436,59 +436,6 @@ def at_most(a: Size, b: Size) -> bool:
 def within(index: Size, extent: Size) -> bool:
     """Whether `0 <= index < extent` can be proved."""
     return nonnegative(index) and at_most(index + 1, extent)
-
-
-def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
-    """A shape or an index with `new` in place of the item at `axis`."""
-    return (*items[:axis], *new, *items[axis + 1 :])
-
-
-def squeezed(shape: Sequence[Size], items: Iterable[Any] | None = None) -> list[Any]:
-    """`shape`, or one of `items` for each of its axes, without the unit axes."""
-    return [item for size, item in zip(shape, shape if items is None else items) if size != 1]
-
-
-def unsqueezed(shape: Sequence[Size], items: Iterable[Any], unit: Any) -> tuple[Any, ...]:
-    """Undoes `squeezed`, with `unit` for each unit axis."""
-    rest = iter(items)
-    return tuple(unit if size == 1 else next(rest) for size in shape)
-
-
-def strides(shape: Sequence[Size]) -> Shape:
-    """The row-major strides of `shape`, in elements."""
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-@_memoised
-def flatten(index: Shape, shape: Shape) -> Size:
-    """The row-major offset of `index`, with (i // n)*n + i % n joined again."""
-    offset = total(i * stride for i, stride in zip(index, strides(shape)))
-    while True:
-        for atom in atoms(offset):
-            if atom.kind == "mod":
-                a, b = atom.operands
-                joined = substitute(offset, {atom: a - b * (a // b)})
-                if _divisions(joined) < _divisions(offset):
-                    offset = joined
-                    break
-        else:
-            return offset
-
-
-def _divisions(size: Size) -> int:
-    return sum(1 + sum(map(_divisions, atom.operands)) for atom in atoms(size) if atom.kind != "symbol")
-
-
-@_memoised
-def unflatten(offset: Size, shape: Shape) -> Shape:
-    """The index at a row-major `offset`, which must lie inside `shape`."""
-    index = []
-    leading = True
-    for size, stride in zip(shape, strides(shape)):
-        quotient = floordiv(offset, stride)  # not //, which for plain numbers refuses an empty shape
-        index.append(0 if size == 1 else quotient if leading else mod(quotient, size))
-        leading = leading and size == 1
-    return tuple(index)
 
 
 def python_atom(atom: Sym, show: Callable[[Size], str]) -> str:

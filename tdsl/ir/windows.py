@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tdsl.ir import primitives as prims
-from tdsl.ir import sizes
+from tdsl.ir import shaping, sizes
 from tdsl.ir.formulas import other_axes
 from tdsl.ir.graph import Node
 from tdsl.ir.rules import primitive
@@ -83,7 +83,7 @@ def _split_taps(x: Node, axis: int, slide: Slide) -> Node:
     span = slide.span(x.shape[axis])
     shifts, phases = sizes.ceildiv(span, slide.stride), sizes.minimum(span, slide.stride)
     whole = prims.pad_axis(x, axis, 0, shifts * phases, slide.dilation)
-    return prims.reshape(whole, sizes.replaced(x.shape, axis, shifts, phases))
+    return prims.reshape(whole, shaping.replaced(x.shape, axis, shifts, phases))
 
 
 def _landed(x: Node, axis: int, length: Size, slide: Slide) -> Node:
@@ -131,7 +131,7 @@ def as_contraction(node: Node) -> Node:
         """`x` with its axes in `order`, after one for the groups of its `channels` if there are several."""
         if not g:
             return prims.permute(x, order)
-        split = sizes.replaced(x.shape, channels, groups, x.shape[channels] // groups)
+        split = shaping.replaced(x.shape, channels, groups, x.shape[channels] // groups)
         return prims.permute(prims.reshape(x, split), [channels, *(a + (a >= channels) for a in order)])
 
     def batch_first(product: Node, order: Sequence[int]) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tdsl.ir import Node, Size, dtypes, formulas, prims, sizes
 from tdsl.ir.errors import ShapeError, TraceError
-from tdsl.ir.sizes import replaced
+from tdsl.ir.shaping import replaced
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
 from tdsl.lang.dims import Dim, wrap

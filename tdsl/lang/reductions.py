@@ -6,7 +6,7 @@ import builtins
 import math
 from typing import Any
 
-from tdsl.ir import Node, control, dtypes, prims, sizes
+from tdsl.ir import Node, control, dtypes, prims, shaping, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
@@ -218,7 +218,7 @@ def diff(x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: 
     count = operands.to_int(operands.to_length(n, "n"), "n")
     if not count:
         return x
-    edge = sizes.replaced(x.node.shape, axis, 1)
+    edge = shaping.replaced(x.node.shape, axis, 1)
     parts = operands.promote(*(part for part in (prepend, x, append) if part is not None))
     x = concat([Tensor(part if part.ndim else prims.broadcast(part, edge)) for part in parts], axis=axis)
     before = (slice(None),) * axis

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from tdsl.ir import Graph, Node, control, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import constant_of, op, transposed
-from tdsl.ir.sizes import squeezed
+from tdsl.ir.shaping import squeezed
 
 _LOG_SUM_EXP = "log-sum-exp"
 _LONGEST = 64  # operations between the scores' contraction and the softmax, or in one factor

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tdsl.ir import Graph, Hints, Node, at, control, dtypes, prims
 from tdsl.ir.kernel import Bundle, Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
 from tdsl.ir.rules import PRIMITIVES
-from tdsl.ir.sizes import strides
+from tdsl.ir.shaping import strides
 from tdsl.passes.anchors import start_source
 from tdsl.passes.fuse import fuse
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tdsl.ir import Node, Size, sizes
+from tdsl.ir import Node, Size, shaping, sizes
 
 
 @dataclass(eq=False)
@@ -119,5 +119,5 @@ def operands(node: Node, layout: Layout | None) -> list[tuple[Node, Layout | Non
     if node.op == "permute":
         return [(x, joined(groups[node["order"].index(axis)] for axis in range(x.ndim)))]
     if node.op == "broadcast":
-        return [(x, joined(sizes.squeezed(x.shape, groups)))]
+        return [(x, joined(shaping.squeezed(x.shape, groups)))]
     return [(x, None), *((index, joined(groups[: index.ndim])) for index in indices)]

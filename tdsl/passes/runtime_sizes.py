@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
-from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, prims, sizes
+from tdsl.ir import Graph, Node, Shape, Size, Sym, control, dtypes, prims, shaping, sizes
 from tdsl.ir.control import is_runtime
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute
@@ -199,7 +199,7 @@ class Padder:
         """Joins the parts as they are stored, and then closes the gaps."""
         axis = old["axis"]
         lengths = [arg.shape[axis] for arg in old.args]
-        shapes = (sizes.replaced(old.shape, axis, length) for length in lengths)
+        shapes = (shaping.replaced(old.shape, axis, length) for length in lengths)
         whole = prims.concat([_fit(x, arg.shape, to) for x, arg, to in zip(parts, old.args, shapes)], axis)
         if not is_runtime(*lengths):
             return whole

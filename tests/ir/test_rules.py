@@ -14,7 +14,7 @@ import tdsl
 import tdsl.compiler
 from tdsl import float32
 from tdsl.codegen.lower import lowering_rule
-from tdsl.ir import Graph, Hints, Node, control, sizes
+from tdsl.ir import Graph, Hints, Node, control, shaping, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.rules import PRIMITIVES, Rules, primitive
 from tdsl.ir.verifier import verify_graph
@@ -147,7 +147,7 @@ def test_a_primitive_with_a_lowering_fuses(own_primitives, backend, device):
 
     @lowering_rule("mirror")
     def _(lowering, node, index, valid):
-        return lowering.value(node.args[0], sizes.replaced(index, 0, node.shape[0] - 1 - index[0]), valid)
+        return lowering.value(node.args[0], shaping.replaced(index, 0, node.shape[0] - 1 - index[0]), valid)
 
     gradient_rule("mirror")(lambda node, g: [mirror(g)])
     function = tdsl.jit(

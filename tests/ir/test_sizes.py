@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tdsl.ir import sizes
+from tdsl.ir import shaping, sizes
 
 N, M = sizes.symbol("N"), sizes.symbol("M", 1)
 INDEX = sizes.symbol("i", 0, 4 * M - 1, "index")
@@ -49,4 +49,4 @@ def test_simplification_and_proofs_hold_for_all_small_values(tree):
 def test_flattening_undoes_unflattening_without_divisions():
     shape = (N, M + 3, 8)
     offset = sizes.symbol("offset", 0, sizes.product(shape) - 1, "index")
-    assert sizes.flatten(sizes.unflatten(offset, shape), shape) == offset
+    assert shaping.flatten(shaping.unflatten(offset, shape), shape) == offset

@@ -13,7 +13,7 @@ from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.c import syntax
 from tdsl.codegen.c.nest import Context
 from tdsl.codegen.c.printer import CPrinter
-from tdsl.ir import Size, Sym, sizes, tile
+from tdsl.ir import Size, Sym, shaping, sizes, tile
 from tdsl.ir.tile import Axis, Buffer, Launch, Loop
 
 HEADERS = Path(__file__).parent
@@ -146,7 +146,7 @@ def _locate_tiles(launch: Launch, printer: CPrinter) -> None:
     used: set[Axis] = {axis for value in launch.values for axis in value.scope}
     used |= {axis for store in launch.stores for axis in store.axes}
     program = sizes.symbol("program", 0, launch.programs - 1, "index")
-    numbers = dict(zip(launch.grid, sizes.unflatten(program, tuple(axis.tiles for axis in launch.grid))))
+    numbers = dict(zip(launch.grid, shaping.unflatten(program, tuple(axis.tiles for axis in launch.grid))))
     for axis in launch.axes:
         if axis in numbers or (axis in used and axis not in looped):
             start = printer.context.scalar(numbers.get(axis, 0) * axis.tile)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tdsl.ir import Size, dtypes, sizes
-from tdsl.ir.sizes import replaced
+from tdsl.ir.shaping import replaced
 from tdsl.testing.statements.shapes import on, span
 from tdsl.testing.writer import (
     FLOAT,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tdsl.ir import Size, sizes
-from tdsl.ir.sizes import replaced
+from tdsl.ir.shaping import replaced
 from tdsl.testing.writer import (
     NUMBER,
     Writer,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from tdsl.aten.markers import told
 from tdsl.aten.rules import names_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "late")
 
 
 def value_of(node: fx.Node) -> Any:
@@ -29,3 +31,9 @@ def operator_of(node: fx.Node) -> Any:
 def name_of(node: fx.Node) -> str:
     op = operator_of(node)
     return names_of(op)[1] if isinstance(op, torch._ops.OpOverload) else getattr(op, "__name__", str(op))
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return name_of(node) in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)

@@ -8,7 +8,11 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_true
+from torch.utils._pytree import tree_leaves
 
+from tdsl.aten.nodes import value_of
 from tdsl.aten.rules import Declined, Type
 from tdsl.ir import Size, dtypes, shaping, sizes
 
@@ -33,7 +37,14 @@ class Symbols:
         self.converted = functools.cache(self._convert)
 
     def size(self, value: int | torch.SymInt) -> Size:
-        return value if isinstance(value, int) else self.converted(value.node.expr)
+        """One that torch has found to be 1 is written so, since only then does it broadcast."""
+        if isinstance(value, int):
+            return value
+        return (
+            1
+            if value.node.hint == 1 and statically_known_true(value == 1)
+            else self.converted(value.node.expr)
+        )
 
     def _convert(self, expr: sympy.Expr) -> Size:
         kind = type(expr).__name__
@@ -59,6 +70,14 @@ class Symbols:
         if value.device.type not in ("cpu", "cuda"):
             raise Declined(f"tdsl has no kernels for {value.device.type}")
         return Type(tuple(map(self.size, value.shape)), dtype)
+
+
+def guard_units(graph: fx.Graph) -> None:
+    """Has Dynamo check each axis that is 1 in this call, such as `n // 3`, in the form that the graph has."""
+    for known in filter(torch.is_tensor, tree_leaves([*map(value_of, graph.nodes)])):
+        for size in () if known.is_nested else known.shape:
+            if isinstance(size, torch.SymInt) and size.node.hint == 1:
+                guard_int(size)
 
 
 def _hint(value: Any) -> int:

@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch.utils.checkpoint import CheckpointPolicy
 
 from tdsl.aten.drawing import DECOMPOSITIONS, give_keys
-from tdsl.aten.nodes import name_of, value_of
-from tdsl.aten.written_out import find_attention, forward_nodes
+from tdsl.aten.symbolic import guard_units
+from tdsl.aten.written_out import find_attention
+from tdsl.bridge import saving
 from tdsl.bridge.cutting import compile_graph
 from tdsl.bridge.options import LibraryCalls, check_names
 from tdsl.bridge.segment import Compiling
@@ -42,39 +41,16 @@ def _warn_of_no_cuda_graphs() -> None:
     )
 
 
-def _save_what_is_compared(graph: fx.Graph, results: int) -> None:
-    """The gradient of a maximum looks for its equal, which a recomputed value might miss by a rounding."""
-    forward = forward_nodes(graph, results)
-    for node in graph.nodes:
-        if name_of(node) == "eq" and node not in forward and len(node.all_input_nodes) == 2:
-            for compared in forward.intersection(node.all_input_nodes):
-                if torch.is_tensor(value_of(compared)) and value_of(compared).is_floating_point():
-                    compared.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def _save_what_is_overwritten(graph: fx.Graph) -> None:
-    """The backward must not compute a value again from an input that the forward has changed since."""
-    for change in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
-        given = change.all_input_nodes[0]
-        if given.op != "placeholder" or "tangents" in given.name:
-            continue
-        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-            old = graph.call_function(torch.ops.aten.clone.default, (given,))
-        with value_of(given).fake_mode:
-            old.meta.update(val=value_of(given).clone(), recompute=CheckpointPolicy.MUST_SAVE)
-        for reader in [x for x in given.users if x is not old and name_of(x) not in ("copy_", "output")]:
-            if not (name_of(reader).startswith("sym_") or "as_strided" in name_of(reader)):
-                reader.replace_input_with(given, old)
+def _rewrite(graph: fx.Graph, results: int | None) -> None:
+    guard_units(graph)
+    give_keys(graph)
+    find_attention(graph, results)
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-
-    give_keys(joint.graph)
-    find_attention(joint.graph, num_fwd_outputs)
-    _save_what_is_overwritten(joint.graph)
-    _save_what_is_compared(joint.graph, num_fwd_outputs)
-    return min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+    saving.note_what_eager_saves(joint.graph, num_fwd_outputs)
+    _rewrite(joint.graph, num_fwd_outputs)
+    return saving.partition(joint, inputs, num_fwd_outputs, **options)
 
 
 def compile_model(
@@ -109,8 +85,7 @@ def compile_model(
         return half("forward", graph, inputs)
 
     def inference(graph: fx.GraphModule, inputs: Any) -> Any:
-        give_keys(graph.graph)
-        find_attention(graph.graph, None)
+        _rewrite(graph.graph, None)
         return half("forward", graph, inputs)
 
     return aot_autograd(

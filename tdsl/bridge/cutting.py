@@ -20,7 +20,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from tdsl.aten import markers
-from tdsl.aten.nodes import is_number, name_of, value_of
+from tdsl.aten.nodes import is_number, is_view, name_of, value_of
 from tdsl.aten.rules import Declined
 from tdsl.aten.symbolic import Symbols, memory_order
 from tdsl.aten.translator import Translator, place_of
@@ -31,15 +31,8 @@ from tdsl.lang import trace
 from tdsl.lang.tensor import Tensor
 from tdsl.passes.flow import updated_input
 
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "late")
 #: What a size is read from: a node, and for a tensor its axis.
 Measured = tuple[fx.Node, int | None]
-
-
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return name_of(node) in _UNDECLARED_VIEWS or getattr(node.target, "is_view", False)
 
 
 def _only_measures(node: fx.Node) -> bool:
@@ -152,7 +145,7 @@ class _Cutter:
         """Has torch hold the node's value before the current node runs."""
         if node in self.theirs or node in self.wanted:
             return
-        if node in self.made and not _is_view(node):
+        if node in self.made and not is_view(node):
             self.wanted[node] = None
             if not self.cuts or self.made[node] > self.cuts[-1]:
                 self._cut()
@@ -303,7 +296,7 @@ class _Assembler:
     def _donations(self, reads: list[Node], outputs: dict[fx.Node, Node], after: fx.Node) -> Iterator[int]:
         """The inputs that only scatters change, if nothing but torch's copying back is left to read them."""
         rest = [node for node in self.cutter.theirs if not node < after and node.op == "call_function"]
-        if all(name_of(node) == "copy_" or _is_view(node) or is_number(node) for node in rest):
+        if all(name_of(node) == "copy_" or is_view(node) or is_number(node) for node in rest):
             given: dict[Any, Any] = self.cutter.inputs
             copies: list[Any] = [node.args[:2] for node in rest if name_of(node) == "copy_"]
             for target, source in copies:

@@ -127,6 +127,38 @@ def test_a_result_can_be_changed_in_place_and_is_no_other_result():
     assert_close((second, x.grad), (x.T + 1, torch.full_like(x, 3)))
 
 
+#: Eager's backward does not read the first result of any of these.
+UNSAVED = {
+    "attention": lambda x, w: [(x @ x.mT).softmax(-1) @ x],
+    "a product": lambda x, w: [y := x @ w, (y * 2).sin()],
+    "a reshaped product": lambda x, w: [(y := x @ w).flatten(1), (y.mT * 2).sin()],
+    "a matrix": lambda x, w: [y := x[0] @ w, (y * 2).sin()],
+}
+
+
+@pytest.mark.parametrize("name", UNSAVED)
+def test_changing_a_result_in_place_leaves_the_gradient_right(name, backend, device):
+    def with_residual(function):
+        def call(x, w):
+            y, *rest = function(x, w)
+            y += x.mean()
+            return y, rest
+
+        return call
+
+    args = randn(2, 5, 4, device=device), randn(4, 4, device=device)
+    ours = with_residual(compiled(UNSAVED[name], backend))
+    agrees(with_residual(UNSAVED[name]), *args, using=ours, tolerance=1e-4)
+
+
+def test_a_result_that_eager_saves_is_stored_once_and_may_not_be_changed(segments):
+    y = compiled(lambda x, w: (x @ w).tanh())(randn(3, 4), randn(4, 4))
+    (forward,) = segments
+    assert len(set(forward.graph.outputs)) == len(forward.graph.outputs)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.add_(1).sum().backward()
+
+
 def test_a_cache_is_updated_in_place(backend, device, segments):
     def step(cache, place, new):
         cache.index_copy_(1, place, new * 2)
@@ -147,6 +179,21 @@ def test_a_new_size_is_not_traced_again(dynamic, traces, segments):
     for batch, length in [(2, 5), (3, 8), (4, 13), (7, 6)]:
         agrees(function, randn(batch, length, 9), randn(9, 11), using=ours, tolerance=1e-4)
     assert len(segments) == 2 * traces
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x[:, ::4] * y,
+        lambda x, y: x[:, ::4].expand(-1, 7) + y.sum(),
+        lambda x, y: y.clone().copy_(x.unfold(1, 3, 4).sum(-1)),
+        lambda x, y: F.avg_pool1d(x, 3) @ y[:1] + torch.where(y > 0, F.max_pool1d(x, 3), y),
+    ],
+)
+def test_a_computed_size_of_one_broadcasts(function, backend, device):
+    ours = compiled(function, backend, dynamic=True)
+    for length, width in [(4, 5), (3, 6)]:
+        agrees(function, randn(2, length, device=device), randn(2, width, device=device), using=ours)
 
 
 def test_numbers_that_change_are_not_compiled_in(segments):

@@ -284,6 +284,22 @@ def test_sizes_become_numbers_and_what_torch_assumed_is_checked():
         fn(x[:1], y)
 
 
+def test_a_computed_size_of_one_broadcasts_and_is_checked():
+    module, free = Lambda(lambda _, x, y: x[:, ::4] * y), {1: torch.export.Dim.AUTO}
+    fn = tdsl.from_torch(module, (torch.randn(2, 4), torch.randn(2, 5)), dynamic_shapes=[(free, free)])
+    assert_close(fn(x := torch.randn(2, 3), y := torch.randn(2, 6)), module(x, y))
+    with pytest.raises(tdsl.ShapeError, match="at most 4"):
+        fn(torch.randn(2, 5), torch.randn(2, 2))
+
+
+def test_a_result_can_be_changed_in_place_before_the_backward():
+    module, x = Lambda(lambda _, x: (x @ x.mT).softmax(-1) @ x), torch.randn(2, 5, 4, requires_grad=True)
+    found, wanted = (
+        torch.autograd.grad(f(x).mul_(2).sum(), x) for f in (tdsl.from_torch(module, (x,)), module)
+    )
+    assert_close(found, wanted)
+
+
 def test_autocast_is_fixed_too():
     module, x = Mlp(), torch.randn(2, 8)
     with torch.autocast("cpu"):

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 import tdsl
@@ -89,6 +90,8 @@ class Call:
     #: False where the results are memory that nothing has written.
     initialised: bool = True
 
+    agreeing = staticmethod(agreeing)
+
     def __post_init__(self):
         self._leaves, self._structure = pytree.tree_flatten((self.args, self.kwargs))
         self.tensors = [x for x in self._leaves if torch.is_tensor(x)]
@@ -127,11 +130,14 @@ class Call:
         seen = {f"result {n}": y for n, y in enumerate(results)}
         seen |= {f"argument {n}": x for n, x in enumerate(tensors)}
         seen["aliasing"] = [[_shares(y, x) for x in tensors] for y in results if torch.is_tensor(y)]
-        ends = [y for y in results if torch.is_tensor(y) and y.requires_grad and y.layout is torch.strided]
+        ends = [
+            (y, torch.randn(y.shape, generator=torch.Generator().manual_seed(n)).bfloat16().to(y.dtype))
+            for n, y in enumerate(results)
+            if torch.is_tensor(y) and y.requires_grad and y.layout is torch.strided
+        ]
         if ends:
-            generator = torch.Generator().manual_seed(0)
-            seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in ends]
-            found = torch.autograd.grad(ends, [*varying.values()], seeds, materialize_grads=True)
+            outputs, seeds = zip(*ends)
+            found = torch.autograd.grad(outputs, [*varying.values()], seeds, materialize_grads=True)
             seen |= {f"gradient {n}": g for n, g in zip(varying, found)}
         return seen
 
@@ -190,10 +196,19 @@ class Call:
             torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in self.reached.operators
         )
         differences = {key: text for name in wanted for key, text in self._compare(name, found[name])}
-        if draws and any(aspect == "values" for _, aspect in differences):
+        if draws and any(aspect == "values" for _, aspect in differences) and self._varies():
             differences = {key: text for key, text in differences.items() if key[1] != "values"}
             differences |= dict(self._compare_draws(compiled))
         return differences
+
+    def _varies(self):
+        """Whether eager's numbers follow the seed. Attention counts as random even without dropout."""
+        runs = (self.observe(self._on_tensors(), seed) for seed in range(1, _DRAWS))
+        return any(
+            torch.is_tensor(x) and not torch.allclose(_plain(x), _plain(run[name]), 0, 0, equal_nan=True)
+            for run in runs
+            for name, x in self.eager.items()
+        )
 
     def _compare(self, name, found):
         wanted = self.eager[name]
@@ -211,7 +226,7 @@ class Call:
         if self.initialised and (found.shape, found.dtype) == (wanted.shape, wanted.dtype):
             found, wanted, precise = _plain(found), _plain(wanted), self.precise.get(name, wanted)
             precise = _plain(precise) if _plain(precise).shape == wanted.shape else wanted
-            if (wrong := ~agreeing(found, wanted, precise, name.startswith("gradient"))).any():
+            if (wrong := ~self.agreeing(found, wanted, precise, name.startswith("gradient"))).any():
                 shown = [x[wrong][:4].tolist() for x in (found, wanted, precise)]
                 text = "{} of {} are {}, but eager has {}, and in float64 {}"
                 yield (name, "values"), text.format(int(wrong.sum()), wrong.numel(), *shown)
@@ -237,7 +252,8 @@ class Call:
 
     def is_as_traced(self, name):
         """Whether a result has the strides of its fake tensor, which is all that a back end is told."""
-        with FakeTensorMode(allow_non_fake_inputs=True) as mode, enable_python_dispatcher():
+        mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+        with mode, enable_python_dispatcher():
             try:
                 fakes = pytree.tree_leaves(self._on_tensors()(*map(mode.from_tensor, self.tensors)))
             except Exception:

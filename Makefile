@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-models test-torch-2.11 test-triton-3.6 test-ptx lint bench samples samples-torch fuzz fuzz-cpu fuzz-interpret fuzz-ptx gpu
+.PHONY: demo test test-long test-models test-torch-2.11 test-triton-3.6 test-ptx lint bench samples samples-torch fuzz fuzz-cpu fuzz-interpret fuzz-ptx fuzz-torch gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -68,7 +68,8 @@ SEED ?= 0
 CPU_PROGRAMS ?= 10000
 TRITON_PROGRAMS ?= 2000
 PTX_PROGRAMS ?= 500
-fuzz: fuzz-cpu fuzz-interpret fuzz-ptx
+TORCH_PROGRAMS ?= 300
+fuzz: fuzz-cpu fuzz-interpret fuzz-ptx fuzz-torch
 
 # In halves, which keeps two cores busy to the end.
 fuzz-cpu: fuzz-cpu-1 fuzz-cpu-2
@@ -85,6 +86,11 @@ fuzz-ptx: fuzz-ptx-90 fuzz-ptx-80
 fuzz-ptx-%: $(VENV)/with-base
 	PYTHONPATH=tests/emulator/site:$$PYTHONPATH EMULATED_GPU=cuda:$* OMP_NUM_THREADS=1 \
 		$(BIN)/tdsl check --backend triton --examples $(PTX_PROGRAMS) --seed $(SEED)$*
+
+# Programs in torch, through the back end and from_torch.
+fuzz-torch: $(VENV)/with-test
+	PYTHONPATH=tests:$$PYTHONPATH OMP_NUM_THREADS=1 \
+		$(BIN)/python -m samples.torch_programs --examples $(TORCH_PROGRAMS) --seed $(SEED)00000 $(ARGS)
 
 # Uses the Python on the path as it is: it installs and downloads nothing.
 gpu:

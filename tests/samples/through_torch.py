@@ -42,7 +42,7 @@ def parse(arguments=None):
         "patterns", nargs="*", default=["*"], help="torch's names, such as 'nn.functional.conv*'"
     )
     parser.add_argument("--without", nargs="+", default=[], metavar="PATTERN", help="leave these out")
-    parser.add_argument("--backend", default="numpy", choices=["numpy", "cpu", "interpret"])
+    parser.add_argument("--backend", default="numpy", choices=["numpy", "cpu", "interpret", "triton"])
     names = [dtype.name for dtype in dtypes.ALL]
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=names, metavar="DTYPE")
     parser.add_argument("--dynamo", action="store_true", help="for every sample, not only those that differ")

@@ -214,9 +214,12 @@ def through_from_torch(program, backend):
     return "FAIL", "; ".join(f"{aspect} of {name}: {text}" for (name, aspect), text in wrong.items())
 
 
+WAYS = through_the_back_end, through_from_torch
+
+
 def main():
     parser = argparse.ArgumentParser("samples.torch_programs", description=__doc__)
-    parser.add_argument("--backend", default="cpu", choices=["numpy", "cpu", "interpret"])
+    parser.add_argument("--backend", default="cpu", choices=["numpy", "cpu", "interpret", "triton"])
     parser.add_argument("--examples", type=int, default=300, metavar="N")
     parser.add_argument("--seed", type=int, default=0, help="that of the first program; the next count up")
     options, outcomes = parser.parse_args(), Counter()
@@ -225,7 +228,7 @@ def main():
     logging.disable(logging.CRITICAL)
     for seed in range(options.seed, options.seed + options.examples):
         program = draw(seed)
-        for way in (through_the_back_end, through_from_torch):
+        for way in WAYS:
             kind, detail = way(program, options.backend)
             outcomes[f"{way.__name__}: {kind}" + f", {detail}" * (kind in ("not run", "torch's own"))] += 1
             if kind == "FAIL":

@@ -139,7 +139,7 @@ def draw(seed):
             if accepted:
                 names, lines = [*names, name], longer.lines
                 break
-    uses = Counter(re.findall(r"v\d+", " ".join(lines)))
+    uses = Counter(re.findall(r"\bv\d+", " ".join(lines)))
     unread = [name for name, count in uses.items() if count == 1]
     return Program(seed, layouts, lines, [*unread, rng.choice(names)])
 

@@ -26,7 +26,10 @@ LEAST_SHARE = 0.9
 #: Gradients for which eager is no reference, each with the reason.
 INEXACT = {
     ("nn.functional.hardsigmoid", "float64"): "its CPU kernel takes 1/6 in float32",
-    ("pow", "bfloat16"): "its gradient sums terms that cancel, made from a result saved in 16 bits",
+    **dict.fromkeys(
+        [("pow", "bfloat16"), ("ldexp", "float16")],
+        "its gradient sums terms that cancel, made from a result saved in 16 bits",
+    ),
     **dict.fromkeys(
         [("logcumsumexp", "bfloat16"), ("logcumsumexp", "float16")],
         "its gradient takes the exponential of 10,000 less a 16-bit result",

@@ -17,7 +17,7 @@ _EAGER_SAVES = "eager saves it"
 
 
 def _base(node: fx.Node) -> fx.Node:
-    while is_view(node):
+    while is_view(node) and node.all_input_nodes:  # torch 2.11 takes the conjugate view of a number
         node = node.all_input_nodes[0]
     return node
 
@@ -77,7 +77,7 @@ def _save_apart_from_results(forward: fx.Graph, results: int) -> None:
     def apart(node: fx.Node) -> fx.Node:
         if _base(node) not in exposed:
             return node
-        return forward.node_copy(node, apart) if is_view(node) else _copy(node)
+        return _copy(node) if node in exposed else forward.node_copy(node, apart)
 
     with forward.inserting_before(output):
         output.args = ((*ends[:results], *map(apart, ends[results:])),)

@@ -65,11 +65,16 @@ OUTSIDE = """
 torch.fft.irfft(torch.fft.rfft(X) * 2, X.shape[-1]); X + X[Y > 0.1].sum(); torch.linalg.matrix_exp(X / 9)
 checkpoint(lambda t: (t * t).sin(), X, use_reentrant=False); torch._dynamo.graph_break() or X * 2
 torch._dynamo.graph_break() or X.add_(Y); torch._dynamo.graph_break() or X[0].mul_(2)
-torch.no_grad()(torch.add)(X, Y)
+without_gradient(X, Y)
 """
 _KINDS = {VIEWS: 5, MOVES: 3, ARITHMETIC: 4, REDUCTIONS: 3, PRODUCTS: 3, CHANGES: 3, OUTSIDE: 2}
 _KINKS = re.compile("relu|clamp|(?<!soft)max|sort")
 _LARGEST = 5000
+
+
+def without_gradient(x, y):
+    with torch.no_grad():
+        return x + y
 
 
 @dataclass
@@ -87,7 +92,8 @@ class Program:
 
     @property
     def function(self):
-        scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
+        scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "without_gradient": without_gradient}
+        scope["__name__"] = __name__
         exec(str(self), scope)
         return scope["program"]
 

@@ -20,6 +20,8 @@ from samples.compare import agreeing
 from tdsl.aten.translator import Translator, operator_of, value_of
 from tdsl.bridge.options import LibraryCalls
 
+#: The reference is the CPU's eager, whose convolutions have no TF32.
+OPTIONS = {"tune": "off", "tf32": False}
 #: How often a random call is repeated, and by how many standard errors its statistics may then be off.
 _DRAWS, _DEVIATIONS = 48, 6
 #: Where terms cancel, as in the gradient of a saturated softmax, a narrower distribution is only rounding.
@@ -160,7 +162,7 @@ class Call:
     def compiled(self, backend, dynamic=False):
         """By one of our back ends, or by torch's "aot_eager"."""
         torch._dynamo.reset()
-        ours = {"backend": tdsl.torch_backend, "options": {"backend": backend, "tune": "off"}}
+        ours = {"backend": tdsl.torch_backend, "options": {"backend": backend, **OPTIONS}}
         how = {"backend": backend} if backend == "aot_eager" else ours
         return torch.compile(self._on_tensors(), dynamic=dynamic, **how)
 
@@ -175,7 +177,7 @@ class Call:
 
         def call(*tensors):
             if not made:
-                made.append(tdsl.torch_backend(module, tensors, options={"backend": backend, "tune": "off"}))
+                made.append(tdsl.torch_backend(module, tensors, options={"backend": backend, **OPTIONS}))
             return made[0](*tensors)
 
         return call

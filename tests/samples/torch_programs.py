@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tdsl
-from samples.compiled import Call
+from samples.compiled import OPTIONS, Call
 
 # X, Y and Z are tensors, DIM is an axis, and N is 1, 2 or 3. A statement that eager refuses is drawn again.
 VIEWS = """
@@ -206,7 +206,7 @@ def through_from_torch(program, backend):
         args = tuple(x.detach().contiguous().requires_grad_(x.requires_grad) for x in args)
     call = ProgramCall(module, args, gradients=not _KINKS.search(str(program)))
     found = call.differences(
-        lambda *args: tdsl.from_torch(module, example, dynamic_shapes=shapes, backend=backend, tune="off")(
+        lambda *args: tdsl.from_torch(module, example, dynamic_shapes=shapes, backend=backend, **OPTIONS)(
             *args
         )
     )

@@ -11,7 +11,7 @@ from emulator.ptx import SPECIAL, Instruction
 from emulator.wave import WARP, Wave, opcodes
 
 
-@opcodes("bra ret fence", "uni|proxy|async|shared")
+@opcodes("bra brx ret fence", "idx|uni|proxy|async|shared")
 def _nothing(wave: Wave, one: Instruction) -> None:
     """`Wave.run` moves the lanes."""
 

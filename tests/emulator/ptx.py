@@ -68,6 +68,8 @@ class Function:
     results: list[Parameter]
     code: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    #: For the label of each jump table, the labels in it.
+    targets: dict[str, list[str]] = field(default_factory=dict)
 
 
 def _parameters(text: str) -> list[Parameter]:
@@ -123,6 +125,8 @@ class Module:
                 for name in re.sub(r"<\d+>| ", "", found[2]).split(","):
                     self._declared[name] = dtype
                     self._known.pop(name, None)
+            elif found := re.match(r"\.branchtargets (.*)", statement):
+                function.targets[next(reversed(function.labels))] = found[1].replace(" ", "").split(",")
             elif found := re.match(r"\.local .* (\S+)\[(\d+)\]", statement):
                 self._symbols[found[1]] = self.local_bytes
                 self.local_bytes += -(-int(found[2]) // 16) * 16

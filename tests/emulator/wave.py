@@ -146,9 +146,15 @@ class Wave:
                         break
                 self._execute(one, lanes)
                 position += 1
-                if one.opcode in ("bra", "ret"):
+                if one.opcode in ("bra", "brx", "ret"):
                     if one.opcode == "bra":
                         send(function.labels[one.operands[0]], self.active)
+                    elif one.opcode == "brx":
+                        index, targets = self.read(one.operands[0], "u32"), function.targets[one.operands[1]]
+                        if (self.active & (index >= len(targets))).any():
+                            raise Fault(self._located(one, "a jump past the end of its table"))
+                        for n, label in enumerate(targets):
+                            send(function.labels[label], self.active & (index == n))
                     elif function is self.module.entry:  # a barrier does not wait for those that have left
                         self.alive = self.alive & ~self.active
                         while waiting:

@@ -30,6 +30,13 @@ def test_parts_of_every_kind(backend, device):
     assert_like_numpy(CASES, sample(3, 4), sample(3, 7, seed=1), backend=backend, device=device)
 
 
+def test_parts_of_equal_length_that_a_gpu_finds_by_a_jump_table(gpu):
+    def joined(xp, x):
+        return xp.concat([x, xp.exp(x), x * 2, x + 1, xp.sin(x), -x], axis=1)
+
+    assert_like_numpy({"joined": joined}, sample(3, 4), backend="triton", device=gpu.device)
+
+
 def test_each_is_one_launch():
     for name, case in CASES.items():
         plan = tdsl.jit(lambda x, y: case(tdsl, x, y)).lower(sample(3, 4), sample(3, 7))  # noqa: B023

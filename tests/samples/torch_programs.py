@@ -205,6 +205,7 @@ def through_from_torch(program, backend):
     if "_(" in str(program):  # whether a reshape is a view that an update reaches depends on the layout
         args = tuple(x.detach().contiguous().requires_grad_(x.requires_grad) for x in args)
     call = ProgramCall(module, args, gradients=not _KINKS.search(str(program)))
+    call.gradients = any(name.startswith("gradient") for name in call.eager)  # ours would be zeros
     found = call.differences(
         lambda *args: tdsl.from_torch(module, example, dynamic_shapes=shapes, backend=backend, **OPTIONS)(
             *args

@@ -9,11 +9,13 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from tdsl.aten.drawing import DECOMPOSITIONS, give_keys
 from tdsl.aten.symbolic import guard_units
 from tdsl.aten.written_out import find_attention
 from tdsl.bridge import saving
+from tdsl.bridge.collecting import without_full_collections
 from tdsl.bridge.cutting import compile_graph
 from tdsl.bridge.options import LibraryCalls, check_names
 from tdsl.bridge.segment import Compiling
@@ -77,6 +79,7 @@ def compile_model(
     how = Compiling(resolved, options.get("checks", True), options.get("tf32"), Purse(is_broken))
     library = LibraryCalls(options.get("strict", False), told.setdefault(repr(options), set()))
 
+    @without_full_collections()  # a backward is compiled when it is first called
     def half(name: str, graph: fx.GraphModule, inputs: Any) -> Any:
         return compile_graph(graph, name, how, library)
 
@@ -88,11 +91,13 @@ def compile_model(
         _rewrite(graph.graph, None)
         return half("forward", graph, inputs)
 
-    return aot_autograd(
+    compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=functools.partial(half, "backward"),
         inference_compiler=inference,
         partition_fn=_partition,
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with _use_lazy_graph_module(True):  # or torch writes Python for each graph, which nothing runs
+        return compiler(module, inputs)

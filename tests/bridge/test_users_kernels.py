@@ -1,5 +1,7 @@
 """A model's own Triton kernels run between ours."""
 
+import gc
+
 import pytest
 import torch
 from bridge.compiling import agrees, families
@@ -16,10 +18,17 @@ def add_squares(x, total, count, BLOCK: tl.constexpr):
     tl.store(total + places, before + values * values, places < count)
 
 
+@pytest.fixture
+def kernel(gpu):
+    """It is loaded on one GPU, and must be unloaded before an emulated one goes."""
+    yield (made := triton.jit(add_squares))
+    made.device_caches.clear()
+    gc.collect()
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_triton_kernel_changes_a_value_between_our_kernels(dynamic, gpu, segments, monkeypatch):
+def test_a_triton_kernel_changes_a_value_between_our_kernels(dynamic, kernel, gpu, segments, monkeypatch):
     monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)  # torch cannot see the emulator
-    kernel = triton.jit(add_squares)  # which belongs to the GPU that it first runs on
 
     def with_a_kernel(x):
         y, total = x.sin(), x * 2

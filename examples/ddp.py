@@ -71,6 +71,7 @@ def main():
     if options.save and int(os.environ.get("RANK", 0)) == 0:
         torch.save(module.state_dict(), options.save)
     if dist.is_initialized():
+        dist.barrier()  # gloo can abort a process that exits straight after a backward
         dist.destroy_process_group()
 
 

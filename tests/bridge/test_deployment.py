@@ -124,6 +124,7 @@ for _ in range(2):
     ours(x[torch.distributed.get_rank()]).square().mean().backward()
     alone(x).square().mean().backward()
 torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, alone)))
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 

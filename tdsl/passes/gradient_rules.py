@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import Hints, Node, control, dtypes, prims, sizes, windows
+from tdsl.ir import Hints, Node, control, dtypes, prims, sizes, sorting, windows  # noqa: F401
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import (
     Operand,
@@ -94,7 +94,7 @@ def _unary(node: Node, g: Node) -> Cotangents:
 
 
 @gradient_rule("input", "const", "iota", "size", "bitcast", "require", "bind_size", "stop_gradient")
-@gradient_rule("floor", "ceil", "round")
+@gradient_rule("floor", "ceil", "round", "argsort", "least")
 @gradient_rule(*(name for name, kind in ELEMENTWISE.items() if kind.compares or "float" not in kind.kinds))
 def _flat(node: Node, g: Node) -> Cotangents:
     return []

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tdsl.ir import Sizes
+from tdsl.ir import Sizes, sorting  # noqa: F401 (it defines two of the primitives)
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.primitives import DEEPEST_PRODUCT
@@ -81,3 +81,34 @@ def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bo
         for left, right in parts:
             add_to(out, left, right, out=out)
     return False
+
+
+# NumPy sorts integers with vectors, over ten times as fast as torch does, but in one thread. So these two
+# leave the CPU to it, unless torch could keep more than 8 threads busy.
+@library_rule("argsort")
+def _argsort(x: torch.Tensor, out: torch.Tensor, descending: bool) -> None:
+    length, count = x.shape[-1], out.shape[-1]
+    alone = x.is_cpu and (torch.get_num_threads() <= 8 or x.numel() <= 8 * length)
+    if alone and x.dtype is torch.int32 and not descending and count == length < 2**31:
+        pairs = out.numpy()
+        pairs[...] = x.numpy()
+        pairs <<= 32
+        pairs |= torch.arange(length, device="cpu").numpy()
+        pairs.sort()
+        pairs &= 2**31 - 1
+    else:
+        out.copy_(x.sort(stable=True, descending=descending).indices[..., :count])
+
+
+@library_rule("least")
+def _least(keys: torch.Tensor, out: torch.Tensor) -> None:
+    length, count = keys.shape[-1], out.shape[-1]
+    if keys.is_cpu and count and (torch.get_num_threads() <= 8 or keys.numel() <= 8 * length):
+        rows = keys.numpy().copy()
+        if length > max(128, 1.5 * count):
+            rows.partition(count - 1)
+            rows = rows[..., :count]
+        rows.sort()
+        out.numpy()[...] = rows[..., :count]
+    else:
+        out.copy_(keys.topk(count, largest=False).values)

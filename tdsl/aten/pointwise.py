@@ -8,12 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tdsl import lang, nn
-from tdsl.aten.rules import Type, as_type, rounded, rule
+from tdsl.aten.rules import Declined, Type, as_type, rounded, rule
 from tdsl.ir import DType, control, dtypes, prims
 from tdsl.lang import operands
 from tdsl.lang.tensor import Tensor
-
-_BITS = {one.itemsize: one for one in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)}
 
 
 def _promoting(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -187,22 +185,37 @@ rule("copy fill")(lambda out, x, source, non_blocking=False: cast(out, source))
 
 @rule("view.dtype")
 def _bitcast(out: Type, x: Tensor, dtype: Any) -> Tensor:
-    """Where the widths differ, the narrow elements are the digits of the wide, the lowest first."""
+    """torch stretches or shrinks the last axis, where `bitcast` adds or takes one."""
     if x.dtype is out.dtype:
         return x
-    own, wanted = (_BITS[one.itemsize] for one in (x.dtype, out.dtype))
-    bits = Tensor(prims.bitcast(rounded(x).node, own) if x.dtype.is_float else prims.convert(x.node, own))
-    narrow, wide = sorted(8 * one.itemsize for one in (own, wanted))
-    shifts = lang.arange(0, wide, narrow)
-    if own.itemsize > wanted.itemsize:
-        bits = bits[..., None] >> shifts
-    elif own is not wanted:
-        digits = operands.in_dtype(
-            Tensor(prims.reshape(bits.node, (*out.shape, wide // narrow))), dtypes.int64
-        )
-        bits = lang.sum((digits & 2**narrow - 1) << shifts, -1)
-    node = prims.convert(bits.node, wanted)
-    return Tensor(prims.bitcast(node, out.dtype) if out.dtype.is_float else node)
+    x = operands.in_dtype(x, dtypes.uint8) if x.dtype is dtypes.bool else x
+    if (count := out.dtype.itemsize // x.dtype.itemsize) > 1:
+        x = Tensor(prims.reshape(x.node, (*out.shape, count)))
+    return lang.bitcast(x, dtypes.uint8 if out.dtype is dtypes.bool else out.dtype)
+
+
+@rule("_int_mm")
+def _int_mm(out: Type, a: Tensor, b: Tensor) -> Tensor:
+    return a.astype(out.dtype) @ b.astype(out.dtype)
+
+
+@rule("_scaled_mm")
+def _scaled_mm(
+    out: Type,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    by_rows = scale_a.node.shape == (out.shape[0], 1) and scale_b.node.shape == (1, out.shape[1])
+    if not (by_rows or scale_a.node.size == scale_b.node.size == 1) or scale_result is not None:
+        raise Declined("its scales are neither one for each operand, nor one for each row and column")
+    product = a.astype(dtypes.float32) @ b.astype(dtypes.float32) * scale_a * scale_b
+    return product if bias is None else product + bias
 
 
 @rule("gelu_backward")

@@ -65,7 +65,7 @@ def _fitted(value: Any, wanted: Type) -> Tensor:
     node = prims.reshape(value.node, wanted.shape)
     surplus = node.size - value.node.size
     assert not isinstance(surplus, int) or surplus == 0, (value, wanted)
-    return Tensor(prims.convert(node, wanted.dtype))
+    return in_dtype(Tensor(node), wanted.dtype)
 
 
 class Translator:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import Graph, Node, Sizes, sizes
+from tdsl.ir import Graph, Node, Sizes, dtypes, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import COMBINERS, identity_of
 from tdsl.ir.reference import Evaluator
@@ -70,7 +70,7 @@ class Sampler:
             for arg in args:
                 operands.append((yield arg, index))
             result = node.primitive.meaning(node, *operands)
-            return np.asarray(result).astype(node.dtype.numpy) if node.dtype.is_narrow else result
+            return dtypes.cast(result, node.dtype) if node.dtype.is_narrow else result
         if op == "const":
             return node["value"]
         if op == "permute":

@@ -92,15 +92,15 @@ class _Auditor:
         if not dtype.is_narrow:
             return
         limits, x = finfo(dtype), x[np.isfinite(x) & (x != 0)]
-        rounded = x.astype(dtype.numpy).astype(np.float64)
-        if count := np.count_nonzero(np.isinf(rounded)):
+        rounded = x.astype(dtype.numpy).astype(np.float64)  # not finite even where a kernel would saturate
+        if count := np.count_nonzero(~np.isfinite(rounded)):
             detail = (
                 f"{what} reaches {_largest(x):.3g} in {count:,} places, and {dtype} ends at {limits.max:.5g}"
             )
             self.report("overflow", node, detail, _TOO_LARGE[what])
             return
         error, step = np.abs(rounded - x), limits.eps / 2
-        lost = np.count_nonzero(error > 2**_LOST_BITS * step * np.abs(x))
+        lost = np.count_nonzero(error > min(2**_LOST_BITS * step, 0.5) * np.abs(x))
         # Small values may vanish beside large ones: the tail of an activation, and any terms of a sum.
         as_a_whole = np.linalg.norm(error) > 2 * step * np.linalg.norm(x)
         if lost > x.size * (_SHARE if as_a_whole else 1 if what == _OPERAND else 0.4):

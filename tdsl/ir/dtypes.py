@@ -54,6 +54,11 @@ class DType(_Annotation):
         return self.is_float and self.itemsize < 4
 
     @property
+    def is_float8(self) -> builtins.bool:
+        """Whether `astype` is its only arithmetic. Kernels hold such a value as its bits."""
+        return self.is_float and self.itemsize == 1
+
+    @property
     def on_tensor_cores(self) -> builtins.bool:
         """Whether a GPU's matrix instructions take it as it is."""
         return self.is_float and self.itemsize == 2
@@ -80,12 +85,31 @@ uint8 = DType("uint8", "int", np.dtype(np.uint8), torch.uint8)
 int16 = DType("int16", "int", np.dtype(np.int16), torch.int16)
 int32 = DType("int32", "int", np.dtype(np.int32), torch.int32)
 int64 = DType("int64", "int", np.dtype(np.int64), torch.int64)
+float8_e4m3fn = DType("float8_e4m3fn", "float", np.dtype(ml_dtypes.float8_e4m3fn), torch.float8_e4m3fn)
+float8_e5m2 = DType("float8_e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), torch.float8_e5m2)
 float16 = DType("float16", "float", np.dtype(np.float16), torch.float16)
 bfloat16 = DType("bfloat16", "float", np.dtype(ml_dtypes.bfloat16), torch.bfloat16)
 float32 = DType("float32", "float", np.dtype(np.float32), torch.float32)
 float64 = DType("float64", "float", np.dtype(np.float64), torch.float64)
 
-ALL = (bool, int8, uint8, int16, int32, int64, float16, bfloat16, float32, float64)
+ALL = (
+    bool,
+    int8,
+    uint8,
+    int16,
+    int32,
+    int64,
+    float16,
+    bfloat16,
+    float32,
+    float64,
+    float8_e4m3fn,
+    float8_e5m2,
+)
+#: The signed integer of each width in bytes.
+INTEGERS = {dtype.itemsize: dtype for dtype in (int8, int16, int32, int64)}
+#: torch and NumPy exchange these as integers.
+_NOT_IN_NUMPY = (bfloat16, float8_e4m3fn, float8_e5m2)
 _SPELLINGS: dict[Any, DType] = {key: d for d in ALL for key in (d, d.name, d.torch)}
 
 
@@ -106,9 +130,21 @@ def widened(dtype: DType) -> DType:
     return float32 if dtype.is_narrow else dtype
 
 
+def cast(values: Any, dtype: DType) -> np.ndarray:
+    """`values` as an array of `dtype`, itself if it is one. To 8 bits they round as torch's do."""
+    values = np.asarray(values)
+    if not dtype.is_float8 or values.dtype == dtype.numpy:
+        return values.astype(dtype.numpy, copy=False)
+    with np.errstate(all="ignore"):
+        single = values.astype(np.float32)
+        inside = np.clip(single, -448, 448) if dtype is float8_e4m3fn else single
+        bits = inside.astype(dtype.numpy).view(np.uint8)
+    return np.where(np.isnan(single), bits | 0x7F, bits).view(dtype.numpy)
+
+
 def rounded(number: float, dtype: DType) -> float:
     with np.errstate(over="ignore"):
-        return float(np.asarray(float(number)).astype(dtype.numpy))
+        return float(cast(float(number), dtype))
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
@@ -116,8 +152,9 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
     array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W", "E"])
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):  # on an axis of size 1
         array = array.copy()
-    if array.dtype == bfloat16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    for dtype in _NOT_IN_NUMPY:
+        if array.dtype == dtype.numpy:
+            return torch.from_numpy(array.view(INTEGERS[dtype.itemsize].numpy)).view(dtype.torch)
     return torch.from_numpy(array)
 
 
@@ -125,6 +162,7 @@ def to_numpy(value: Any) -> np.ndarray:
     """A tensor, an array or a number as an array."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy(force=True).view(bfloat16.numpy)
+    for dtype in _NOT_IN_NUMPY:
+        if value.dtype is dtype.torch:
+            return value.detach().view(INTEGERS[dtype.itemsize].torch).numpy(force=True).view(dtype.numpy)
     return value.numpy(force=True)

@@ -47,7 +47,8 @@ def asarray(obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | 
             return stack([asarray(item, dtype) for item in obj])
         kind = operands.common_dtype([operands.operand(leaf) for leaf in leaves] or [0.0])
         try:
-            array = np.array(obj, (kind if dtype is None else to_dtype(dtype)).numpy)
+            kind = kind if dtype is None else to_dtype(dtype)
+            array = dtypes.cast(np.array(obj, float if kind.is_float8 else kind.numpy), kind)
         except (ValueError, OverflowError, TypeError) as error:
             raise ShapeError._here(f"these lists do not make a tensor: {error}") from None
         return operands.capture(array, constant=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,9 +20,9 @@ from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil",
-    "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor",
+    "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitcast",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "ceil", "clip", "conj", "copysign", "cos", "cosh", "divide", "equal", "erf", "exp", "expm1", "floor",
     "floor_divide", "greater", "greater_equal", "hypot", "isfinite", "isinf", "isnan", "less", "less_equal",
     "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "maximum", "minimum", "multiply", "negative", "nextafter", "not_equal", "positive", "pow", "real",
@@ -31,11 +32,13 @@ __all__ = [
 
 #: What arithmetic means when every operand is a bool, as in torch.
 _ON_BOOLS = {"add": "or", "mul": "and"}
-_BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 
 
 def _dtype_for(op: str, name: str, values: list[Tensor | Number]) -> DType:
     rule = ELEMENTWISE[op]
+    for value in values:
+        if isinstance(value, Tensor) and op != "where":
+            operands.need_arithmetic(value.dtype, name)
     dtype = operands.common_dtype(values)
     if rule.kinds == ("float",) and not dtype.is_float:
         dtype = dtypes.float32
@@ -255,6 +258,7 @@ def floor_divide(x1: Any, x2: Any, /) -> Tensor:
 def pow(x1: Any, x2: Any, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative power is truncated, as in torch."""
     base, exponent = _tensor(x1), operand(x2)
+    operands.need_arithmetic(base.dtype, "pow")
     if isinstance(exponent, Tensor) or base.dtype is dtypes.bool:
         return apply("pow", base, exponent)
     whole = not base.dtype.is_float
@@ -290,7 +294,7 @@ def nextafter(x1: Any, x2: Any, /) -> Tensor:
     nodes = [operands.need_kind(node, ["float"], "nextafter") for node in operands.promote(x1, x2)]
     dtype = nodes[0].dtype
     start, goal = (Tensor(prims.astype(node, dtype)) for node in nodes)
-    bits = Tensor(prims.bitcast(start.node, _BITS[dtype.itemsize]))
+    bits = Tensor(prims.bitcast(start.node, dtypes.INTEGERS[dtype.itemsize]))
     sign_bit = -(1 << (8 * dtype.itemsize - 1))
     stepped = where((start < goal) == (start > 0), bits + 1, bits - 1)
     least = where(goal < 0, bits & 0 | sign_bit, 0) | 1
@@ -310,8 +314,40 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     """`x` in `dtype`. This always rounds, even to the dtype that `x` has."""
     x, dtype = _tensor(x), to_dtype(dtype)
     if dtype is dtypes.bool:
-        return truth(x)
-    return Tensor(x.node if x.node.dtype is dtype and not dtype.is_float else prims.astype(x.node, dtype))
+        return truth(astype(x, dtypes.float32) if x.dtype.is_float8 else x)
+    unchanged = x.node.dtype is dtype and (dtype.is_float8 or not dtype.is_float)
+    return Tensor(x.node if unchanged else prims.astype(x.node, dtype))
+
+
+@operation
+def bitcast(x: Any, dtype: Any, /) -> Tensor:
+    """The bits of `x` as `dtype`. A narrower one adds a last axis, lowest bits first; a wider takes it."""
+    node, dtype = as_node(x), to_dtype(dtype)
+    if node.dtype is dtype:
+        return astype(Tensor(node), dtype)
+    if dtypes.bool in (node.dtype, dtype):
+        raise DTypeError._here(
+            f"bitcast cannot turn {node.dtype} into {dtype}: a bool has no bits", "Use astype."
+        )
+    own, wanted = (dtypes.INTEGERS[one.itemsize] for one in (node.dtype, dtype))
+    if node.op == "bitcast" and node.dtype.is_float:
+        node = node.args[0]
+    elif node.dtype.is_float:
+        node = prims.bitcast(
+            node if node.dtype.is_float8 or is_stored(node) else prims.astype(node, node.dtype), own
+        )
+    bits = Tensor(prims.convert(node, own))
+    narrow, wide = sorted(8 * one.itemsize for one in (own, wanted))
+    if own.itemsize > wanted.itemsize:
+        bits = bits[..., None] >> operands.in_dtype(Tensor(prims.iota(wide // narrow)) * narrow, own)
+    elif own is not wanted:
+        given = operands.describe(as_node(x))
+        problem = f"bitcast to {dtype} needs a last axis of size {wide // narrow}"
+        trace.need(node.shape[-1] if node.ndim else 1, "==", wide // narrow, problem, given)
+        digits = operands.in_dtype(bits, wanted) & 2**narrow - 1
+        bits = functools.reduce(bitwise_or, (digits[..., n] << n * narrow for n in range(wide // narrow)))
+    node = prims.convert(bits.node, wanted if dtype.is_float else dtype)
+    return Tensor(prims.bitcast(node, dtype) if dtype.is_float else node)
 
 
 @operation

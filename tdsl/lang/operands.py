@@ -165,16 +165,26 @@ def kind_of(value: Tensor | Number) -> str:
     return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
 
 
+def need_arithmetic(dtype: DType, what: str) -> None:
+    if dtype.is_float8:
+        raise DTypeError._here(
+            f"{what} cannot take {dtype}, a storage format whose only arithmetic is astype",
+            "Write x.astype(tdsl.float32) or x.astype(tdsl.bfloat16) first. That is exact, and fuses.",
+        )
+
+
 @functools.cache
 def promote_types(a: DType, b: DType) -> DType:
     """The array API's table is part of torch's."""
+    for dtype in (a, b) if a is not b else ():
+        need_arithmetic(dtype, f"promoting {a} with {b}")
     return to_dtype(torch.promote_types(a.torch, b.torch))
 
 
 def common_dtype(values: Sequence[Tensor | Number]) -> DType:
     """Python numbers raise the kind of the result, but never its width."""
     strong = [value.dtype for value in values if isinstance(value, Tensor) and not value.weak]
-    dtype = functools.reduce(promote_types, strong, dtypes.bool)
+    dtype = functools.reduce(promote_types, strong or [dtypes.bool])
     kind = max(map(kind_of, values), key=_KINDS.index)
     return dtype if dtype.kind == kind else _DEFAULTS[kind]
 
@@ -190,9 +200,12 @@ def holds(dtype: DType, number: Number) -> bool:
 
 
 def converted(value: Tensor | Number, dtype: DType, shape: Shape = ()) -> Node:
-    """`value` in `dtype`, unrounded. A Python number takes `shape`; a tensor keeps its own."""
+    """`value` in `dtype`, rounded only to 8 bits. A Python number takes `shape`; a tensor keeps its own."""
     if isinstance(value, Tensor):
-        return prims.convert(value.node, dtype)
+        if value.node.dtype is dtype:
+            return value.node
+        need_arithmetic(value.dtype, f"promotion to {dtype}")
+        return (prims.astype if dtype.is_float8 else prims.convert)(value.node, dtype)
     if not holds(dtype, value):
         raise DTypeError._here(f"{value} does not fit in {dtype}", "Use astype to widen the tensor.")
     return prims.const(value, shape, dtype)
@@ -291,6 +304,7 @@ def fit(value: Any, shape: Shape, dtype: DType, what: str) -> Node:
 
 
 def need_kind(x: Node, kinds: Sequence[str], what: str) -> Node:
+    need_arithmetic(x.dtype, what)
     if x.dtype.kind not in kinds:
         raise DTypeError._here(
             f"{what} takes {' or '.join(kinds)} tensors, not {describe(x)}", "Use astype first."
@@ -305,13 +319,14 @@ def need_rank(x: Node, least: int, what: str) -> Node:
 
 
 def in_dtype(x: Tensor, dtype: DType) -> Tensor:
-    """Unlike `astype`, it does not round."""
-    return Tensor(prims.convert(x.node, dtype))
+    """Unlike `astype`, it does not round to 16 bits."""
+    return Tensor(converted(x, dtype))
 
 
 def as_float(value: Any) -> Tensor:
     """Integers and bools become float32, as in torch."""
     x = as_tensor(value)
+    need_arithmetic(x.dtype, "this operation")
     return x if x.dtype.is_float else in_dtype(x, dtypes.float32)
 
 

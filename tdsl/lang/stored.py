@@ -34,7 +34,7 @@ def _sources(node: Node, outside: Mapping[Node, Node | None]) -> Sequence[Node] 
     if node.op == "input":
         source = outside.get(node, node.params.get("source", node))
         return None if source is None else [source]
-    if node.op in ("const", "astype"):
+    if node.op in ("const", "astype", "bitcast"):
         return []
     if node.primitive.moves:
         return node.args if node.op == "concat" else node.args[:1]

@@ -45,10 +45,8 @@ def fold_constants(node: Node) -> Node | None:
     if node.op not in ELEMENTWISE and node.op != "convert":
         return None
     with np.errstate(all="ignore"):
-        operands = (np.asarray(_value(arg)).astype(arg.dtype.numpy) for arg in node.args)
-        return _like(
-            node, np.asarray(node.primitive.meaning(node, *operands)).astype(node.dtype.numpy).item()
-        )
+        operands = (dtypes.cast(_value(arg), arg.dtype) for arg in node.args)
+        return _like(node, dtypes.cast(node.primitive.meaning(node, *operands), node.dtype).item())
 
 
 def drop_identities(node: Node) -> Node | None:

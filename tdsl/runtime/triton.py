@@ -23,6 +23,7 @@ from tdsl.runtime.backend import Resources, Variant
 _TYPES = {
     **{"bool": "u1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"},
     **{"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"},
+    **{"float8_e4m3fn": "u8", "float8_e5m2": "u8"},
 }
 _MOST_PROGRAMS = 2**31 - 1
 _TENSOR_MEMORY_COLUMNS = 512

@@ -262,9 +262,12 @@ def _from_numpy(meaning: Callable[..., np.ndarray]) -> Callable[..., Any]:
     return function
 
 
+#: The interpreter keeps these as their bits.
+_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+
+
 def _numbers(x: Any) -> np.ndarray:
-    """The interpreter keeps a bfloat16 as its bits."""
-    return x.data.view(ml_dtypes.bfloat16) if x.dtype.scalar == tl.bfloat16 else x.data
+    return x.data.view(_AS_BITS.get(x.dtype.scalar.name, x.data.dtype))
 
 
 def _cast(x: Any, kind: Any) -> Any:
@@ -293,6 +296,7 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 _ARITHMETIC = {
     "cast_impl": _cast,
+    "create_fp_to_fp": lambda x, kind, rounding: _cast(x, kind),
     "binary_op": _binary,
     "create_dot": _dot,
     "create_fma": _fma,

@@ -44,7 +44,7 @@ def weights_like(y: torch.Tensor) -> torch.Tensor:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype.is_float and not x.weak
+    return isinstance(x, Tensor) and x.dtype.is_float and not (x.weak or x.dtype.is_float8)
 
 
 def with_gradients(function: Function, constant: Collection[str] = ()) -> Function:

@@ -23,6 +23,10 @@ def representable(low: float, high: float, dtype: DType) -> tuple[float, float] 
         limits = (0, 1) if dtype.kind == "bool" else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         low, high = max(low, limits[0]), min(high, limits[1])
         return (math.ceil(low), math.floor(high)) if low <= high and math.ceil(low) <= high else None
+    if dtype.is_float8:
+        every = np.arange(256, dtype=np.uint8).view(dtype.numpy).astype(np.float64)
+        inside = every[(every >= low) & (every <= high)]
+        return (float(inside.min()), float(inside.max())) if inside.size else None
     ends = torch.tensor([low, high], dtype=torch.float64, device="cpu").to(dtype.torch)
     inward = torch.nextafter(ends, torch.tensor([math.inf, -math.inf], dtype=dtype.torch, device="cpu"))
     first, last = ends[0].item(), ends[1].item()
@@ -44,7 +48,7 @@ class Recipe(NamedTuple):
         random = np.random.default_rng(self.seed)
         with np.errstate(all="ignore"):
             values = self._floats(random) if dtype.is_float else self._integers(random, dtype)
-            x = dtypes.to_torch(np.array(values).astype(dtype.numpy)).to(device)
+            x = dtypes.to_torch(dtypes.cast(values, dtype).copy()).to(device)
         if self.layout == "misaligned":
             return torch.cat([x.new_zeros(1), x.reshape(-1)])[1:].view(x.shape)
         if not x.ndim or self.layout == "contiguous":

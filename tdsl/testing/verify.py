@@ -17,7 +17,7 @@ from tdsl.function.jit import Function, jit
 from tdsl.function.tracing import Array, Invocation
 from tdsl.ir import Graph, Hints, Node, control, dtypes
 from tdsl.ir.errors import NumericsError
-from tdsl.lang import pytree
+from tdsl.lang import finfo, pytree
 from tdsl.lang.tensor import Tensor
 from tdsl.passes import pipeline
 from tdsl.testing.differences import check_gradients
@@ -208,6 +208,8 @@ def _errors(result: np.ndarray, exact: np.ndarray, tolerance: np.ndarray, dtype:
             result == exact, 0, np.maximum(np.abs(np.subtract(result, exact, dtype=np.float64)), 1)
         )
     result = result.astype(np.float64)
+    if dtype is dtypes.float8_e4m3fn:  # it saturates
+        exact = np.clip(exact, -finfo(dtype).max, finfo(dtype).max)
     error = np.abs(result - exact)
     if np.isfinite(error).all():
         return np.asarray(error)

@@ -29,7 +29,7 @@ _HELD = {"f": dtypes.float32, "d": dtypes.float64, "i": dtypes.int32, "l": dtype
 
 def suffix(dtype: DType) -> str:
     """Names the vector type in which `dtype` is computed."""
-    return "fd"[dtype.itemsize == 8] if dtype.is_float else "il"[dtype.itemsize == 8]
+    return "fd"[dtype.itemsize == 8] if dtype.is_float and not dtype.is_float8 else "il"[dtype.itemsize == 8]
 
 
 def held(dtype: DType) -> DType:
@@ -38,7 +38,9 @@ def held(dtype: DType) -> DType:
 
 
 def constant(number: float, dtype: DType) -> str:
-    if dtype.kind != "float":
+    if dtype.is_float8:
+        text = str(dtypes.cast(number, dtype).view(np.uint8))
+    elif dtype.kind != "float":
         whole = -int(number) if dtype is dtypes.bool else int(number)
         text = f"{whole + 1}L - 1" if whole == -(2**63) else str(whole)
     else:
@@ -53,8 +55,9 @@ def constant(number: float, dtype: DType) -> str:
 
 def narrowed(text: str, dtype: DType) -> str:
     """Wraps or rounds a vector to a dtype that is narrower than its lanes."""
-    narrow = dtype.itemsize < 4 and dtype is not dtypes.bool
-    return f"unpack_{dtype}(pack_{dtype}({text}))" if narrow else text
+    if dtype.itemsize >= 4 or dtype is dtypes.bool:
+        return text
+    return f"unpack_{dtype}(pack_{dtype}({text}))" if dtype.is_float else f"wrap_{dtype}({text})"
 
 
 def operation(op: str, args: Sequence[str], dtype: DType) -> str:
@@ -74,6 +77,10 @@ _BOOL = {"maximum": "minimum_i", "minimum": "maximum_i"}  # true is -1
 
 
 def conversion(text: str, source: DType, target: DType) -> str:
+    if source.is_float8:
+        return conversion(f"from_{source}({text})", dtypes.float32, target)
+    if target.is_float8:
+        return f"to_{target}({conversion(text, source, dtypes.float32)})"
     if target is dtypes.bool:
         return f"ne_{suffix(source)}({text}, {constant(0, source)})"
     if source is dtypes.bool:
@@ -84,6 +91,8 @@ def conversion(text: str, source: DType, target: DType) -> str:
 
 
 def bitcast(text: str, source: DType, target: DType) -> str:
+    if target.itemsize == 1:
+        return narrowed(text, dtypes.uint8 if target.is_float else target)
     if target.itemsize == 2:
         return f"unpack_{target}(({'vu16' if target.is_float else 'vi16'})pack_{source}({text}))"
     return f"(v{suffix(target)}){text}"

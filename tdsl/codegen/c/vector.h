@@ -1,8 +1,8 @@
 /* Vectors of W lanes, and how they move to and from memory.
  *
  * Kernels compute in four types: vf, vd, vi and vl. A bool is a vi whose lanes are 0 or -1, a short
- * integer a vi, and a 16-bit float a vf. Instructions are written as inline assembly, which gcc and
- * clang spell alike and which spares us the 400 ms that immintrin.h takes to parse. */
+ * integer or the bits of an 8-bit float a vi, and a 16-bit float a vf. Instructions are written as inline
+ * assembly, which gcc and clang spell alike and which spares us the 400 ms that immintrin.h takes to parse. */
 
 typedef __INT8_TYPE__ i8;
 typedef __UINT8_TYPE__ u8;
@@ -114,23 +114,56 @@ INLINE vu16 pack_float16(vf x) {
   return CONVERT(bits | ((vi)x >> 16 & 0x8000), vu16);
 }
 #endif
-INLINE vf unpack_bfloat16(vu16 h) { return (vf)(CONVERT(h, vu) << 16); }
+
+/* gcc widens a vector of bytes one lane at a time, and one of 16-bit lanes by halves. */
+#if W > 4 && !defined(__clang__)
+#define EXTENDED(x, move) ({ vi wide_; __asm__(move " %1, %0" : "=v"(wide_) : "vm"(x)); wide_; })
+#else
+#define EXTENDED(x, move) CONVERT(x, vi)
+#endif
+#define SHORT(name, stored, move) \
+  INLINE vi unpack_##name(stored x) { return EXTENDED(x, move); } \
+  INLINE stored pack_##name(vi x) { return CONVERT(x, stored); }
+SHORT(int8, vi8, "vpmovsxbd")
+SHORT(uint8, vu8, "vpmovzxbd")
+SHORT(int16, vi16, "vpmovsxwd")
+SHORT(float8_e4m3fn, vu8, "vpmovzxbd")
+SHORT(float8_e5m2, vu8, "vpmovzxbd")
+INLINE vi wrap_int8(vi x) { return (vi)((vu)x << 24) >> 24; }
+INLINE vi wrap_uint8(vi x) { return x & 255; }
+INLINE vi wrap_int16(vi x) { return (vi)((vu)x << 16) >> 16; }
+
+INLINE vf unpack_bfloat16(vu16 h) { return (vf)((vu)EXTENDED(h, "vpmovzxwd") << 16); }
 INLINE vu16 pack_bfloat16(vf x) {
   vu bits = (vu)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return CONVERT(where_i(x != x, splat_i(0x7fc0), (vi)rounded), vu16);
 }
-INLINE vi unpack_bool(vu8 x) { return CONVERT(x, vi) != 0; }
+INLINE vi unpack_bool(vu8 x) { return unpack_uint8(x) != 0; }
 INLINE vu8 pack_bool(vi x) { return CONVERT(x & 1, vu8); }
 #define PACKING(name, stored, held) \
   INLINE held unpack_##name(stored x) { return CONVERT(x, held); } \
   INLINE stored pack_##name(held x) { return CONVERT(x, stored); }
-PACKING(int8, vi8, vi)
-PACKING(uint8, vu8, vi)
-PACKING(int16, vi16, vi)
 PACKING(int32, vi, vi)
 PACKING(int64, vl, vl)
 PACKING(float32, vf, vf)
 PACKING(float64, vd, vd)
+
+/* A format with so many `digits` after the point. What is too large for it becomes the code `top`. */
+INLINE vi to_float8(vf x, int digits, int bias, int top) {
+  vi size = (vi)x & 0x7fffffff, unit = splat_i((151 - bias - digits) << 23);
+  vi normal = (size - ((127 - bias) << 23) + (1 << (22 - digits)) - 1 + (size >> (23 - digits) & 1)) >> (23 - digits);
+  vi tiny = (vi)((vf)size + (vf)unit) - unit; /* the sum's last bit is worth the least subnormal */
+  vi bits = where_i(size < (128 - bias) << 23, tiny, where_i(normal < top, normal, splat_i(top)));
+  return where_i(size > 0x7f800000, splat_i(0x7f), bits) | ((vi)x >> 24 & 0x80);
+}
+INLINE vi to_float8_e4m3fn(vf x) { return to_float8(x, 3, 7, 0x7e); }
+INLINE vi to_float8_e5m2(vf x) { return to_float8(x, 2, 15, 0x7c); }
+/* Both go by way of float16. The carry out of the code of NaN fills that one's exponent. */
+INLINE vf from_float8_e4m3fn(vi x) {
+  vi size = x & 0x7f;
+  return unpack_float16(CONVERT((x & 0x80) << 8 | (size | ((size + 1) & 0x80)) << 7, vu16)) * 256;
+}
+INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16)); }
 
 /* Masked moves write nothing and never fault in the lanes that are off, and load 0 there. */
 #define READ_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(&x, p, sizeof x); else EACH(l) x[l] = m[l] ? p[l] : 0
@@ -213,6 +246,8 @@ MEMORY(uint8, u8, vu8, vi, READ_8, WRITE_8, GATHER_LANES)
 MEMORY(int16, i16, vi16, vi, READ_16, WRITE_16, GATHER_LANES)
 MEMORY(int32, i32, vi, vi, READ_32, WRITE_32, GATHER_32)
 MEMORY(int64, i64, vl, vl, READ_LANES, WRITE_LANES, GATHER_LANES)
+MEMORY(float8_e4m3fn, u8, vu8, vi, READ_8, WRITE_8, GATHER_LANES)
+MEMORY(float8_e5m2, u8, vu8, vi, READ_8, WRITE_8, GATHER_LANES)
 MEMORY(float16, u16, vu16, vf, READ_16, WRITE_16, GATHER_LANES)
 MEMORY(bfloat16, u16, vu16, vf, READ_16, WRITE_16, GATHER_LANES)
 MEMORY(float32, float, vf, vf, READ_32, WRITE_32, GATHER_32)

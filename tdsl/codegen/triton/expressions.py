@@ -51,7 +51,8 @@ def union(*groups: Sequence[Axis]) -> Axes:
 
 
 def type_name(dtype: DType) -> str:
-    return "tl.int1" if dtype is dtypes.bool else f"tl.{dtype.name}"
+    """An 8-bit float is held as its bits, since not every GPU has a type for it."""
+    return "tl.int1" if dtype is dtypes.bool else "tl.uint8" if dtype.is_float8 else f"tl.{dtype.name}"
 
 
 def _literal(number: float) -> str:
@@ -62,6 +63,8 @@ def _literal(number: float) -> str:
 
 def constant(value: float, dtype: DType, shape: str = "()") -> Expr:
     """A constant with its type spelled out: Triton would take a bare number for 32 bits."""
+    if dtype.is_float8:
+        return Expr(constant(dtypes.cast(value, dtype).view(np.uint8).item(), dtypes.uint8, shape).text)
     with np.errstate(all="ignore"):
         rounded = np.array(value).astype(dtype.numpy)[()]
     # The shortest decimal that rounds to the same float32.
@@ -95,7 +98,19 @@ def cast(x: Expr, dtype: DType, options: str = "") -> Expr:
     return Expr(f"{call}{type_name(dtype)}{options})", x.axes, zero_tails=x.zero_tails)
 
 
-def convert(x: Expr, source: DType, dtype: DType) -> Expr:
+def as_float8(x: Expr, dtype: DType) -> Expr:
+    """The bits `x` in Triton's own type, for a GPU that has it."""
+    name = "float8e4nv" if dtype is dtypes.float8_e4m3fn else "float8e5"
+    return Expr(f"tl.cast({x}, tl.{name}, bitcast=True)", x.axes)
+
+
+def convert(x: Expr, source: DType, dtype: DType, has_float8: bool = False) -> Expr:
+    if source.is_float8:
+        half = cast(as_float8(x, source), dtypes.float16) if has_float8 else call(f"from_{source}", x)
+        half = replace(half, zero_tails=x.zero_tails)
+        return half if dtype is dtypes.float16 else convert(half, dtypes.float16, dtype)
+    if dtype.is_float8:  # a GPU's own conversion never gives an infinity, nor the sign of a NaN
+        return call(f"to_{dtype}", x if source is dtypes.float32 else cast(x, dtypes.float32))
     if source.is_float and dtype.kind == "int" and dtype.itemsize < 4:
         x = cast(x, dtypes.int32)  # wraps where the GPU's own conversion would saturate
     elif dtype.is_narrow and source.kind != "float" and source.itemsize < 4:

@@ -1,4 +1,4 @@
-"""The primitive that runs any function of torch's tensors between kernels. torch also gives its gradient."""
+"""The primitive that runs any function of torch's tensors between kernels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 
 from tdsl.ir import dtypes, sizes
 from tdsl.ir.dtypes import DType
+from tdsl.ir.errors import TraceError
 from tdsl.ir.graph import Node
 from tdsl.ir.rules import primitive
 from tdsl.ir.sizes import Shape, Size, Sizes
@@ -20,6 +21,8 @@ class Routine:
     name: str
     #: Takes a list of tensors and one of sizes, changes nothing, and gives a list of tensors.
     function: Callable[[Sequence[torch.Tensor], Sequence[int]], Sequence[torch.Tensor]]
+    #: Whether it is a user's, which may be any kernel: torch cannot differentiate it, or run it in float64.
+    opaque: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -30,6 +33,11 @@ class Routine:
 
     def pullback(self, wanted: Sequence[int], seeded: Sequence[int]) -> Routine:
         """From the arguments and the cotangents of the results at `seeded`, those of the `wanted` ones."""
+        if self.opaque:
+            raise TraceError._here(
+                f"a gradient is wanted through call_torch of {self.name}, which has none",
+                "Give it one with tdsl.custom_vjp, or pass it tdsl.stop_gradient of its arguments.",
+            )
 
         def gradients(tensors: Sequence[torch.Tensor], lengths: Sequence[int]) -> Sequence[torch.Tensor]:
             args, nested = list(tensors[: -len(seeded)]), torch.is_grad_enabled()
@@ -46,13 +54,19 @@ class Routine:
 
 
 def in_numpy(node: Node, known: Sizes, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In the dtypes of `args`, which the reference makes float64, or in the node's if torch refuses those."""
-    lengths = [sizes.evaluate(size, known) for size in node["sizes"]]
-    tensors = [dtypes.to_torch(np.array(x)) for x in args]
+    """In the dtypes of `args`, which the reference makes float64, or in the node's if torch refuses those.
+
+    A user's routine always gets the node's dtypes, and a GPU's tensors if it refuses the CPU's.
+    """
+    routine, lengths = node["routine"], [sizes.evaluate(size, known) for size in node["sizes"]]
+    given = [dtypes.to_torch(np.array(x)) for x in args]
+    own = [x.to(arg.dtype.torch) for x, arg in zip(given, node.args)]
     try:
-        results = node["routine"](tensors, lengths)
-    except RuntimeError:
-        results = node["routine"]([x.to(arg.dtype.torch) for x, arg in zip(tensors, node.args)], lengths)
+        results = routine(own if routine.opaque else given, lengths)
+    except (RuntimeError, ValueError):
+        if routine.opaque and not torch.cuda.is_available():
+            raise
+        results = routine([x.cuda() for x in own] if routine.opaque else own, lengths)
     return [*map(dtypes.to_numpy, results)]
 
 

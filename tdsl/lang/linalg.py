@@ -6,7 +6,9 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tdsl.ir import Node, Size, dtypes, prims
+import opt_einsum
+
+from tdsl.ir import Hints, Node, Size, dtypes, prims
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import operands, trace
 from tdsl.lang.operands import as_node, describe, same_size, to_axes, to_axis
@@ -16,6 +18,8 @@ from tdsl.lang.trace import operation
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
 Labels = list[Hashable]
+#: Among this many operands the best order is searched for. That takes too long for more.
+_SEARCHED = 10
 
 
 def autocast(x: Node) -> Node:
@@ -60,19 +64,37 @@ def _product(terms: Sequence[tuple[Node, Labels]], result: Labels, what: str) ->
     for node, labels in terms:
         labels = [label for label, size in zip(labels, node.shape) if size != 1 or extents[label] == 1]
         pending.append(_diagonal(prims.reshape(node, [extents[label] for label in labels]), labels))
-    a, mine = pending.pop(0)
-    while pending:
-        b, theirs = pending.pop(
-            next((i for i, (_, other) in enumerate(pending) if set(other) & set(mine)), 0)
-        )
-        needed = {*result, *(label for _, labels in pending for label in labels)}
-        batch = [label for label in mine if label in theirs and label in needed]
-        inner = [label for label in mine if label in theirs and label not in needed]
-        rows = [label for label in mine if label not in theirs and label in needed]
-        columns = [label for label in theirs if label not in mine and label in needed]
-        left, right = _arranged(a, mine, batch + rows + inner), _arranged(b, theirs, batch + inner + columns)
-        a, mine = contract(Tensor(left), Tensor(right), len(batch), len(inner)).node, batch + rows + columns
-    return Tensor(_arranged(a, mine, result))
+    for group in _order([labels for _, labels in pending], result, extents):
+        (a, mine), *others = [pending[i] for i in sorted(group)]
+        pending = [term for i, term in enumerate(pending) if i not in group]
+        while others:
+            b, theirs = others.pop(0)
+            needed = {*result, *(label for _, labels in pending + others for label in labels)}
+            a, mine = _pair(a, mine, b, theirs, needed)
+        pending.append((a, mine))
+    return Tensor(_arranged(*pending[0], result))
+
+
+def _order(terms: Sequence[Labels], result: Labels, extents: dict[Hashable, Size]) -> list[tuple[int, ...]]:
+    """The operands to multiply at each step, whose product then comes last. Symbols have nominal sizes."""
+    if len(terms) < 3:
+        return [tuple(range(len(terms)))]
+    letters = {label: opt_einsum.get_symbol(n) for n, label in enumerate(extents)}
+    *texts, out = ("".join(map(letters.__getitem__, labels)) for labels in (*terms, result))
+    # Among axes of 1, an outer product would seem to cost nothing.
+    shapes = [tuple(max(Hints({})(extents[label]), 2) for label in labels) for labels in terms]
+    search = "dp" if len(terms) <= _SEARCHED else "greedy"
+    return opt_einsum.contract_path(f"{','.join(texts)}->{out}", *shapes, shapes=True, optimize=search)[0]
+
+
+def _pair(a: Node, mine: Labels, b: Node, theirs: Labels, needed: set[Hashable]) -> tuple[Node, Labels]:
+    """The product of two operands, summed over all but the `needed` labels."""
+    batch = [label for label in mine if label in theirs and label in needed]
+    inner = [label for label in mine if label in theirs and label not in needed]
+    rows = [label for label in mine if label not in theirs and label in needed]
+    columns = [label for label in theirs if label not in mine and label in needed]
+    left, right = _arranged(a, mine, batch + rows + inner), _arranged(b, theirs, batch + inner + columns)
+    return contract(Tensor(left), Tensor(right), len(batch), len(inner)).node, batch + rows + columns
 
 
 def _diagonal(x: Node, labels: Labels) -> tuple[Node, Labels]:
@@ -142,8 +164,10 @@ def _labels(term: str, dots: int) -> Labels:
 
 @operation
 def einsum(subscripts: str, /, *tensors: Any, optimize: Any = None) -> Tensor:
-    """NumPy's Einstein summation. Operands are multiplied from the left, those that share an axis first."""
+    """NumPy's Einstein summation. It picks the order of the products by itself, whatever `optimize` is."""
     nodes = [operands.need_kind(as_node(x), ["int", "float"], "einsum") for x in tensors]
+    if len(nodes) > 2:  # or the order would decide where integers wrap round
+        nodes = operands.promote(*map(Tensor, nodes))
     sides, arrow, out = str(subscripts).replace(" ", "").partition("->")
     texts = sides.split(",")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -10,6 +11,8 @@ from tdsl.ir.errors import ShapeError, TraceError
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
 from tdsl.lang.unsupported import no_attribute, spelling
+
+_API_VERSIONS = (None, *(f"{year}.12" for year in range(2021, 2026)))
 
 
 def _forward(name: str, reflected: bool = False) -> Any:
@@ -111,6 +114,13 @@ class Tensor:
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")
     __neg__, __pos__, __abs__, __invert__ = map(_forward, ("negative", "positive", "abs", "bitwise_invert"))
     __hash__ = object.__hash__
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in _API_VERSIONS:
+            raise TraceError._here(
+                f"{api_version!r} is not a version of the array API standard that tdsl knows"
+            )
+        return sys.modules["tdsl"]
 
     def __getitem__(self, index: Any) -> Tensor:
         return trace.hooks.language.indexing.getitem(self, index)

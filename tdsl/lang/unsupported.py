@@ -13,9 +13,6 @@ from tdsl.ir.errors import DTypeError, TraceError
 _REASONS = {
     "imag": "there are no complex numbers.",
     **dict.fromkeys(
-        ("sort", "argsort"), "there is no sorting. tdsl.top_k gives the greatest values in order."
-    ),
-    **dict.fromkeys(
         ("nonzero", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
         "the size of its result depends on values. tdsl.where keeps the shape.",
     ),
@@ -35,8 +32,6 @@ _SPELLINGS = {
     "split": "tdsl.split(x, number_of_parts, axis)",
     "outer": "a[:, None] * b",
     "norm": "tdsl.sqrt(tdsl.sum(x * x, axis))",
-    "newaxis": "None",
-    "vmap": "batch axes by hand, or `...` in a spec",
     "chunk": "tdsl.split(x, count, axis)",
     "gather": "tdsl.take_along_axis(x, indices, axis=axis)",
     "masked_fill": "tdsl.where(mask, value, x)",
@@ -55,7 +50,6 @@ _SPELLINGS = {
     **dict.fromkeys(("dot", "mm", "bmm"), "a @ b"),
     **dict.fromkeys(("rand", "randn"), "tdsl.random.uniform(key, shape) or tdsl.random.normal(key, shape)"),
     **dict.fromkeys(("values", "indices"), "tdsl.max for the values, and tdsl.argmax for the indices"),
-    **{f"adaptive_avg_pool{n}d": f"tdsl.mean over the last {n} axes, or nn.avg_pool{n}d" for n in (1, 2, 3)},
     **dict.fromkeys(("contiguous", "clone", "copy"), "x itself: tensors have no layout and never change"),
     **dict.fromkeys(("device", "cpu", "cuda"), "nothing: a function runs on the device of its arguments"),
     **dict.fromkeys(("item", "numpy", "tolist"), "return x: it has no value until the function has run"),

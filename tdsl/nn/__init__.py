@@ -3,15 +3,17 @@
 import typing as _typing
 
 from tdsl.lang import unsupported as _unsupported
-from tdsl.nn import convolution, layers, losses, pooling
+from tdsl.nn import convolution, layers, losses, pooling, resampling
 from tdsl.nn.convolution import *  # noqa: F403
 from tdsl.nn.dropout import dropout
 from tdsl.nn.layers import *  # noqa: F403
 from tdsl.nn.losses import *  # noqa: F403
 from tdsl.nn.pooling import *  # noqa: F403
+from tdsl.nn.resampling import *  # noqa: F403
 
 if not _typing.TYPE_CHECKING:
-    __all__ = ["dropout", *convolution.__all__, *layers.__all__, *losses.__all__, *pooling.__all__]
+    _PARTS = (convolution, layers, losses, pooling, resampling)
+    __all__ = ["dropout", *(name for part in _PARTS for name in part.__all__)]
 
 
 def __getattr__(name: str) -> _typing.Any:

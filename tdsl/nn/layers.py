@@ -28,9 +28,9 @@ from tdsl.lang.trace import constants, need, operation
 from tdsl.nn.dropout import dropout
 
 __all__ = [
-    "batch_norm", "cosine_similarity", "embedding", "gelu", "group_norm", "layer_norm", "leaky_relu",
-    "linear", "log_softmax", "normalize", "one_hot", "relu", "rms_norm", "scaled_dot_product_attention",
-    "silu", "softmax", "softplus",
+    "batch_norm", "cosine_similarity", "elu", "embedding", "gelu", "glu", "group_norm", "hardswish",
+    "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid", "mish", "normalize", "one_hot", "relu",
+    "rms_norm", "scaled_dot_product_attention", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 
@@ -141,6 +141,46 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`; `input` itself where `beta * input` exceeds `threshold`."""
     x = as_float(input)
     return lang.where(x * beta > threshold, x, lang.log1p(lang.exp(x * beta)) / beta)
+
+
+@operation
+def elu(input: Any, alpha: Any = 1.0) -> Tensor:
+    """`input` where it is positive, else `alpha * (exp(input) - 1)`."""
+    x = as_float(input)
+    return lang.where(x > 0, x, alpha * lang.expm1(x))
+
+
+@operation
+def hardswish(input: Any) -> Tensor:
+    """`input * clip(input + 3, 0, 6) / 6`. At -3 and 3 the gradient is that of the straight side."""
+    x = as_float(input)
+    return lang.where(x <= -3, 0, lang.where(x >= 3, x, x * (x + 3) / 6))
+
+
+@operation
+def mish(input: Any) -> Tensor:
+    """`input * tanh(softplus(input))`."""
+    x = as_float(input)
+    return x * lang.tanh(softplus(x))
+
+
+def surprise(x: Tensor) -> Tensor:
+    """`-log(sigmoid(x))`, smooth at 0."""
+    below = lang.where(x < 0, x, 0)
+    return lang.log1p(lang.exp(lang.where(x < 0, x, -x))) - below
+
+
+@operation
+def logsigmoid(input: Any) -> Tensor:
+    """The logarithm of `sigmoid(input)`, without overflow."""
+    return -surprise(as_float(input))
+
+
+@operation
+def glu(input: Any, dim: Any = None, *, axis: Any = None) -> Tensor:
+    """The first half along the axis (the last by default), times the sigmoid of the second."""
+    values, gates = lang.split(as_float(input), 2, _axis(dim, axis, -1))
+    return values * lang.sigmoid(gates)
 
 
 def _axis(dim: Any, axis: Any, default: int) -> Any:

@@ -12,9 +12,9 @@ from tdsl.lang.operands import as_float, as_tensor, in_dtype
 from tdsl.lang.reductions import peak
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
-from tdsl.nn.layers import exactly
+from tdsl.nn.layers import exactly, surprise
 
-__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "mse_loss"]
+__all__ = ["binary_cross_entropy_with_logits", "cross_entropy", "kl_div", "mse_loss", "nll_loss"]
 
 
 def _prediction(input: Any) -> Tensor:
@@ -49,12 +49,58 @@ def binary_cross_entropy_with_logits(
     x = _prediction(input)
     y = exactly(target, x.node.shape, "the target", x)
     y = y if y.dtype.is_float else y.astype(x.dtype)
-    below = lang.where(x < 0, x, 0)
-    surprise = lang.log1p(lang.exp(lang.where(x < 0, x, -x))) - below  # -log(sigmoid(x)), smooth at 0
-    losses = (1 - y) * x + (
-        surprise if pos_weight is None else (1 + (as_tensor(pos_weight) - 1) * y) * surprise
-    )
+    misses = surprise(x)
+    losses = (1 - y) * x + (misses if pos_weight is None else (1 + (as_tensor(pos_weight) - 1) * y) * misses)
     return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@operation
+def kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`target * (log(target) - input)`. The reduction "batchmean" divides the sum by the first axis's size."""
+    x, y = _prediction(input), _prediction(target)
+    losses = lang.exp(y) * (y - x) if log_target else y * (lang.log(lang.where(y == 0, 1, y)) - x)
+    if reduction == "batchmean":
+        return lang.sum(losses) / (x.shape[0] if x.ndim else 1)
+    return _reduced(losses, reduction)
+
+
+def _by_class(input: Any, weight: Any, ignore_index: Any, what: str) -> tuple[Tensor, Tensor | None]:
+    """The input with its classes last, and their weights."""
+    if ignore_index is None or isinstance(ignore_index, bool):
+        raise TraceError._here(
+            f"ignore_index must be an integer, not {ignore_index}",
+            "torch's deprecated size_average and reduce are left out: pass the later arguments by name.",
+        )
+    x = Tensor(operands.need_rank(_prediction(input).node, 1, what))
+    x = lang.moveaxis(x, min(1, x.ndim - 1), -1)
+    return x, None if weight is None else exactly(weight, x.node.shape[-1:], f"{what}'s weight", x)
+
+
+def _labelled(
+    x: Tensor, input: Any, target: Any, weights: Tensor | None, ignore_index: int, what: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row of `x`: its element of the target's class, whether it counts, and how much."""
+    name, classes = "a target of classes (axis 1 of the input holds the logits)", x.shape[-1]
+    labels = exactly(target, x.node.shape[:-1], name, as_tensor(input))
+    operands.need_kind(labels.node, ["int"], f"{what}'s target of classes")
+    counted = labels != ignore_index
+    lang.require(~counted | ((labels >= 0) & (labels < classes)), f"{what} has a target out of range")
+    # Selecting by comparison keeps the loss and its gradient in the kernel that reads the row.
+    chosen = lang.sum(lang.where(lang.arange(classes) == labels[..., None], x, 0), -1)
+    shares = in_dtype(counted, x.dtype)
+    if weights is not None:
+        shares = shares * weights[lang.clip(labels.astype(dtypes.int64), 0, classes - 1)]
+    return chosen, counted, shares
+
+
+@operation
+def nll_loss(
+    input: Any, target: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """The loss of log-probabilities `[C]` or `[N, C, ...]`, against class indices."""
+    x, weights = _by_class(input, weight, ignore_index, "nll_loss")
+    chosen, counted, shares = _labelled(x, input, target, weights, ignore_index, "nll_loss")
+    return _reduced(lang.where(counted, -chosen * shares, 0), reduction, lang.sum(shares))
 
 
 @operation
@@ -67,15 +113,8 @@ def cross_entropy(
     label_smoothing: Any = 0.0,
 ) -> Tensor:
     """The loss of logits `[C]` or `[N, C, ...]`, against class indices or against probabilities."""
-    if ignore_index is None or isinstance(ignore_index, bool):
-        raise TraceError._here(
-            f"ignore_index must be an integer, not {ignore_index}",
-            "torch's deprecated size_average and reduce are left out: pass the later arguments by name.",
-        )
-    x = Tensor(operands.need_rank(_prediction(input).node, 1, "cross_entropy"))
-    x = lang.moveaxis(x, min(1, x.ndim - 1), -1)
+    x, weights = _by_class(input, weight, ignore_index, "cross_entropy")
     classes = x.shape[-1]
-    weights = None if weight is None else exactly(weight, x.node.shape[-1:], "cross_entropy's weight", x)
     top = peak(x, -1)
     log_total = lang.log(lang.sum(lang.exp(x - top), -1, keepdims=True))
     surprises = log_total - (x - top)
@@ -87,18 +126,9 @@ def cross_entropy(
         y = lang.moveaxis(y, min(1, x.ndim - 1), -1)
         y = y * (1 - label_smoothing) + label_smoothing / lang.multiply(classes, 1.0) if smooth else y
         return _reduced(lang.sum(y * surprises, -1), reduction)
-    what = "a target of classes (axis 1 of the input holds the logits)"
-    labels = exactly(target, x.node.shape[:-1], what, as_tensor(input))
-    operands.need_kind(labels.node, ["int", "float"], "cross_entropy's target")
-    counted = labels != ignore_index
-    lang.require(~counted | ((labels >= 0) & (labels < classes)), "cross_entropy has a target out of range")
-    # Selecting by comparison keeps the loss and its gradient in the kernel that reads the row.
-    chosen = lang.arange(classes) == labels[..., None]
-    losses = log_total[..., 0] - (lang.sum(lang.where(chosen, x, 0), -1) - top[..., 0])
-    shares = in_dtype(counted, x.dtype)
-    if weights is not None:
-        shares = shares * weights[lang.clip(labels.astype(dtypes.int64), 0, classes - 1)]
-        losses = losses * shares
+    chosen, counted, shares = _labelled(x, input, target, weights, ignore_index, "cross_entropy")
+    losses = log_total[..., 0] - (chosen - top[..., 0])
+    losses = losses if weights is None else losses * shares
     if smooth:
         losses = (1 - label_smoothing) * losses + label_smoothing * lang.mean(surprises, -1)
     return _reduced(lang.where(counted, losses, 0), reduction, lang.sum(shares))

@@ -229,8 +229,8 @@ def _stand_in(leaf: Leaf, role: str, *details: Any) -> Any:
     dtype, shape = details
     if isinstance(leaf.spec, Spec):
         row = leaf.spec.sizes
-        if row and row[0] is ...:
-            row = (*(dim(f"_batch{k}") for k in range(len(shape) - len(row) + 1)), *row[1:])
+        batch = [dim(f"_batch{k}") for k in range(len(shape) - len(row) + 1)]
+        row = tuple(n for size in row for n in (batch if size is ... else [size]))
         shape = row if len(row) == len(shape) else shape
     return Spec(to_dtype(dtype), shape)
 

@@ -48,6 +48,47 @@ class Fields:
     fields: dict[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    """The annotation of a parameter under `vmap`: what was there, and the axes that it gains."""
+
+    annotation: Any
+    #: Gives the template that it had.
+    read: Callable[[], Any]
+    axes: Any
+    size: Dim
+
+
+def is_mapped_size(size: Any) -> bool:
+    return isinstance(size, Dim) and bool(re.fullmatch(r"mapped\d+", str(size)))
+
+
+def with_axes(given: Any, axes: Any, size: Dim) -> Any:
+    """The template with `size` as a further axis, at the places that `axes`, a prefix of it, gives."""
+    if given is None or axes is None:
+        return given
+    if (mapping := pytree.split(axes)) is not None:
+        kind, keys, children = mapping
+        parts = _parts(given, pytree.Branch(kind, keys, ()), "in_axes")
+        lifted = [with_axes(parts[key], child, size) for key, child in zip(keys, children)]
+        return (
+            pytree.join(kind, keys, lifted)
+            if pytree.fields(kind) is None
+            else Fields(kind, dict(zip(keys, lifted)))
+        )
+    if isinstance(given, Each):
+        return Each(given.kind, with_axes(given.item, axes, size))
+    if isinstance(given, Fields):
+        return Fields(given.kind, {name: with_axes(x, axes, size) for name, x in given.fields.items()})
+    if not isinstance(given, Spec):
+        return given if isinstance(given, Dim) else pytree.tree_map(lambda x: with_axes(x, axes, size), given)
+    place = axes if axes >= 0 else len(given.sizes) + 1 + axes
+    passed = given.sizes[:place] if axes >= 0 else given.sizes[place:]
+    if not 0 <= place <= len(given.sizes) or any(x is ... for x in passed):
+        return None  # only the rank of an argument could tell
+    return Spec(given.dtype, (*given.sizes[:place], size, *given.sizes[place:]))
+
+
 def defining_scope(function: Callable[..., Any]) -> dict[str, Any]:
     """The local names that `function`'s annotations may use, if the code that defines it is still running."""
     code = getattr(function, "__code__", None)
@@ -80,6 +121,8 @@ def template(annotation: Any, scope: Mapping[str, Any], inside: tuple[type, ...]
             return None  # a name that only type checkers see
     if isinstance(annotation, Spec | Dim):
         return annotation
+    if isinstance(annotation, Mapped):
+        return with_axes(annotation.read(), annotation.axes, annotation.size)
     if isinstance(annotation, DType):
         return Spec(annotation, ())
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
@@ -123,12 +166,10 @@ def symbols_in(tree: Any) -> list[Sym]:
     return declared(*(n.size for n in axes_in(tree) if isinstance(n, Dim)))
 
 
-def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec | Dim | None]:
-    """The spec of each leaf of an argument with this structure. One spec serves every leaf below it."""
-    if given is None or isinstance(given, Spec | Dim):
-        return [given] * len(pytree.paths(structure))
-    if structure is not None and structure.kind is type(None):
-        return []
+def _parts(given: Any, structure: pytree.Structure, name: str) -> dict[Any, Any]:
+    """The template of each child of a container."""
+    if isinstance(given, Spec | Dim) and structure is not None:
+        return dict.fromkeys(structure.keys, given)
     if isinstance(given, Each):
         expected, parts = given.kind, dict.fromkeys(structure.keys if structure else (), given.item)
     elif isinstance(given, Fields):
@@ -141,7 +182,18 @@ def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec 
     if structure is None or set(parts) != set(structure.keys):
         found = f"a {structure.kind.__name__} with {list(structure.keys)}" if structure else "one value"
         wanted = f" with {list(parts)}" if parts else ""
-        raise TraceError._here(f"argument {path} should be a {expected.__name__}{wanted}, but is {found}")
+        raise TraceError._here(f"{name} should be a {expected.__name__}{wanted}, but is {found}")
+    return parts
+
+
+def leaf_specs(given: Any, structure: pytree.Structure, path: str) -> list[Spec | Dim | None]:
+    """The spec of each leaf of an argument with this structure. One spec serves every leaf below it."""
+    if given is None or isinstance(given, Spec | Dim):
+        return [given] * len(pytree.paths(structure))
+    if structure is not None and structure.kind is type(None):
+        return []
+    parts = _parts(given, structure, f"argument {path}")
+    assert structure is not None
     return [
         spec
         for key, child in zip(structure.keys, structure.children)

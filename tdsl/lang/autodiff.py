@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeGuard
 
@@ -21,11 +22,15 @@ from tdsl.lang.trace import operation
 __all__ = ["checkpoint", "custom_vjp", "grad", "stop_gradient", "value_and_grad", "vjp"]
 
 #: How many times the code being traced may yet be differentiated: once by torch's autograd, and once
-#: by each enclosing `grad`. It ends the recursion of a `custom_vjp` whose rules call the function.
+#: by each enclosing `grad` or `jvp`. It ends the recursion of a `custom_vjp` whose rules call the function.
 _orders: ContextVar[int] = ContextVar("orders", default=1)
 
 
-def _transformed(f: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
+def differentiating() -> AbstractContextManager[int]:
+    return trace.setting(_orders, _orders.get() + 1)
+
+
+def transformed(f: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
     """`wrapper`, with the name and the specs of `f`."""
     return operation(functools.wraps(f, updated=())(wrapper))
 
@@ -34,7 +39,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor | Array)
 
 
-def _positions(argnums: Any, count: int, what: str) -> list[int]:
+def positions(argnums: Any, count: int, what: str) -> list[int]:
     numbers = listed(argnums)
     if not all(isinstance(number, int) and -count <= number < count for number in numbers):
         raise TraceError._here(f"{what} is {argnums!r}, but the call has {count} positional arguments")
@@ -55,18 +60,18 @@ def _variables(tree: Any, name: str) -> tuple[list[Node], Any]:
 
 
 def _traced(
-    f: Callable[..., Any], args: Sequence[Any], positions: Sequence[int], has_aux: bool
+    f: Callable[..., Any], args: Sequence[Any], places: Sequence[int], has_aux: bool
 ) -> tuple[Any, Callable[[Sequence[Node], Sequence[Node]], tuple[Any, ...]], Any]:
-    """f's result; what takes outputs and cotangents to those of the arguments at `positions`; any aux."""
-    marked = {position: _variables(args[position], f"argument {position}") for position in positions}
-    with trace.setting(_orders, _orders.get() + 1):
+    """f's result; what takes outputs and cotangents to those of the arguments at `places`; any aux."""
+    marked = {position: _variables(args[position], f"argument {position}") for position in places}
+    with differentiating():
         result = f(*(marked[i][1] if i in marked else arg for i, arg in enumerate(args)))
     result, *aux = need_pair(result, "with has_aux, the function must return a pair") if has_aux else [result]
 
     def pull_back(outputs: Sequence[Node], cotangents: Sequence[Node]) -> tuple[Any, ...]:
-        variables = [node for position in positions for node in marked[position][0]]
+        variables = [node for position in places for node in marked[position][0]]
         found = control.gradient(outputs, cotangents, variables)
-        return pytree.unflatten(pytree.flatten(tuple(args[i] for i in positions))[1], map(Tensor, found))
+        return pytree.unflatten(pytree.flatten(tuple(args[i] for i in places))[1], map(Tensor, found))
 
     return result, pull_back, aux
 
@@ -93,14 +98,14 @@ def value_and_grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_
     need_callable(f, "what is differentiated")
 
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = _positions(argnums, len(args), "argnums")
-        result, pull_back, aux = _traced(functools.partial(f, **kwargs), args, positions, has_aux)
+        places = positions(argnums, len(args), "argnums")
+        result, pull_back, aux = _traced(functools.partial(f, **kwargs), args, places, has_aux)
         loss = _loss(result)
         grads = pull_back([loss], [prims.const(1, (), loss.dtype)])
         value = (Tensor(loss), *aux) if has_aux else Tensor(loss)
         return value, grads[0] if isinstance(argnums, int) else grads
 
-    return _transformed(f, both)
+    return transformed(f, both)
 
 
 def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Any:
@@ -114,7 +119,7 @@ def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool 
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
-    return _transformed(f, gradient)
+    return transformed(f, gradient)
 
 
 def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -133,7 +138,7 @@ def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[An
     def traced_pullback(cotangent: Any) -> tuple[Any, ...]:
         given = pytree.flatten_like(structure, cotangent, "cotangent")
         floats = [item for item in zip(outputs, given, pytree.paths(structure)) if item[0].dtype.is_float]
-        cotangents = [_cotangent(value, node, f"cotangent{path}") for node, value, path in floats]
+        cotangents = [derivative_of(node, value, f"cotangent{path}") for node, value, path in floats]
         return pull_back([node for node, _, _ in floats], cotangents)
 
     return result, traced_pullback, *aux
@@ -150,13 +155,14 @@ def _pulled_back(f: Callable[..., Any], primals: Sequence[Any], has_aux: bool, c
     return vjp(f, *primals, has_aux=has_aux)[1](cotangent)
 
 
-def _cotangent(value: Any, primal: Node, name: str) -> Node:
-    """A cotangent that the user gives. None is zero, and any float dtype will do."""
+def derivative_of(primal: Node, value: Any, name: str, kind: str = "cotangent") -> Node:
+    """A tangent or cotangent that the user gives. None is zero, and any float dtype will do."""
     if value is None:
         return zeros_like(primal)
     node = adapted(value, primal.dtype)
     node = prims.convert(node, primal.dtype) if node.dtype.is_float else node
-    need_same_type(primal, node, f"{name} must have the type of its value", ("value:    ", "cotangent:"))
+    labels = "value:".ljust(len(kind) + 1), f"{kind}:"
+    need_same_type(primal, node, f"{name} must have the type of its value", labels)
     return node
 
 
@@ -201,7 +207,7 @@ def checkpoint(f: Callable[..., Any]) -> Any:
         node = control.checkpoint(body)
         return _with_tensors(result, results_of(node, len(node["body"].outputs)))
 
-    return _transformed(f, call)
+    return transformed(f, call)
 
 
 def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> Any:
@@ -228,12 +234,12 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
         except TypeError as error:
             raise TraceError._here(f"the arguments do not fit the function: {error}") from None
         bound.apply_defaults()
-        fixed = _positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
+        fixed = positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
         with trace.setting(_orders, _orders.get() - 1):
             return _with_rules(plain, fwd, rules[1], bound.args, fixed)
 
-    function = _transformed(f, call)
+    function = transformed(f, call)
     function.defvjp = defvjp
     return function
 
@@ -269,7 +275,7 @@ def _with_rules(
                 name = f"bwd's cotangent {position}"
                 values = [None] * len(leaves) if tree is None else pytree.flatten_like(structure, tree, name)
                 found += [
-                    _cotangent(g, leaf.node, name) for leaf, g in zip(leaves, values) if _is_float(leaf)
+                    derivative_of(leaf.node, g, name) for leaf, g in zip(leaves, values) if _is_float(leaf)
                 ]
         return found, effects
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from tdsl.ir import DType, Shape, Size, Spec, Sym, sizes
+from tdsl.ir import DType, Shape, Size, Spec, Sym, shaping, sizes
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import annotations as reading
 from tdsl.lang import operands, pytree, trace
-from tdsl.lang.dims import Dim, declared, resolve, wrap
+from tdsl.lang.dims import Dim, declared, dim, resolve, wrap
 from tdsl.lang.tensor import Tensor
 
 
@@ -87,7 +87,7 @@ class Signature:
         while self._specs is None and wrapper is not None:
             if isinstance(getattr(wrapper, "signature", None), Signature):
                 return dict(wrapper.signature.templates)
-            wrapper = getattr(wrapper, "__wrapped__", None)
+            wrapper = None if hasattr(wrapper, "__signature__") else getattr(wrapper, "__wrapped__", None)
         scope = self._scope()
         given = {name: parameter.annotation for name, parameter in self.parameters.items()}
         if self._specs is not None:
@@ -106,8 +106,26 @@ class Signature:
             name: parameter.default
             for name, parameter in self.parameters.items()
             if parameter.default is not parameter.empty and parameter.default is not None
-            if self.templates.get(name) is not None
+            if self.templates.get(name) is not None and not isinstance(parameter.annotation, reading.Mapped)
         }
+
+    def mapped(self, in_axes: Any) -> inspect.Signature:
+        """That of the function under `vmap`. A parameter past the end of a tuple is passed only by name."""
+        each, parameters = isinstance(in_axes, tuple | list), []
+        depth = max((len(_layers(p.annotation)) for p in self.parameters.values()), default=0)
+        for n, (name, p) in enumerate(self.parameters.items()):
+            axes = 0 if each else in_axes
+            if each and n < len(in_axes) and p.kind <= p.VAR_POSITIONAL:
+                axes = tuple(in_axes[n:]) if name == self.rest else in_axes[n]
+            elif each and p.kind <= p.VAR_POSITIONAL:
+                if p.kind is not p.POSITIONAL_OR_KEYWORD:
+                    continue
+                p = p.replace(kind=p.KEYWORD_ONLY)
+            read = functools.partial(lambda name: self.templates[name], name)
+            parameters.append(
+                p.replace(annotation=reading.Mapped(p.annotation, read, axes, dim(f"mapped{depth}")))
+            )
+        return inspect.Signature(parameters)
 
     def example_arguments(self, made: Any) -> inspect.BoundArguments:
         """What an `example` returns, by parameter. Raises `TypeError` if there is too much."""
@@ -148,13 +166,20 @@ class Signature:
     def _implied(self, name: str, structure: pytree.Structure) -> Any:
         """The template of an argument that nothing describes: its class, or that of all its items."""
         parameter = self.parameters[name]
-        described = parameter.annotation is not parameter.empty or self._specs is not None
+        layers = _layers(parameter.annotation)
+        described = (
+            layers[0] if layers else parameter
+        ).annotation is not parameter.empty or self._specs is not None
         if described or not self._by_class or structure is None:
             return None
         kinds = {child and child.kind for child in structure.children}
         if structure.kind in (list, tuple) and len(kinds) == 1:
-            return reading.Each(structure.kind, reading.template(kinds.pop(), self._scope()))
-        return reading.template(structure.kind, self._scope())
+            found = reading.Each(structure.kind, reading.template(kinds.pop(), self._scope()))
+        else:
+            found = reading.template(structure.kind, self._scope())
+        for layer in layers:
+            found = reading.with_axes(found, layer.axes, layer.size)
+        return found
 
     def inline(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls `function` inside the running trace, with its names bound to these arguments' sizes."""
@@ -169,6 +194,11 @@ class Signature:
         args, kwargs = pytree.unflatten(structure, values)
         with trace.naming({name.name: size for name, size in bound.items()}):
             return pytree.tree_map(_resolved, function(*args, **kwargs))
+
+
+def _layers(annotation: Any) -> list[reading.Mapped]:
+    """What each `vmap` has made of an annotation, the innermost first."""
+    return [*_layers(annotation.annotation), annotation] if isinstance(annotation, reading.Mapped) else []
 
 
 def _resolved(value: Any) -> Any:
@@ -231,12 +261,12 @@ class Pattern:
         self.shapes: dict[int, Shape] = {}
         for i, row in written.items():
             rank = len(shapes[i] or ())
-            if row[:1] == (...,):
+            if ... in row:
                 if batch is None:
                     batch = tuple(
                         sizes.symbol(f"{prefix}{k}", role="name") for k in range(rank - len(row) + 1)
                     )
-                row = (*batch, *row[1:])
+                row = shaping.replaced(row, row.index(...), *batch)
             if len(row) != rank:
                 raise ShapeError._here(
                     f"argument {leaves[i].name} has {rank} axes, but {leaves[i].spec} needs {len(row)}",
@@ -318,11 +348,11 @@ class Pattern:
 
 
 def _written(leaf: Leaf) -> tuple[Any, ...]:
-    """A spec's sizes, perhaps after a leading `...`."""
+    """A spec's sizes, perhaps with a `...` that only mapped sizes come before."""
     row = leaf.spec.sizes if isinstance(leaf.spec, Spec) else (leaf.spec,)
     for axis, size in enumerate(row):
         is_size = isinstance(size, Dim) or (isinstance(size, Integral) and int(size) >= 0)
-        if not (is_size or (size is ... and not axis)):
+        if not (is_size or (size is ... and all(map(reading.is_mapped_size, row[:axis])))):
             raise ShapeError._here(
                 f"the spec {leaf.spec} of {leaf.name} has {size!r} as a size",
                 "Sizes are numbers from 0, or expressions of tdsl.dims; only the first may be ...",

@@ -8,9 +8,10 @@ from tdsl.ir import Graph, Node, control, prims, windows
 from tdsl.ir.rules import PRIMITIVES, Rules
 from tdsl.passes.splice import splice
 
-#: A rule gives the node's results and effects. Four markers have passes of their own.
+_WITH_OWN_PASSES = ("gradient", "vmap", "jvp", "cond", "bind_size", "astype")
+#: A rule gives the node's results and effects.
 expansion_rule: Rules[Callable[[Node], control.Fragment]] = Rules(
-    "expansion", lambda one: one.marker and one.name not in ("gradient", "cond", "bind_size", "astype")
+    "expansion", lambda one: one.marker and one.name not in _WITH_OWN_PASSES
 )
 expansion_rule("mark", "stop_gradient", "saved")(lambda node: (node.args[-1:], []))
 expansion_rule("custom_vjp")(lambda node: (node.args[: node["outputs"]], []))

@@ -13,21 +13,29 @@ def splice(graph: Graph, rule: Callable[[Node], control.Fragment]) -> Graph:
 
     A node with several results is replaced either by one such node or by a value for each result.
     """
-    spliced: dict[Node, Sequence[Node]] = {}
+    outputs, effects = spliced(graph, graph.inputs, lambda old, new: rule(new))
+    return replace(graph, outputs=tuple(outputs), effects=tuple(effects))
+
+
+def spliced(
+    graph: Graph, args: Sequence[Node], rule: Callable[[Node, Node], control.Fragment]
+) -> control.Fragment:
+    """The outputs and effects of `graph`, spliced on `args` by `rule(old, new)`."""
+    values: dict[Node, Sequence[Node]] = {}
     effects: list[Node] = []
     was_effect = set(graph.effects)
 
     def visit(old: Node, new: Node) -> Node:
-        if old.op == "pick" and old.args[0] in spliced:
-            return spliced[old.args[0]][old["index"]]
-        results, made = rule(new)
+        if old.op == "pick" and old.args[0] in values:
+            return values[old.args[0]][old["index"]]
+        results, made = rule(old, new)
         effects.extend(made)
         if old.primitive.result and not (results and results[0].primitive.result):
-            spliced[old] = results
+            values[old] = results
             return new
         if (old in was_effect and results[0].op != "const") or control.effects_of(results[0]):
             effects.append(results[0])
         return results[0]
 
-    done = graph.apply(graph.inputs, visit)
-    return replace(graph.renamed(done), effects=tuple(dict.fromkeys(effects)))
+    done = graph.apply(args, visit)
+    return [done[y] for y in graph.outputs], list(dict.fromkeys(effects))

@@ -99,10 +99,10 @@ class Program:
         spaces: list[Space] = []
         shared = []
         for kernel in storage.kernels:
-            aliases, tf32 = storage.aliases(kernel), self.rounds(kernel)
-            shared.append(numbers.setdefault((kernel.key, kernel.symbols, aliases, tf32), len(numbers)))
+            facts = self.rounds(kernel), storage.aliases(kernel), len(storage.guards[kernel])
+            shared.append(numbers.setdefault((kernel.key, kernel.symbols, facts), len(numbers)))
             if len(spaces) < len(numbers):
-                spaces.append(Space(kernel, target, tf32, aliases))
+                spaces.append(Space(kernel, target, *facts))
         runs: list[Size] = [0] * len(spaces)
         for kernel, number in zip(storage.kernels, shared):
             runs[number] += storage.runs[kernel]

@@ -52,8 +52,11 @@ class Plan:
 
     @cached_property
     def steps(self) -> list[Draft]:
-        target = self.backend.target
-        spaces = (Space(x, target, self.tf32(x), self.storage.aliases(x)) for x in self.storage.kernels)
+        target, storage = self.backend.target, self.storage
+        spaces = (
+            Space(x, target, self.tf32(x), storage.aliases(x), len(storage.guards[x]))
+            for x in storage.kernels
+        )
         return [draft(space, self.tuner.config(space, self.sizes), self.sizes) for space in spaces]
 
     @cached_property

@@ -13,7 +13,8 @@ import torch
 from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler, TooLarge
 from tdsl.codegen.configs import Space
-from tdsl.ir import DType, Node, Size, Sizes, dtypes
+from tdsl.ir import DType, Node, Size, Sizes, ancestors, dtypes
+from tdsl.ir.grouped import is_grouped, row_count
 from tdsl.ir.kernel import Fused, FusedLoop, Kernel
 from tdsl.ir.sizes import byte_count, evaluate
 from tdsl.ir.tile import Buffer
@@ -115,7 +116,8 @@ class Trial:
     def _fill(self, tensor: torch.Tensor, node: Node, start: int) -> torch.Tensor:
         """Signed floats show a misplaced term in a contraction; elsewhere positive ones suit log and sqrt.
 
-        Integers are distinct as far as they can be, and within the axes that they may index.
+        Integers are distinct as far as they can be, and within the axes that they may index. Offsets make
+        even groups.
         """
         if node.dtype.is_float:
             signed = self.kernel.family in ("contract", "attend", "loop") and node.ndim >= 2
@@ -127,6 +129,10 @@ class Trial:
             return tensor.uniform_(-1, 1, generator=self.random).div_(math.sqrt(most or 1))
         if node.dtype is dtypes.bool:
             return tensor.bernoulli_(0.9, generator=self.random)
+        for product in filter(is_grouped, self.kernel.nodes):
+            if node in ancestors(product.args[2:], stop=lambda x: x is not node and x in self.kernel.inputs):
+                ends = torch.arange(start + 1, start + 1 + len(tensor), device=tensor.device)
+                return tensor.copy_(ends * evaluate(row_count(product), self.sizes) // (start + len(tensor)))
         indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
         extents = [evaluate(n.args[0].shape[axis], self.sizes) for n in indexed for axis in n["axes"]]
         domain = self.kernel.extents if isinstance(self.kernel, Fused) else ()
@@ -148,6 +154,7 @@ class Trial:
         for buffer, (node, tensor) in zip(schedule.buffers[len(self.inputs) :], self.outputs.items()):
             given[buffer] = self.flag if node.op == "require" else tensor
         given |= {buffer: _poison(self._empty(buffer.size, buffer.dtype)) for buffer in schedule.scratch}
+        given |= {guard: self._empty(1, dtypes.bool).fill_(True) for guard in schedule.guards}
         private = max(binary.scratch_bytes for binary in built.binaries) * self.backend.target.units
         memory = [_poison(self._empty(-(-private // 4), dtypes.float32)), *given.values()]
         context = self.backend.stream() if self.backend.target.is_gpu else memory[0].data_ptr()

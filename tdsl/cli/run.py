@@ -21,7 +21,7 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.cli import output
 from tdsl.cli.output import Result, duration
 from tdsl.cli.subject import Subject
-from tdsl.ir import Spec, dtypes
+from tdsl.ir import Spec, dtypes, grouped
 from tdsl.ir.errors import ConfigError, NumericsError
 from tdsl.ir.kernel import Fused
 from tdsl.lang import pytree
@@ -146,7 +146,9 @@ def _against_limits(built: Built, sizes: Any, tuner: Tuner) -> dict[str, Any]:
     row = {"name": space.kernel.name, "config": dict(built.config), "seconds": times["kernel"]}
     row |= {"bytes": moved, "share_of_copy": times["copy"] / times["kernel"]}
     if "matmul" in times:
-        row["flops"] = flops = 2 * space.geometry.count(sizes, "batch", "m", "n", "inner")
+        # The groups of a grouped sum share its inner axis out.
+        roles = ("m", "n", "inner", *(() if node and grouped.is_grouped(node) else ("batch",)))
+        row["flops"] = flops = 2 * space.geometry.count(sizes, *roles)
         row["share_of_matmul"] = flops / times["kernel"] / (2 * side**3 / times["matmul"])
     return row
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 from tdsl.ir import DType, Location, Size, Sym, dtypes, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
@@ -30,6 +30,7 @@ class Builder:
         self.body: list[Statement] = []
         self._axis_of: dict[Sym, Axis] = {}
         self._gathered: dict[Sym, Value] = {}
+        self._usual: dict[Sym, Size] = {}
         self._values: dict[object, Value] = {}
         self._changing: Container[Buffer] = ()
         self._clock: tuple[Axis, ...] = ()
@@ -129,6 +130,12 @@ class Builder:
         self._gathered[symbol] = value
         return symbol
 
+    def as_bound(self, value: Value, most: Size, usual: Size) -> Sym:
+        """A symbol for an integer that has no axes and lies in `0..most`, with which to bound a loop."""
+        symbol = sizes.symbol(f"bound{len(self._gathered)}", 0, most, "value")
+        self._gathered[symbol], self._usual[symbol] = self.convert(value, dtypes.int64), usual
+        return symbol
+
     def op(self, name: str, *args: Value) -> Value:
         dtype = dtypes.bool if ELEMENTWISE[name].compares else args[-1].dtype
         if name == "where" and args[0].op == "const":
@@ -211,7 +218,7 @@ class Builder:
         value: Value,
         axes: Iterable[Axis],
         valid: Value | None = None,
-        mode: Literal["set", "race", "add"] = "set",
+        mode: str = "set",
     ) -> None:
         self.body.append(Store(buffer, self.index(offset), value, valid, _ordered(axes), mode, self.location))
 
@@ -239,8 +246,10 @@ class Builder:
         ]
         with self._block(axis) as body:
             updates = tuple(step(carries))
-        loop = Loop(axis, lo, hi, tuple(carries), tuple(inits), updates, tuple(body))
+        gathered = {s: value for s, value in self._gathered.items() if s in sizes.symbols(lo, hi)}
+        loop = Loop(axis, lo, hi, tuple(carries), tuple(inits), updates, tuple(body), gathered)
         bounding = {self._axis_of[s] for s in sizes.symbols(lo, hi) if s in self._axis_of}
+        bounding.update(*(value.scope for value in gathered.values()))
         if body:  # its results must not be moved out of the loops around it, for its stores would go along
             self.body.append(loop)
             bounding.update(self._open)
@@ -270,6 +279,5 @@ class Builder:
             spans += [loop.lo, loop.hi + loop.axis.tile]
         wide = any(self._magnitude(part) >= NARROW for span in spans for part in sizes.parts(span))
         kept = tuple(buffer for buffer in buffers if buffer in used)
-        return Launch(
-            name, tuple(grid), tuple(self.axes), kept, tuple(symbols), tuple(self.body), wide, tf32, options
-        )
+        parts = tuple(grid), tuple(self.axes), kept, tuple(symbols), tuple(self.body)
+        return Launch(name, *parts, wide, tf32, options, usual=self._usual)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
-from tdsl.codegen import guess_cpu, guess_gpu
+from tdsl.codegen import groups, guess_cpu, guess_gpu
 from tdsl.codegen.bundles import schedule_bundle
 from tdsl.codegen.gemm import as_gemm
 from tdsl.codegen.geometry import Geometry
@@ -15,6 +15,7 @@ from tdsl.codegen.loops import LoopGeometry, schedule_loop
 from tdsl.codegen.schedule import Config, Schedule, schedule
 from tdsl.codegen.target import Target
 from tdsl.ir import DType, Hints, Sizes, bucket
+from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
 from tdsl.ir.sizes import product, total
 
@@ -30,10 +31,13 @@ def _powers(first: int, last: int) -> tuple[int, ...]:
 class Space:
     """The ways to run one kernel on one target."""
 
-    def __init__(self, kernel: Kernel, target: Target, tf32: bool = False, aliases: Aliases = ()) -> None:
+    def __init__(
+        self, kernel: Kernel, target: Target, tf32: bool = False, aliases: Aliases = (), guards: int = 0
+    ) -> None:
         self.kernel = kernel
         self.target = target
         self.aliases = aliases
+        self.guards = guards if target.is_gpu else 0  # a CPU's host skips the launch
         self.tf32 = tf32 and kernel.family in ("contract", "attend", "loop")
         self._geometries: dict[tuple[int, ...], Geometry | LoopGeometry] = {}
 
@@ -87,7 +91,8 @@ class Space:
             choices |= {"dot": (0, 1) if self._has_dots(node.dtype) else (0,), "split": _powers(1, 64)}
             if self.kernel.family == "attend":
                 choices |= {"d": _powers(16, 256)} | ({} if gpu else {"turn": (0, 1)})
-            elif gpu or not node.args[0].dtype.is_narrow:  # on a CPU torch may accumulate in 16 bits
+            elif not is_grouped(node) and (gpu or not node.args[0].dtype.is_narrow):
+                # On a CPU torch may accumulate in 16 bits.
                 choices["vendor"] = (0, 1)
             choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
             return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else {})
@@ -109,6 +114,7 @@ class Space:
         """Depends only on the buckets of `sizes`."""
         facts = self._hinted(sizes), Hints(sizes).buckets, self.target, 1 in self.choices.get("dot", ())
         wanted = guess_gpu.guess(*facts, self.tf32) if self.target.is_gpu else guess_cpu.guess(*facts)
+        wanted = groups.fitted_config(wanted, self.kernel, Hints(sizes), self.target)
         return {
             name: min(values, key=lambda value: abs(value - wanted.get(name, values[0])))
             for name, values in self.choices.items()
@@ -128,4 +134,4 @@ class Space:
             made = replace(made, call=as_gemm(geometry.kernel, made)) if config.get("vendor") else made
         outputs = made.buffers[len(self.kernel.inputs) :]
         pairs = {(outputs[output], made.buffers[read]) for output, read in self.aliases}
-        return replace(made, launches=tuple(launch.aliasing(pairs) for launch in made.launches))
+        return replace(made, launches=tuple(x.aliasing(pairs) for x in made.launches)).guarded(self.guards)

@@ -12,6 +12,7 @@ from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
 from tdsl.ir import Hints, Size, Sizes, Sym, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
 from tdsl.ir.tile import Axis, Store, Value
 
@@ -64,7 +65,8 @@ class Geometry:
         self.inner = [axis for axis, role in zip(axes, roles) if role == "inner"]
         for node in sorted(kernel.layouts, key=lambda node: node.serial):
             if node.primitive.contraction:
-                factors = (build.convert(x, node.dtype) for x in lowering.factors(node))
+                operands = lowering.grouped_factors(node) if is_grouped(node) else lowering.factors(node)
+                factors = (build.convert(x, node.dtype) for x in operands)
                 lowering.known[node] = build.reduce(
                     "sum", reduce(partial(build.op, "mul"), factors), self.inner
                 )
@@ -130,13 +132,14 @@ def _roles(kernel: Fused) -> tuple[list[Size], list[str]]:
     if (node := kernel.contraction) is not None:
         a = node.args[0]
         rows = a.ndim - node["inner"]
+        columns = node.ndim - 1 if is_grouped(node) else rows  # where they begin
         pending = list(kernel.layouts[node])
         for position, size in enumerate(node.shape):
             spanned: Size = 1
             while spanned != size:
                 spanned *= extents[pending[0]]
                 roles[pending.pop(0)] = (
-                    "batch" if position < node["batch"] else "m" if position < rows else "n"
+                    "batch" if position < node["batch"] else "m" if position < columns else "n"
                 )
         extents += a.shape[rows:]
         roles += ["inner"] * node["inner"]

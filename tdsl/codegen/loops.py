@@ -45,7 +45,7 @@ class LoopGeometry:
         self.extents = [probes[0].extents[rows[0]] for rows in self.rows]
         self.stages = [Geometry(stage, [rows[n] for rows in self.rows]) for n, stage in enumerate(kernels)]
         self.step_work = sizes.total(stage.work for stage in self.stages if stage.kernel in self.loop.stages)
-        self.work = self.step_work * self.loop.length
+        self.work = self.step_work * kernel.length
         self.aligning = frozenset().union(*(stage.aligning for stage in self.stages))
 
     @property
@@ -125,7 +125,7 @@ def schedule_loop(
     buffers = {node: every[place] for node, place in geometry.places.items() if place in every}
     grid = [build.axis("batch", extent, 1) for extent in geometry.extents[:-1]]
     grid += [build.axis("batch", n, fitted(config["rows"], n, target)) for n in geometry.extents[-1:]]
-    time = build.axis("step", loop.length, 1)
+    time = build.axis("step", kernel.length, 1)
     build.changing({every[place] for place in geometry.written}, [time])
 
     def stage(number: int, part: Geometry) -> Stage:
@@ -135,7 +135,7 @@ def schedule_loop(
         tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
         made = Stage(build, part, buffers, tiles, settings, target, tf32, given)
         made.lowering.known[counter] = build.index(
-            loop.length - 1 - time.index if loop.reverse else time.index
+            kernel.length - 1 - time.index if loop.reverse else time.index
         )
         return made
 

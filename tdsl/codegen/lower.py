@@ -19,7 +19,7 @@ from tdsl.ir.tile import Axis, Buffer, Value
 lowering_rule: Rules[Callable[..., Value] | None] = Rules("lowering", lambda x: not (x.marker or x.library))
 # The schedules and the planner see to these.
 lowering_rule("input", "scatter", "concat", "require", "scan", "pick")(None)
-lowering_rule("cumulate", "attend", "attend_statistic")(None)
+lowering_rule("cumulate", "attend", "attend_statistic", "grouped_rows", "grouped_sums")(None)
 
 
 def kernel_buffers(kernel: Kernel) -> dict[Node, Buffer]:
@@ -58,6 +58,9 @@ class Lowering:
         self.buffers = buffers
         self.positions = positions
         self.known: dict[Node, Value] = {}
+        #: For the factors of a grouped contraction: the group, and the first of its rows.
+        self.group: Size = 0
+        self.first_row: Size = 0
         #: Each element of an input that is read, and of an output that is written.
         self.accesses: list[tuple[Node, Shape]] = []
         #: For transient contractions: the tile of an axis that they sum over, and the least tile of a dot.
@@ -115,6 +118,13 @@ class Lowering:
         rows = node.args[0].ndim - len(k)
         left, right = (*index[:rows], *k), (*index[: node["batch"]], *k, *index[rows:])
         return [self.value(arg, right if n == 1 else left) for n, arg in enumerate(node.args)]
+
+    def grouped_factors(self, node: Node, valid: Value | None = None) -> list[Value]:
+        """Those of `group` at the current point. The rows that a sum runs over count from `first_row`."""
+        *_, m, n = self.index(self.kernel.layouts[node], node.shape)
+        k = self.first_row + self.positions[-1]
+        right = (self.group, k, n) if node.op == "grouped_rows" else (k, n)
+        return [self.value(node.args[0], (m, k), valid), self.value(node.args[1], right, valid)]
 
     @lowering_rule("contract")
     def _transient(self, node: Node, index: Shape, valid: Value | None) -> Value:
@@ -300,14 +310,10 @@ class Lowering:
             place, inside = self._indexed(node, index, None)
             self.accesses.append((node, place))
             offset, valid = shaping.flatten(place, node.shape), build.all_of(valid, inside)
-            if not node["unique"]:
-                build.store(buffer, offset, value, axes, valid, "add" if node["mode"] == "add" else "race")
-            elif node["mode"] == "add":
-                build.store(
-                    buffer, offset, build.op("add", build.load(buffer, offset, valid), value), axes, valid
-                )
-            else:
-                build.store(buffer, offset, value, axes, valid)
+            updater = prims.UPDATERS.get(node["mode"])
+            if updater and node["unique"]:
+                value = build.op(updater, build.load(buffer, offset, valid), value)
+            build.store(buffer, offset, value, axes, valid, "set" if node["unique"] else updater or "race")
         else:
             self.accesses.append((node, self.index(layout, node.shape)))
             build.store(buffer, self.offset(layout), self.member(node), axes, valid)

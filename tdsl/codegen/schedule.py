@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.cascade import Cascade, Partials
@@ -19,7 +19,7 @@ from tdsl.codegen.lower import kernel_buffers
 from tdsl.codegen.stage import Stage, advanced, share
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, share_out, tile_runs
-from tdsl.ir import Node, Size, Sym, shaping, sizes
+from tdsl.ir import Node, Size, Sym, dtypes, shaping, sizes
 from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.sizes import Interval
 from tdsl.ir.tile import Axis, Buffer, Launch
@@ -36,6 +36,14 @@ class Schedule:
     scratch: tuple[Buffer, ...] = ()
     #: Runs in place of the launches, unless its routine declines.
     call: LibraryCall | None = None
+    #: Further buffers, which each launch has as its guards.
+    guards: tuple[Buffer, ...] = ()
+
+    def guarded(self, count: int) -> Schedule:
+        """The vendor's routine cannot read a guard, so it is left out."""
+        guards = tuple(Buffer("taken", dtypes.bool, 1) for _ in range(count))
+        launches = (replace(x, buffers=(*x.buffers, *guards), guards=guards) for x in self.launches)
+        return Schedule(tuple(launches), self.buffers, self.scratch, None, guards) if count else self
 
 
 def launch_options(config: Config) -> dict[str, int]:

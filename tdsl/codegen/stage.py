@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tdsl.codegen import skipping
+from tdsl.codegen import groups, skipping
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.cascade import Cascade, Partials, Span, Spans, most_steps
 from tdsl.codegen.folds import Fold, Partial, plan_sweeps
@@ -14,6 +14,7 @@ from tdsl.codegen.lower import Lowering
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
 from tdsl.ir import Node, Size, shaping, sizes
+from tdsl.ir.grouped import is_grouped
 from tdsl.ir.tile import Axis, Buffer, Value
 
 Sweep = Mapping[Node, type[Fold]]
@@ -68,7 +69,8 @@ class Stage:
         self.lowering.depth = lambda extent: fitted(config.get("d", 16), extent, target, self.lowering.dots)
         self.outer = [axis for run, axis in self.axes.items() if run.role != "inner"]
         self.inner = [axis for run, axis in self.axes.items() if run.role == "inner"]
-        self.looped = self.inner if part else self.uncovered(self.inner)
+        self.grouped = self.kernel.contraction is not None and is_grouped(self.kernel.contraction)
+        self.looped = self.inner if part or self.grouped else self.uncovered(self.inner)
 
         members = sorted(self.kernel.layouts, key=lambda node: node.serial)
         reductions = [node for node in members if node.op == "reduce" or node.primitive.contraction]
@@ -99,17 +101,22 @@ class Stage:
         return {a: share(a, self.part) if self.part and a in shared else (0, a.extent) for a in self.looped}
 
     def folds(self, forms: Sweep) -> list[Fold]:
+        forms = {node: groups.FORMS[node.op] for node in forms} if self.grouped else forms
         return [form(node, self.lowering, self.inner) for node, form in forms.items()]
 
     def run_sweep(self, forms: Sweep) -> Partials:
         folds = self.folds(forms)
+        if isinstance(fold := folds[0], groups.Grouped):
+            return {fold: fold.run(lambda spans: self._sweep(folds, spans)[fold], self._spans(), self.outer)}
+        return self._sweep(folds, self._spans())
 
+    def _sweep(self, folds: Sequence[Fold], spans: dict[Axis, Span]) -> Partials:
         def take(states: Partials | None) -> Partials:
             return advanced(folds, states)
 
         if not self.looped:
             return take(None)
-        spans, last = self._spans(), self.looped[-1]
+        last = self.looped[-1]
         spans[last] = skipping.span(last, [fold.skip_when() for fold in folds], *spans[last])
         steps = self.steps(self.looped, self.part)
         return Cascade(self.build, folds, self.outer, take).run(steps, spans, self.stretch(folds))

@@ -135,6 +135,7 @@ class _Module:
         }:
             raise ConfigError(f"an exported module needs the name {min(clash)} itself", "Rename yours.")
         self.device, self.flags = self.names.fresh("device"), self.names.fresh("failed")
+        self.capturing = f'{self.device}.type == "cuda" and torch.cuda.is_current_stream_capturing()'
         self.symbols = {symbol: self.names.fresh(symbol.name) for symbol in self.traced.symbols.values()}
         self.places: dict[host.Owner, str] = {}
         self.kernels: dict[str, Source] = {}
@@ -250,13 +251,13 @@ class _Module:
             x.space.kernel: replace(x.space.schedule(x.config, self.plan.sizes, bounded=False), call=None)
             for x in self.plan.steps
         }
-        return host.printed(host.host_program(self.storage, schedules), self.spell)
+        return host.printed(host.host_program(self.storage, schedules, for_gpu=True), self.spell)
 
     def spell(self, one: host.Instruction) -> Iterator[str]:
         """Each intermediate is freed after its last use, so that torch's allocator can reuse it."""
         if one.kind == "clear":
             yield from _refusal(
-                f'{self.device}.type == "cuda" and torch.cuda.is_current_stream_capturing()',
+                self.capturing,
                 "a CUDA graph cannot capture this function's checks: export it with checks=False",
             )
             yield f"{self.flags} = torch.zeros({len(one.places)}, dtype=torch.int32, device={self.device})"
@@ -284,8 +285,13 @@ class _Module:
             yield from (comment(node.location), f"{self.routine(node)}({', '.join(arguments)})")
         elif one.kind == "repeat":
             counter = self.places[one.places[0]] = self.names.fresh("step")
-            order = "[::-1]" if one.subject.reverse else ""
-            yield f"for {counter} in range({self.size(one.subject.length)}){order}:"
+            order, length = "[::-1]" if one.subject.reverse else "", one.subject.length
+            if one.subject.waits:
+                yield from _refusal(self.capturing, "a CUDA graph cannot capture a while_loop")
+            yield f"for {counter} in range({'2**63' if length is None else self.size(length)}){order}:"
+        elif one.kind == "stop":
+            failed = f" or {self.flags}.any()" if self.storage.flags else ""
+            yield from (f"if not {self.places[one.places[0]]}{failed}:", "    break")
         elif one.kind == "free":
             yield from (f"del {', '.join(self.places[x] for x in one.places)}", "")
         else:

@@ -8,6 +8,7 @@ after the node, a function that evaluates a graph, and the values of the sizes.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,7 @@ from tdsl.ir import primitives as prims
 from tdsl.ir.dtypes import DType
 from tdsl.ir.graph import Graph, Node, ancestors
 from tdsl.ir.rules import Primitive, primitive
-from tdsl.ir.sizes import Shape, Size, Sym
+from tdsl.ir.sizes import Shape, Size, Sizes, Sym
 
 T = TypeVar("T")
 
@@ -137,7 +138,7 @@ def scan(
     step: Callable[[list[Node], list[Node]], Fragment],
     init: Sequence[Node],
     xs: Sequence[Node],
-    length: Size,
+    length: Size | None,
     reverse: bool = False,
 ) -> Node:
     """A loop. `step(carries, slices)` is traced once, and its outputs are the next carries, then the ys.
@@ -145,6 +146,8 @@ def scan(
     The node's arguments are (*init, *xs, *consts), and so are the inputs of its "body", with one
     slice of each xs. Its results are the last carries, then the stacked ys. In `reverse`, slices
     are visited from the last, and each y is stored at the place of its slice.
+
+    With no `length` it has no xs or ys, and runs while its first carry, a 0-d bool, holds.
     """
     since = now()
     carries = [_stand_in("carry", node.shape, node.dtype, None) for node in init]
@@ -154,6 +157,32 @@ def scan(
     body = close([*carries, *slices, *consts], (outputs, effects))
     params = {"carries": len(init), "xs": len(xs), "length": length, "reverse": reverse}
     return _several(_scan, (*init, *xs, *consts), body=body, **params)
+
+
+def only_if(predicate: Node, function: Callable[[], Fragment]) -> Node:
+    """A scan of one step that need not run unless the 0-d `predicate`, its one carry, holds.
+
+    Its ys, which are arbitrary otherwise, are the outputs of `function`.
+    """
+
+    def step(carries: list[Node], slices: list[Node]) -> Fragment:
+        outputs, effects = function()
+        return [*carries, *outputs], effects
+
+    loop = scan(step, [predicate], [], 1)
+    return replace(loop, params={**loop.params, "optional": True})
+
+
+def is_conditional(node: Node) -> bool:
+    """Whether it is a scan whose first carry says if a step is to run."""
+    return node.op == "scan" and (node["length"] is None or "optional" in node.params)
+
+
+def step_numbers(loop: Node, known: Sizes) -> Iterable[int]:
+    """In the order of the steps. A conditional scan may stop sooner."""
+    if loop["length"] is None:
+        return itertools.count()
+    return range(sizes.evaluate(loop["length"], known))[:: -1 if loop["reverse"] else 1]
 
 
 def scan_parts(node: Node, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
@@ -176,12 +205,14 @@ def _scan_result(node: Node, index: int) -> tuple[Shape, DType]:
 @primitive("scan", _scan_type, result=_scan_result)
 def _scan(node: Node, run: Any, known: Any, *args: np.ndarray) -> list[np.ndarray]:
     carries, xs, consts = scan_parts(node, args)
-    count, steps = len(carries), range(sizes.evaluate(node["length"], known))
+    count = len(carries)
     stacks = [
-        np.empty([sizes.evaluate(size, known) for size in shape], float if dtype.is_float else dtype.numpy)
+        np.zeros([sizes.evaluate(size, known) for size in shape], float if dtype.is_float else dtype.numpy)
         for shape, dtype in (_scan_result(node, n) for n in range(count, len(node["body"].outputs)))
     ]
-    for step in reversed(steps) if node["reverse"] else steps:
+    for step in step_numbers(node, known):
+        if is_conditional(node) and not carries[0]:
+            break
         results = run(node["body"], [*carries, *(x[step] for x in xs), *consts])
         carries = results[:count]
         for stack, y in zip(stacks, results[count:]):
@@ -192,6 +223,7 @@ def _scan(node: Node, run: Any, known: Any, *args: np.ndarray) -> list[np.ndarra
 def scan_needs(node: Node, roots: Iterable[Node]) -> set[Node]:
     """The nodes of a scan's body that `roots` need, in this step or through a carry in an earlier one."""
     feeds = dict(zip(node["body"].inputs[: node["carries"]], node["body"].outputs))
+    roots = [*roots, *node["body"].inputs[: is_conditional(node)]]
     return set(ancestors(roots, follow=lambda value: [feeds[value]] if value in feeds else value.args))
 
 

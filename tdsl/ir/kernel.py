@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from tdsl.ir import sizes
 from tdsl.ir.graph import Graph, Node, ancestors
+from tdsl.ir.grouped import is_grouped
 from tdsl.ir.location import Location
 from tdsl.ir.sizes import Shape, Size, Sym
 from tdsl.ir.tile import Buffer
@@ -159,6 +160,11 @@ class FusedLoop(Kernel):
     ends: tuple[Fused, ...] = ()
 
     @property
+    def length(self) -> Size:
+        assert self.loop.length is not None
+        return self.loop.length
+
+    @property
     def locations(self) -> tuple[Location, ...]:
         inside = (place for stage in self.loop.stages for place in stage.locations)
         return tuple(dict.fromkeys((*super().locations, *inside)))
@@ -199,12 +205,14 @@ class LibraryCall:
 class Repeat:
     """A scan. Its `body` takes the step's number, then `outputs`, which it updates in place, then `reads`.
 
-    The first outputs are the carries. Each of `starts` stores the first value of one.
+    The first outputs are the carries. Each of `starts` stores the first value of one. If it is
+    `conditional`, a step is needed only while the first carry holds; with no `length`, that ends it.
     """
 
     body: Flow
-    length: Size
+    length: Size | None
     reverse: bool
+    conditional: bool
     starts: tuple[Fused, ...]
     reads: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -221,10 +229,22 @@ class Repeat:
         )
         return tuple(stage for stages in each for stage in stages if isinstance(stage, Fused))
 
+    @property
+    def waits(self) -> bool:
+        """Whether the host must read the first carry, even from a GPU."""
+        return self.conditional and any(loop.length is None for loop in (self, *self.body.loops))
+
+    @property
+    def guards(self) -> bool:
+        """Whether a GPU's kernels read the first carry instead. A user's routine must get real arguments."""
+        steps = (step for loop in (self, *self.body.loops) for step in loop.body.steps)
+        routines = any(isinstance(step, LibraryCall) and step.node.op == "call_torch" for step in steps)
+        return self.conditional and not self.waits and not routines
+
     def as_kernel(self, ends: tuple[Fused, ...] = ()) -> FusedLoop | None:
-        """The whole scan as one kernel, unless it holds a check or another kind of step."""
-        checks = any(node.op == "require" for stage in self.stages for node in stage.outputs)
-        if checks or not all(isinstance(step, Fused | Bundle) for step in self.body.steps):
+        """The whole scan as one kernel, unless it holds a check, groups or another kind of step."""
+        unfit = any(x.op == "require" or is_grouped(x) for stage in self.stages for x in stage.layouts)
+        if unfit or self.conditional or not all(isinstance(x, Fused | Bundle) for x in self.body.steps):
             return None
         outputs = (*self.outputs, *(end.outputs[0] for end in ends))
         return FusedLoop("loop", Graph(self.inputs, outputs), self, ends)

@@ -27,6 +27,8 @@ VIEW = {"view": True, "moves": True, "inline": True}
 POINTWISE = {"pointwise": True, "inline": True}
 #: For each kind of reduction, the elementwise operation that it repeats.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+#: For each mode of a scatter but "set", the elementwise operation that takes an update in.
+UPDATERS = {"add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
 def same_shape(node: Node, *args: Node) -> list[tuple[Any, Any]]:
@@ -270,7 +272,7 @@ def _gather(node: Any, x: np.ndarray, *indices: np.ndarray) -> Any:
 def scatter(
     x: Node, updates: Node, axes: Sequence[int], indices: Sequence[Node], mode: str, unique: bool
 ) -> Node:
-    """`x` with `updates` "set" at or "add"ed to the places that a gather would read.
+    """`x` with `updates` "set" at the places that a gather would read, or taken in by one of `UPDATERS`.
 
     Updates out of range are dropped. `unique` promises that no place is named twice.
     """
@@ -282,10 +284,11 @@ def scatter(
 def _scatter(node: Node, x: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> Any:
     out = x.copy()
     moved, inside, index = _indexed(node, out, indices)
-    if node["mode"] == "add":
-        np.add.at(moved, index, updates[inside])
-    else:
+    if node["mode"] == "set":
         moved[index] = updates[inside]
+    else:
+        combine: Any = ELEMENTWISE[UPDATERS[node["mode"]]].meaning
+        combine.at(moved, index, updates[inside])
     return out
 
 

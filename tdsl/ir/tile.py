@@ -20,7 +20,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from tdsl.ir import sizes
 from tdsl.ir.dtypes import DType
@@ -114,7 +114,7 @@ class Store:
     """Writes once for each position of `axes`, which include those of its operands.
 
     With "set" no two writes of a launch name one place. With "race" they may, and any one wins.
-    With "add" they may, and all are added.
+    With "add", "mul", "maximum" or "minimum" they may, and that operation takes each of them in.
     """
 
     buffer: Buffer
@@ -122,8 +122,12 @@ class Store:
     value: Value
     valid: Value | None
     axes: tuple[Axis, ...]
-    mode: Literal["set", "race", "add"]
+    mode: str
     location: Location | None
+
+    @property
+    def combines(self) -> bool:
+        return self.mode not in ("set", "race")
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -134,8 +138,9 @@ class Store:
 class Loop:
     """Visits in order the tiles of `axis` that start in `lo <= start < hi`; `lo` is a tile's start.
 
-    The bounds are expressions over sizes and the `start` of other axes. Each carry begins as its
-    init and becomes its update, all at once, after the body; both are broadcast to the carry's axes.
+    The bounds are expressions over sizes, the `start` of other axes, and the symbols in `gathered`, which
+    stand for integers that have no axes. Each carry begins as its init and becomes its update, all at
+    once, after the body; both are broadcast to the carry's axes.
     A loop with a body is a statement; one without is emitted when a `result` of it is first needed.
     """
 
@@ -146,6 +151,7 @@ class Loop:
     inits: tuple[Value, ...] = ()
     updates: tuple[Value, ...] = ()
     body: tuple[Statement, ...] = ()
+    gathered: Mapping[Sym, Value] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -196,6 +202,10 @@ class Launch:
     jobs: tuple[Job, ...] = ()
     #: Pairs of the body's buffers, an output and an input, that calls put in the same memory.
     aliases: frozenset[tuple[Buffer, Buffer]] = frozenset()
+    #: For a GPU: those of `buffers` that each hold a bool. A program returns at the first that is false.
+    guards: tuple[Buffer, ...] = ()
+    #: For the symbols that loops gather, values with which to estimate the time.
+    usual: Mapping[Sym, Size] = field(default_factory=dict)
 
     @cached_property
     def programs(self) -> Size:
@@ -250,4 +260,4 @@ def walk(roots: Sequence[Statement | Value]) -> Iterator[Statement | Value]:
         elif isinstance(item, Store):
             pending += item.operands[::-1]
         elif isinstance(item, Loop):
-            pending += (*item.inits, *item.body, *item.updates)[::-1]
+            pending += (*item.gathered.values(), *item.inits, *item.body, *item.updates)[::-1]

@@ -1,4 +1,4 @@
-"""Loops and branches: `scan` and `cond`."""
+"""Loops and branches: `scan`, `while_loop` and `cond`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tdsl.lang.runtime_sizes import forbid_escape
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import operation
 
-__all__ = ["cond", "scan"]
+__all__ = ["cond", "scan", "while_loop"]
 
 
 def need_callable(function: Any, what: str) -> None:
@@ -81,11 +81,7 @@ def scan(
         nonlocal ys_tree
         with trace.scope() as effects:
             after, y = call([Tensor(node) for node in carries], slices)
-            after = [adapted(value, node.dtype) for value, node in zip(after, carries)]
-            for name, old, new in zip(names, carries, after):
-                forbid_escape([old, new], f"the {name} of a scan", always=True)
-                problem = f"the step of scan changes the type of {name}"
-                need_same_type(old, new, problem, ("it gets:   ", "it returns:"))
+            after = _next_carries(after, carries, names, "step", "scan")
             ys, ys_tree = pytree.flatten(y)
             ys = [as_node(value) for value in ys]
             forbid_escape(ys, "the ys of a scan")
@@ -96,6 +92,59 @@ def scan(
     results = _without_unchanged_carries(loop)
     carry, ys = results[: len(first)], results[len(first) :]
     return pytree.unflatten(carry_tree, map(Tensor, carry)), pytree.unflatten(ys_tree, map(Tensor, ys))
+
+
+@operation
+def while_loop(cond_fun: Callable[[Any], Any], body_fun: Callable[[Any], Any], init_val: Any) -> Any:
+    """Runs `value = body_fun(value)`, from the pytree `init_val`, for as long as `cond_fun(value)` holds.
+
+    The value keeps its shapes and dtypes. On a GPU each turn waits for the condition. `jvp` goes through
+    it, but `grad` does not: use `scan` for that.
+    """
+    need_callable(cond_fun, "cond_fun")
+    need_callable(body_fun, "body_fun")
+    starts, tree = pytree.flatten(init_val)
+    names = pytree.paths(tree, "carry")
+
+    def goes_on(carries: Sequence[Node]) -> Node:
+        return _predicate(cond_fun(pytree.unflatten(tree, map(Tensor, carries))), "while_loop")
+
+    def call(carries: Sequence[Tensor], slices: Sequence[Node] = ()) -> tuple[list[Any], None]:
+        return pytree.flatten_like(tree, body_fun(pytree.unflatten(tree, carries)), "carry"), None
+
+    def body(carries: list[Node], slices: list[Node]) -> control.Fragment:
+        with trace.scope() as effects:
+            after = call([Tensor(node) for node in carries[1:]])[0]
+            after = _next_carries(after, carries[1:], names, "body", "while_loop")
+            going = goes_on(after)
+        return [going, *after], effects
+
+    first = _typed([operand(value) for value in starts], [], call)
+    loop = control.scan(body, [goes_on(first), *first], [], None)
+    return pytree.unflatten(tree, map(Tensor, _without_unchanged_carries(loop)[1:]))
+
+
+def _next_carries(
+    values: Sequence[Any], carries: Sequence[Node], names: Sequence[str], part: str, loop: str
+) -> list[Node]:
+    after = [adapted(value, node.dtype) for value, node in zip(values, carries)]
+    for name, old, new in zip(names, carries, after):
+        forbid_escape([old, new], f"the {name} of a {loop}", always=True)
+        problem = f"the {part} of {loop} changes the type of {name}"
+        need_same_type(old, new, problem, ("it gets:   ", "it returns:"))
+    return after
+
+
+def _predicate(value: Any, user: str) -> Node:
+    if pytree.split(value) is not None or value is None:
+        raise TraceError._here(f"{user} needs a scalar predicate, not {value!r}")
+    predicate = as_node(value)
+    if predicate.ndim:
+        raise ShapeError._here(
+            f"{user} needs a scalar predicate, not {predicate.type}",
+            "Use tdsl.any or tdsl.all, or tdsl.where to choose for each element.",
+        )
+    return predicate if predicate.dtype.kind == "bool" else op("ne", predicate, 0)
 
 
 def _length(sequences: Sequence[Node], names: Sequence[str], length: Any) -> Size:
@@ -151,17 +200,13 @@ def _without_unchanged_carries(loop: Node) -> list[Node]:
 def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands)` if the scalar `pred` holds, else `if_false(*operands)`.
 
-    Compiled code computes both and selects, so that a GPU never waits for `pred`. Nothing of the
-    branch not taken shows: not its failed checks, nor its NaNs, in the results or in gradients.
+    A branch with a contraction or a loop is skipped unless it is taken, and a cheaper one is computed and
+    selected. The host never waits for a GPU's `pred`. Nothing of the branch not taken shows: not its
+    failed checks, nor its NaNs, in the results or in gradients.
     """
     need_callable(if_true, "if_true")
     need_callable(if_false, "if_false")
-    predicate = as_node(pred)
-    if predicate.ndim:
-        raise ShapeError._here(
-            f"cond needs a scalar predicate, not {predicate.type}",
-            "Use tdsl.where to choose for each element, or tdsl.any or tdsl.all.",
-        )
+    predicate = _predicate(pred, "cond")
     structure: pytree.Structure = None
 
     def branches() -> tuple[control.Fragment, control.Fragment]:
@@ -179,5 +224,5 @@ def cond(pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
             need_same_type(yes[index], no[index], problem, ("if_true: ", "if_false:"))
         return (yes, yes_effects), (no, no_effects)
 
-    node = control.cond(predicate if predicate.dtype.kind == "bool" else op("ne", predicate, 0), branches)
+    node = control.cond(predicate, branches)
     return pytree.unflatten(structure, map(Tensor, results_of(node, len(node["if_true"].outputs))))

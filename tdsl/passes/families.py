@@ -13,7 +13,9 @@ def family(members: Collection[Node], nodes: Iterable[Node]) -> Family:
     """The attend family also has attention's gradients: contractions with transient ones inside."""
     if any(node.op == "attend" or (node.op == "contract" and node not in members) for node in nodes):
         return "attend"
-    families: tuple[Family, ...] = ("contract", "reduce", "cumulate")
+    if any(node.primitive.contraction for node in members):
+        return "contract"
+    families: tuple[Family, ...] = ("reduce", "cumulate")
     return next((name for name in families if any(node.op == name for node in members)), "map")
 
 

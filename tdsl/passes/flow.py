@@ -164,6 +164,7 @@ def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
         flow,
         scan["length"],
         scan["reverse"],
+        control.is_conditional(scan),
         tuple(_copying(x, start_source(x)) for x in starts),
         (*xs, *consts),
         tuple(outputs),

@@ -3,7 +3,7 @@
 Before the loop goes what needs no carry, such as an input projection. After it goes what no carry
 needs, such as an output projection, and the running sums that no step reads, such as weight
 gradients. Elementwise work stays, since it costs less than storing its result. A differentiated scan
-with a `checkpoint` in its step loses only what is the same at every step.
+with a `checkpoint` in its step loses only what is the same at every step, and so does one with no length.
 """
 
 from __future__ import annotations
@@ -23,11 +23,15 @@ from tdsl.passes.splice import splice
 
 def hoist_loops(graph: Graph, hints: Hints) -> Graph:
     def hoisted(graph: Graph) -> Graph:
-        return splice(graph, lambda node: _Scan(node, hints).split() if node.op == "scan" else ([node], []))
+        return splice(graph, lambda node: _Scan(node, hints).split() if _repeats(node) else ([node], []))
 
     if not control.contains(graph, "scan"):
         return graph
     return prune_loops(control.everywhere(prune_loops(graph), hoisted))
+
+
+def _repeats(node: Node) -> bool:
+    return node.op == "scan" and "optional" not in node.params
 
 
 def _is_heavy(value: Node) -> bool:
@@ -130,7 +134,8 @@ class _Scan:
     def split(self) -> control.Fragment:
         """The scan's results and effects, from a smaller scan with work before and after it."""
         body, ys = self.body, self.body.outputs[self.count :]
-        chains = {index: chain for index in range(self.count) if (chain := self.additions(index))}
+        summable = range(0 if self.length is None else self.count)
+        chains = {index: chain for index in summable if (chain := self.additions(index))}
         moved_effects = [self.stacks[effect] for effect in body.effects if effect in self.stacks]
         effects = [effect for effect in body.effects if effect not in self.stacks]
         roots = [*(body.outputs[index] for index in range(self.count) if index not in chains), *effects]

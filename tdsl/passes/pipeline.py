@@ -11,7 +11,7 @@ from tdsl.ir import Graph, Hints, control
 from tdsl.ir.errors import ConfigError, suggestion
 from tdsl.ir.kernel import Flow
 from tdsl.ir.verifier import verify_graph
-from tdsl.passes import simplify
+from tdsl.passes import grouped, simplify  # noqa: F401 (the first only adds rules)
 from tdsl.passes.attention import recognise_attention
 from tdsl.passes.branches import flatten_conds
 from tdsl.passes.bundles import bundle_maps
@@ -45,7 +45,7 @@ class Pass:
 PASSES = [
     Pass("recognise_attention", recognise_attention, nested=True),
     Pass("expand_gradients", expand_gradients, optional=False, hinted=True),
-    Pass("flatten_conds", flatten_conds, optional=False),
+    Pass("flatten_conds", flatten_conds, optional=False, hinted=True),
     # After gradients, so that their reductions and contractions are masked too.
     Pass("pad_runtime_sizes", pad_runtime_sizes, optional=False),
     Pass("apply_equalities", simplify.apply_equalities),

@@ -194,6 +194,19 @@ class Padder:
         b = self.masked(_fit(b, right, shared), shared, range(batch, batch + inner), 0)
         return prims.contract(a, b, batch, inner)
 
+    @padding_rule("grouped_rows", "grouped_sums")
+    def _grouped(self, old: Node, a: Node, b: Node, offsets: Node) -> Node:
+        """The offsets keep the surplus rows out of every group."""
+        left, right = (arg.shape for arg in old.args[:2])
+        if is_runtime(*old.args[2].shape, *right[:-2]):
+            raise ShapeError("the number of groups must be known before the call", at=old.location)
+        right_too = shaping.replaced(right, b.ndim - 2, left[1])
+        a, b = (
+            self.masked(a, left, [1], 0),
+            self.masked(_fit(b, right, right_too), right_too, [b.ndim - 2], 0),
+        )
+        return replace(old, args=(a, b, offsets), shape=_bounds(old.shape))
+
     @padding_rule("concat")
     def _concat(self, old: Node, *parts: Node) -> Node:
         """Joins the parts as they are stored, and then closes the gaps."""

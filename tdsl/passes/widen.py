@@ -30,6 +30,10 @@ def _from_narrow(narrow: Node) -> _Forms:
     return _Forms(prims.convert(narrow, dtypes.widened(narrow.dtype)), narrow, True)
 
 
+def _from_either(form: Node, dtype: DType) -> _Forms:
+    return _from_narrow(form) if form.dtype is dtype else _from_wide(form, dtype)
+
+
 def widen(graph: Graph) -> Graph:
     outputs, effects = _widen(graph, graph.inputs)
     return replace(graph, outputs=tuple(forms.narrow for forms in outputs), effects=effects)
@@ -41,7 +45,7 @@ def _widen(graph: Graph, inputs: Sequence[Node]) -> tuple[list[_Forms], tuple[No
     results: dict[Node, list[_Forms]] = {}
     for old, new in zip(graph.inputs, inputs):
         with at(graph.users[old][0].location if graph.users[old] else old.location):
-            forms[old] = _from_narrow(new) if new.dtype is old.dtype else _from_wide(new, old.dtype)
+            forms[old] = _from_either(new, old.dtype)
     for node in graph.nodes[len(inputs) :]:
         args = [forms[arg] for arg in node.args]
         with at(node.location):
@@ -70,13 +74,13 @@ def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
         return _from_narrow(forms.narrow)
     if node.op == "bitcast":
         return _from_narrow(node.on(args[0].narrow))
-    if node.op == "contract":
-        return _from_wide(replace(node, args=(args[0].narrow, args[1].narrow), dtype=wide_dtype), dtype)
+    if node.primitive.contraction and node.op != "attend":
+        return _from_wide(replace(node, args=tuple(arg.narrow for arg in args), dtype=wide_dtype), dtype)
     wide = replace(node, args=tuple(arg.wide for arg in args), dtype=wide_dtype)
     if node.op == "attend":
         return _from_wide(wide.on(wide.args[0], args[1].narrow, *wide.args[2:]), dtype)
-    if node.op == "scatter" and node["mode"] == "add":
-        return _widen_add(node, wide, args)
+    if node.op == "scatter" and node["mode"] != "set":
+        return _widen_update(node, wide, args)
     if not (dtype.is_narrow and (node.primitive.moves or node.op in ("const", "scatter", "where"))):
         return _from_wide(wide, dtype)
     # These only move elements, so they can round first, which stores and loads half the bytes.
@@ -103,9 +107,9 @@ def _to_odd(x: Node) -> Node:
     return prims.bitcast(op("or", op("sub", prims.bitcast(near, dtypes.int32), past), inexact), near.dtype)
 
 
-def _widen_add(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
+def _widen_update(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
     base, updates, *indices = wide.args
-    if not node["unique"] and wide.dtype.itemsize < 4:  # no GPU adds these atomically
+    if not node["unique"] and wide.dtype.itemsize < 4:  # no GPU updates these atomically
         operands = (prims.convert(x, dtypes.int32) for x in (base, updates))
         return _from_wide(
             prims.convert(replace(wide.on(*operands, *indices), dtype=dtypes.int32), node.dtype), node.dtype
@@ -114,19 +118,27 @@ def _widen_add(node: Node, wide: Node, args: list[_Forms]) -> _Forms:
         return _from_wide(wide, node.dtype)
     # Rounding only the updated elements lets a donated 16-bit buffer be updated in place.
     old = prims.convert(prims.gather(args[0].narrow, node["axes"], indices), wide.dtype)
-    sums = prims.convert(prims.elementwise("add", old, updates), node.dtype)
-    return _Forms(wide, prims.scatter(args[0].narrow, sums, node["axes"], indices, "set", True), False)
+    new = prims.convert(prims.elementwise(prims.UPDATERS[node["mode"]], old, updates), node.dtype)
+    return _Forms(wide, prims.scatter(args[0].narrow, new, node["axes"], indices, "set", True), False)
 
 
 def _widen_scan(node: Node, args: list[_Forms]) -> tuple[Node, list[_Forms]]:
-    """Carries stay wide. Each y is stacked in both forms, and pruning drops the one that nothing reads."""
+    """Carries stay wide, but for a buffer into which only rounded values are scattered, such as a KV cache.
+
+    Each y is stacked in both forms, and pruning drops the one that nothing reads.
+    """
     body, carries = node["body"], node["carries"]
-    passed = [arg.narrow if arg.exact and i >= carries else arg.wide for i, arg in enumerate(args)]
-    inputs = tuple(replace(old, dtype=new.dtype) for old, new in zip(body.inputs, passed))
-    outputs, effects = _widen(body, inputs)
+    wide = {i for i, y in enumerate(body.outputs[:carries]) if y.op != "scatter" or not args[i].exact}
+    while True:
+        passed = [arg.narrow if arg.exact and i not in wide else arg.wide for i, arg in enumerate(args)]
+        inputs = tuple(replace(old, dtype=new.dtype) for old, new in zip(body.inputs, passed))
+        outputs, effects = _widen(body, inputs)
+        if wide >= (inexact := {i for i in range(carries) if not outputs[i].exact}):
+            break
+        wide |= inexact
     ys = outputs[carries:]
     stored = [
-        *(c.wide for c in outputs[:carries]),
+        *(c.wide if i in wide else c.narrow for i, c in enumerate(outputs[:carries])),
         *(y.narrow for y in ys),
         *(y.wide for y in ys if not y.exact),
     ]
@@ -134,7 +146,7 @@ def _widen_scan(node: Node, args: list[_Forms]) -> tuple[Node, list[_Forms]]:
         node, args=tuple(passed), params={**node.params, "body": Graph(inputs, tuple(stored), effects)}
     )
     picks = (control.pick(loop, index) for index in range(len(stored)))
-    results = [_from_wide(next(picks), old.dtype) for old in body.outputs[:carries]]
+    results = [_from_either(next(picks), old.dtype) for old in body.outputs[:carries]]
     narrow = [next(picks) for _ in ys]
     results += [_from_narrow(n) if y.exact else _Forms(next(picks), n, False) for y, n in zip(ys, narrow)]
     return loop, results

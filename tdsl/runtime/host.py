@@ -23,17 +23,20 @@ class Instruction(NamedTuple):
     launch    (kernel, launch) its arguments
     call      a LibraryCall    one for each view       what to do if it declines
     repeat    a Repeat         its counter             one step
+    stop      a Repeat         its first carry
     free                       those no longer needed
     check                      the flags
+
+    "stop" leaves the repeat around it if that carry is false, and one with no length if a check has failed.
     """
 
-    kind: Literal["clear", "allocate", "launch", "call", "repeat", "free", "check"]
+    kind: Literal["clear", "allocate", "launch", "call", "repeat", "stop", "free", "check"]
     subject: Any
     places: Sequence[Owner]
     body: Sequence[Instruction] = ()
 
 
-def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list[Instruction]:
+def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule], for_gpu: bool) -> list[Instruction]:
     def owners(nodes: Iterable[Node]) -> list[Node]:
         return [storage.owners[node] for node in nodes]
 
@@ -41,12 +44,15 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule]) -> list
         if isinstance(step, Repeat):
             yield from (one for start in step.starts for one in run(start))
             body = [one for inner in step.body.steps for one in run(inner)]
+            if step.waits if for_gpu else step.conditional:
+                body.insert(0, Instruction("stop", step, owners(step.outputs[:1])))
             yield Instruction("repeat", step, step.body.inputs[:1], body)
         elif isinstance(step, LibraryCall):
             yield Instruction("call", step, owners((*step.inputs, *step.outputs)))
         else:
             made = schedules[step]
             places: dict[Owner, Owner] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
+            places.update(zip(made.guards, owners(storage.guards[step])))
             work = [
                 Instruction("launch", (step, x), [places.get(b, b) for b in x.buffers]) for x in made.launches
             ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, zip_longest
@@ -26,7 +28,7 @@ Executable = Callable[..., tuple[torch.Tensor, ...]]
 
 def _wiring(schedule: Schedule) -> object:
     """All of a schedule that the launcher's source depends on."""
-    buffers = (*schedule.buffers, *schedule.scratch)
+    buffers = (*schedule.buffers, *schedule.scratch, *schedule.guards)
     viewed = schedule.call and tuple(buffers.index(view.memory) for view in schedule.call.views)
     return viewed, tuple(tuple(map(buffers.index, launch.buffers)) for launch in schedule.launches)
 
@@ -43,6 +45,14 @@ def _allocator(shape: tuple[int, ...], dtype: torch.dtype, backend: Backend) -> 
     return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, dense_strides(shape), dtype)  # type: ignore[attr-defined]
 
 
+def _holds(address: int, device: torch.device) -> bool:
+    """The bool at `address`. On a GPU this waits for the kernels so far."""
+    if device.type == "cpu":
+        return ctypes.c_bool.from_address(address).value
+    memory = torch._C._construct_storage_from_data_pointer(address, device, 1)
+    return bool(torch.empty(0, dtype=torch.bool, device=device).set_(memory))
+
+
 class Launcher:
     """`shared[i]` is the position, among those that `bind` gets, of what runs the storage's i-th kernel."""
 
@@ -52,7 +62,8 @@ class Launcher:
         self.storage, self.shared, self.symbols, self.loops = storage, shared, symbols, storage.flow.loops
         self.counts = [node.size * node.dtype.itemsize for node in storage.intermediates]
         shapes = (size for node in storage.results for size in node.shape)
-        self.needed = list(dict.fromkeys([*shapes, *(loop.length for loop in self.loops), *self.counts]))
+        self.lengths = [sys.maxsize if loop.length is None else loop.length for loop in self.loops]
+        self.needed = list(dict.fromkeys([*shapes, *self.lengths, *self.counts]))
         self.evaluate = sizes.evaluator(self.needed, symbols)
         self.borrower = blocks.Borrower()
         self.factories: dict[object, Callable[..., Executable]] = {}
@@ -61,7 +72,7 @@ class Launcher:
         results, schedules = self.storage.results, [built.schedule for built in builds]
         numbers = dict(zip(self.needed, self.evaluate(*(values[symbol] for symbol in self.symbols))))
         shapes = [tuple(numbers[size] for size in node.shape) for node in results]
-        steps = [range(numbers[loop.length])[:: -1 if loop.reverse else 1] for loop in self.loops]
+        steps = [range(numbers[n])[:: -1 if x.reverse else 1] for x, n in zip(self.loops, self.lengths)]
         offsets, end = self.storage.share([numbers[count] for count in self.counts])
         # A kernel's scratch is dead once it has run, so all of them share theirs.
         partials = ([sizes.byte_count([b], values) for b in x.scratch] for x in schedules)
@@ -79,7 +90,9 @@ class Launcher:
             scope: dict[str, Any] = {"torch": torch, "reserve": blocks.own.reserve, "fail": self._fail}
             scope |= {"borrow": self.borrower.borrow, "give_back": self.borrower.give_back}
             scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
-            exec(compile("\n".join(self._source(schedules, calls, *form)), "<tdsl launcher>", "exec"), scope)
+            scope |= {"refuse_loop": self._refuse_loop, "holds": _holds}
+            lines = self._source(schedules, calls, backend.target.is_gpu, *form)
+            exec(compile("\n".join(lines), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"]
         lease = Lease(lambda: tuple(launch for built in builds for launch in built.bind(values)))
         routines = (library.bind(call, values, backend.device) for call in calls)
@@ -94,6 +107,13 @@ class Launcher:
             at=self.storage.flags[0].location,
         )
 
+    def _refuse_loop(self) -> None:
+        raise ConfigError(
+            "this while_loop reads its condition at each turn, so a CUDA graph cannot capture it",
+            "Use tdsl.scan, with the most turns that it can take.",
+            at=next(loop for loop in self.loops if loop.length is None).outputs[0].location,
+        )
+
     def _fail(self, flags: Sequence[int]) -> None:
         node = self.storage.flags[list(flags).index(1)]
         raise CheckError(node["message"], at=node.location)
@@ -102,6 +122,7 @@ class Launcher:
         self,
         schedules: Sequence[Schedule],
         calls: Sequence[LibraryCall],
+        for_gpu: bool,
         on_gpu: bool,
         memory: str | None,
         large: Sequence[int],
@@ -136,6 +157,9 @@ class Launcher:
                 yield f"if {call}:" if one.body else call
             elif one.kind == "repeat":
                 yield f"for {given[0]} in steps{self.loops.index(one.subject)}:"
+            elif one.kind == "stop":
+                failed = " or 1 in flags.tolist()" if storage.flags and one.subject.length is None else ""
+                yield f"if not holds({given[0]}, device){failed}: break"
             elif one.kind == "check" and on_gpu and not self.waits:
                 failures = dict.fromkeys(f"{node.location}: {node['message']}" for node in storage.flags)
                 message = ascii(", or ".join(failures))[:250]  # the longest that torch takes
@@ -147,6 +171,8 @@ class Launcher:
         parameters = (f"{stem}{n}" for stem, count in counts.items() for n in range(count))
         yield f"def bind(device, stream, capturing, lease, {', '.join(parameters)}):"
         yield f"  def run({', '.join(tensors.values())}):"
+        if on_gpu and any(loop.waits for loop in self.loops):
+            yield "    if capturing(): refuse_loop()"
         if launches:
             yield f"    {', '.join(launches.values())}, = lease.launches or lease.renew()"
         yield from (f"    {x}_at = {x}.data_ptr()" for node, x in tensors.items() if not node.by_value)
@@ -157,7 +183,8 @@ class Launcher:
         else:
             yield f"    arena = {f'reserve({size})' if memory else 0}"
         yield f"    context = {'stream()' if on_gpu else f'arena + offset{offsets - 2}'}"
-        program = host.host_program(storage, dict(zip(storage.kernels, (schedules[n] for n in self.shared))))
+        each = dict(zip(storage.kernels, (schedules[n] for n in self.shared)))
+        program = host.host_program(storage, each, for_gpu)
         # Results come first, so that running out of memory leaves what was donated as it is.
         program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
         yield from (f"    {line}" for line in host.printed(program, spell))

@@ -15,6 +15,7 @@ from tdsl.ir.kernel import Aliases, Flow, Kernel, LibraryCall, Repeat
 ALIGNMENT = 256
 LARGE_RESULT = 4 << 20
 _HUGE_PAGE = 2 << 20
+_USUAL_TURNS = 32  # of a loop with no length, for the tuner to weigh its kernels by
 
 
 def aligned(count: int) -> int:
@@ -33,6 +34,8 @@ class Storage:
         self.flags: list[Node] = []
         #: How often a call runs each step.
         self.runs: dict[Kernel | LibraryCall, Size] = {}
+        #: For each kernel, the carries that let a GPU skip it, outermost first.
+        self.guards: dict[Kernel | LibraryCall, tuple[Node, ...]] = {}
         self._lives: dict[Node, list[int]] = {}
         self._visit(flow)
         self.results = [
@@ -49,21 +52,22 @@ class Storage:
             owner = self.owners[node] = self.owners.get(first, first)
             self._lives.setdefault(owner, [len(self.steps)] * 2)[1] = len(self.steps)
 
-    def _visit(self, flow: Flow, runs: Size = 1) -> None:
+    def _visit(self, flow: Flow, runs: Size = 1, guards: tuple[Node, ...] = ()) -> None:
         for step in flow.steps:
             self._touch((*step.inputs, *step.outputs), flow)
             if isinstance(step, Repeat):
                 for start, carry in zip(step.starts, step.outputs):
                     self.owners[start.outputs[0]] = self.owners[carry]
                     self.steps.append(start)
-                    self.runs[start] = runs
+                    self.runs[start], self.guards[start] = runs, guards
                 outside = (self.owners[node] for node in (*step.outputs, *step.reads))
                 self.owners.update(zip(step.body.inputs[1:], outside))
-                self._visit(step.body, runs * step.length)
+                turns = _USUAL_TURNS if step.length is None else step.length
+                self._visit(step.body, runs * turns, (*guards, step.outputs[0]) if step.guards else guards)
                 self._touch((*step.inputs, *step.outputs), flow)
             else:
                 self.steps.append(step)
-                self.runs[step] = runs
+                self.runs[step], self.guards[step] = runs, guards
                 self.flags += [node for node in step.outputs if node.op == "require"]
 
     def share(self, counts: Sequence[int]) -> tuple[list[int], int]:

@@ -217,7 +217,9 @@ class _Kernels:
     def _repeat(self, loop: Repeat, values: Mapping[Node, np.ndarray]) -> list[np.ndarray]:
         state = [self._kernel(start, values)[0] for start in loop.starts]
         state += [np.zeros(self._shape(node), node.dtype.numpy) for node in loop.outputs[len(state) :]]
-        for step in range(sizes.evaluate(loop.length, self.sizes))[:: -1 if loop.reverse else 1]:
+        for step in control.step_numbers(loop.outputs[0].args[0], self.sizes):
+            if loop.conditional and not state[0]:
+                break
             state = self._flow(loop.body, [np.asarray(step), *state, *(values[node] for node in loop.reads)])
         return state
 

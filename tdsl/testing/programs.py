@@ -124,6 +124,8 @@ class Case:
             values = values - limit * random.integers(2, size=shape)
         elif data.kind in ("indices", "bound"):
             values = random.integers(*((-limit, limit) if data.kind == "indices" else (0, limit + 1)), shape)
+        elif data.kind == "offsets":
+            values = np.sort(random.integers(0, limit + 1, shape))
         elif data.kind == "mask":
             hidden = (random.random(shape) < 0.3) | (random.random((*shape[:-1], 1)) < 0.3)
             values = hidden * max(-float(limit), finfo(dtype).min)
@@ -168,6 +170,7 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     # A product's derivative loops over its axis, and an interpreted step takes milliseconds.
     stepwise = w.long and longest < max(LONG) and any(use.endswith("prod") for use in uses)
     order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 and not stepwise else 0
+    order = 0 if "while_loop" in uses else order  # it has no reverse gradient
     floats = [x for x in w.inputs if x.dtype.is_float]
     by_torch = int(order > 0 and w.one_in(3))
     # torch adds the parts of a second derivative in the argument's dtype, which must lose nothing.

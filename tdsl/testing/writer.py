@@ -33,7 +33,8 @@ _OFFSETS = (1000, 10**4, 10**6, 10**6)
 class Data(NamedTuple):
     """How to make a tensor argument.
 
-    Indices are below `limit`. An "offset" is near it and a "mask" is 0 or `-limit`, as the dtype allows.
+    Indices are below `limit`, and "offsets" rise to it. An "offset" is near it and a "mask" is 0 or
+    `-limit`, as the dtype allows.
     """
 
     dtype: str

@@ -61,11 +61,12 @@ def _store(wave: Wave, one: Instruction) -> None:
         wave.store(_space(one), wave.address(place), values, wave.active)
 
 
-@opcodes("atom red", "global|shared|gpu|cta|sys|relaxed|noftz|v[248]|add|cas")
+@opcodes("atom red", "global|shared|gpu|cta|sys|relaxed|noftz|v[248]|add|max|min|cas")
 def _atomic(wave: Wave, one: Instruction) -> None:
     place, *given = one.operands[one.opcode == "atom" :]
     *expected, values = (_side_by_side(wave, operand, one.types[0]) for operand in given)
     size, old = values[0].nbytes, np.zeros_like(values)
+    combine = np.maximum if "max" in one.modifiers else np.minimum if "min" in one.modifiers else np.add
     for access in wave.accesses(_space(one), wave.address(place), size, wave.active):
         access.region.load(access.rows, size, wave.stamps[access.lanes], "atomic")
         data = access.region.data.view(values.dtype).reshape(-1, values.shape[1])
@@ -77,7 +78,7 @@ def _atomic(wave: Wave, one: Instruction) -> None:
             data[places] = (
                 np.where(before == expected[0][turn], values[turn], before)
                 if expected
-                else before + values[turn]
+                else combine(before, values[turn])
             )
             lanes, rows = np.delete(lanes, firsts), np.delete(rows, firsts)
     if one.opcode == "atom":

@@ -66,8 +66,8 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
             *syntax.braced(header, printer.declarations + printer.lines),
         ]
         scratch_bytes = max(scratch_bytes, printer.scratch_bytes)
-    # Sums into shared places are made by one thread: that is quicker than atomics, and repeatable.
-    serial = any(store.mode == "add" for store in launch.stores)
+    # Updates of shared places are made by one thread: that is quicker than atomics, and repeatable.
+    serial = any(store.combines for store in launch.stores)
     lines = [
         *(["#define WIDE"] if launch.wide else []),
         '#include "tdsl.h"',

@@ -340,16 +340,23 @@ class Nest:
         vector, mask = self.vector(value), self._mask(store.axes, store.operands[2:])
         first, step = self.context.along(store.offset, self.lane)
         address = f"{pointer} + {self._spell(first, store.offset)}"
+
+        def stored(form: str, at: str, new: str, more: str = "") -> str:
+            old = f"load_{form}{dtype}({at}{more})"
+            new = syntax.operation(store.mode, [old, new], dtype) if store.combines else new
+            return f"store_{form}{dtype}({at}, {new}{more});"
+
         if self.lane not in store.axes:
-            vector = f"load_one_{dtype}({address}) + {vector}" if store.mode == "add" else vector
-            return f"{f'if ({mask}[0]) ' if mask else ''}store_one_{dtype}({address}, {vector});"
+            return f"{f'if ({mask}[0]) ' if mask else ''}{stored('one_', address, vector)}"
         if step != 1:
-            call = "scatter_add" if store.mode == "add" else f"scatter_{dtype}"
-            return f"{call}({pointer}, {self._offsets(store.offset)}, {vector}, {mask or 'splat_i(-1)'});"
+            offsets, mask = self._offsets(store.offset), mask or "splat_i(-1)"
+            if store.combines and store.mode != "add":
+                each = stored("one_", f"{pointer} + at[l]", f"splat_{syntax.suffix(dtype)}(({vector})[l])")
+                return f"{{ const vindex at = {offsets}; const vi on = {mask}; EACH(l) if (on[l]) {each} }}"
+            call = "scatter_add" if store.combines else f"scatter_{dtype}"
+            return f"{call}({pointer}, {offsets}, {vector}, {mask});"
         self._prefetch(store.buffer, store.offset, writing=True)
-        form, more = ("if_", f", {mask}") if mask else ("", "")
-        vector = f"load_{form}{dtype}({address}{more}) + {vector}" if store.mode == "add" else vector
-        return f"store_{form}{dtype}({address}, {vector}{more});"
+        return stored("if_", address, vector, f", {mask}") if mask else stored("", address, vector)
 
     def _prefetch(self, buffer: Buffer, offset: Value, writing: bool) -> None:
         if not self.live(offset.axes) and (ahead := self.prefetch_distance(offset)) is not None:

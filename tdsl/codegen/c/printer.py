@@ -408,7 +408,8 @@ class CPrinter:
     def _loop(self, loop: Loop) -> None:
         axis, block = loop.axis, _Body(loop.axis)
         arrays = [self._allocate(carry.axes, carry.dtype) for carry in loop.carries]
-        self._fill_all(list(zip(arrays, loop.inits)))
+        bounds = {symbol: self._allocate((), value.dtype) for symbol, value in loop.gathered.items()}
+        self._fill_all([*zip(bounds.values(), loop.gathered.values()), *zip(arrays, loop.inits)])
         self.blocks.append(block)
         block.arrays.update(zip(loop.carries, arrays))
         self.enter_tile(axis)
@@ -427,7 +428,9 @@ class CPrinter:
         self._fill_all([(new, update) for _, new, update in following])
         self.lines.extend(f"swap({old.name}, {new.name});" for old, new, _ in following)
         self.blocks.pop()
-        start, (lo, hi) = axis.start.name, map(self.context.scalar, (loop.lo, loop.hi))
+        read = {s: sizes.symbol(f"{array.name}[0]", *s.range, s.role) for s, array in bounds.items()}
+        start = axis.start.name
+        lo, hi = (self.context.scalar(sizes.substitute(bound, read)) for bound in (loop.lo, loop.hi))
         header = f"for (i64 {start} = {lo}; {start} < {hi}; {start} += {axis.tile})"
         self.lines.extend(syntax.braced(header, block.lines))
         self.blocks[-1].results[loop] = arrays

@@ -94,6 +94,32 @@ def int_pow(a, n):
         rest = rest >> 1
     return tl.where((n < 0) & (a != 1) & (a != -1), 0, power)
 
+def atomic_maximum(pointers, x, mask):
+    # Triton orders floats by their bits, where only a positive NaN wins. One that was there is put back.
+    BITS: tl.constexpr = tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32
+    nan = tl.full((), 2 ** (BITS.primitive_bitwidth - 1) - 1, BITS).to(x.dtype, bitcast=True)
+    old = tl.atomic_max(pointers, tl.where(x != x, nan, x), mask=mask, sem="relaxed")
+    tl.atomic_max(pointers, nan, mask=mask & (old != old), sem="relaxed")
+
+def atomic_minimum(pointers, x, mask):
+    # Triton orders floats by their bits, where only a negative NaN wins. One that was there is put back.
+    BITS: tl.constexpr = tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32
+    nan = tl.full((), -1, BITS).to(x.dtype, bitcast=True)
+    old = tl.atomic_min(pointers, tl.where(x != x, nan, x), mask=mask, sem="relaxed")
+    tl.atomic_min(pointers, nan, mask=mask & (old != old), sem="relaxed")
+
+def atomic_mul(base, pointers, x, mask):
+    # A swap takes no mask, so an element with nothing to do swaps some bits at `base` for the same.
+    BITS: tl.constexpr = tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32
+    pointers, pending = tl.broadcast(pointers + tl.zeros((1,), tl.int32), mask)
+    pointers = tl.where(pending, pointers, base).to(tl.pointer_type(BITS))
+    old = tl.zeros(pending.shape, BITS)
+    while tl.max(pending.to(tl.int32)) > 0:
+        new = (old.to(x.dtype, bitcast=True) * x).to(BITS, bitcast=True)
+        seen = tl.atomic_cas(pointers, old, tl.where(pending, new, old), sem="relaxed")
+        pending = pending & (seen != old)
+        old = seen
+
 def philox(key, low, high, half):
     c0, c1 = low.to(tl.uint32), (low >> 32).to(tl.uint32)
     c2, c3 = high.to(tl.uint32), (high >> 32).to(tl.uint32)

@@ -78,6 +78,8 @@ class _KernelPrinter:
             body = [line for lines in _TritonPrinter(self.launch, self).printed() for line in lines] or [
                 "pass"
             ]
+        for guard in reversed(self.launch.guards):
+            body = [f"if tl.load({self.buffers[guard]}) == 0:", "    return", *body]
         buffers = {buffer: self.buffers[buffer] for buffer in self.launch.buffers}
         symbols = [self.symbols[symbol] for symbol in self.launch.symbols]
         parameters = [f"{n}: {ex.type_name(b.dtype)}" if b.by_value else n for b, n in buffers.items()]
@@ -146,7 +148,7 @@ class _TritonPrinter:
             if isinstance(item, Barrier):
                 continue
             if isinstance(item, Loop):
-                operands = (*item.inits, *item.updates)
+                operands = (*item.gathered.values(), *item.inits, *item.updates)
             else:
                 operands = item.args if isinstance(item, Value) else item.operands
             for operand in operands:
@@ -197,9 +199,13 @@ class _TritonPrinter:
         if len(f"{pointer}{value}{mask or ''}") > 84 and not value.text.isidentifier():
             value = scope.assign(self.names.fresh(self.stems[store.buffer]), value, self.where(store))
         arguments = f"{pointer}, {value.over(axes)}" + (f", mask={mask}" if mask else "")
-        line = (
-            f'tl.atomic_add({arguments}, sem="relaxed")' if store.mode == "add" else f"tl.store({arguments})"
-        )
+        if not store.combines:
+            line = f"tl.store({arguments})"
+        elif store.mode == "add" or not (store.mode == "mul" or store.buffer.dtype.is_float):
+            line = f'tl.atomic_{store.mode[:3]}({arguments}, sem="relaxed")'
+        else:
+            base = f"{self.buffers[store.buffer]}, " if store.mode == "mul" else ""
+            line = f"atomic_{store.mode}({base}{arguments}{'' if mask else ', mask=tl.full((), 1, tl.int1)'})"
         scope.write(line, self.where(store))
 
     def access(
@@ -217,8 +223,10 @@ class _TritonPrinter:
         return pointer, mask and mask.over(axes)
 
     def loop(self, loop: Loop, scope: Scope) -> None:
-        self.need(loop.inits, scope)
-        header, inner = self.indexer.enter_loop(loop, scope)
+        self.need((*loop.gathered.values(), *loop.inits), scope)
+        size_type = dtypes.int64 if self.launch.wide else dtypes.int32
+        gathered = {s: ex.cast(self.get(value, scope), size_type) for s, value in loop.gathered.items()}
+        header, inner = self.indexer.enter_loop(loop, scope, gathered)
         deferred = [self.deferred_reduction(loop, *pair) for pair in zip(loop.carries, loop.updates)]
         starts = []
         for carry, init, update, reduce in zip(loop.carries, loop.inits, loop.updates, deferred):
@@ -349,7 +357,7 @@ class _TritonPrinter:
             return False
         (user,) = users
         if isinstance(user, Loop):
-            return user.axis in value.scope
+            return user.axis in value.scope and value not in user.gathered.values()
         if value.op == "dot" or len(x.text) > _LONGEST_INLINED or value.axes not in ((), user.axes):
             return False
         if isinstance(user, Value) and not (user.scope - value.scope).isdisjoint(self.indexer.looped):

@@ -154,12 +154,12 @@ class Indexer:
         ]
         return Expr(f"{first} + {rest} % {height}", binding=SUM), Expr(f"{rest} // {height}", binding=PRODUCT)
 
-    def enter_loop(self, loop: Loop, parent: Scope) -> tuple[str, Scope]:
+    def enter_loop(self, loop: Loop, parent: Scope, gathered: Mapping[Sym, Expr]) -> tuple[str, Scope]:
         """The `for` line, and the scope of its body."""
         axis, scope = loop.axis, Scope(parent, loop.axis)
         counter = self._variable(axis, "_start" if axis.tile > 1 else "", scope)
         scope.known[axis.start] = Expr(counter)
-        lo, hi = (self.size(bound, parent).text for bound in (loop.lo, loop.hi))
+        lo, hi = (self.size(bound, parent, gathered).text for bound in (loop.lo, loop.hi))
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
         stages = self.launch.options.get("stages", 1) if self.loads_may_run_ahead else 1

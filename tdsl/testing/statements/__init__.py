@@ -7,6 +7,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from tdsl.ir import dtypes
 from tdsl.testing.statements import attention, elementwise, indexing, reductions, shapes
 from tdsl.testing.writer import FLOAT, Abandoned, Variable, Writer, promoted
 
@@ -59,10 +60,25 @@ def loop(w: Writer) -> None:
         w.let(f"{pair}[{position}]", shape, dtype)
 
 
+def until(w: Writer) -> None:
+    """Its condition is on integers, so that no rounding changes the number of turns."""
+    if w.depth > 1:
+        raise Abandoned
+    init, most = w.pick(FLOAT), w.argument((), dtypes.int64, "bound", 4)
+    state, carry = Variable(w.name("c"), (), None), Variable(w.name("c"), init.shape, init.dtype)
+    with w.function(state) as name:
+        w.values[-1] = carry
+        w.write(f"{carry} = {state}[1]")
+        w.write(f"return {state}[0] + 1, {_result(w, carry)}")
+    w.let(f"xp.while_loop(lambda c: c[0] < {most}, {name}, (0, {init}))[1]", init.shape, init.dtype)
+
+
 def branch(w: Writer) -> None:
     x, names = w.pick(FLOAT), []
     for _ in range(0 if w.depth else w.choose((2, 1))):
         with w.function() as name:
+            if w.one_in(3):  # which makes it worth skipping
+                w.attempt(reductions.contract)
             w.write(f"return {_result(w, x)}")
         names.append(name)
     if len(names) == 2:
@@ -91,6 +107,7 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     reductions.rows: 4,
     reductions.cumulate: 2,
     reductions.contract: 6,
+    reductions.grouped: 2,
     attention.attend: 4,
     reductions.window: 2,
     indexing.gather: 3,
@@ -98,7 +115,8 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     indexing.far_positions: 1,
     indexing.run_time_size: 1,
     loop: 3,
-    branch: 1,
+    until: 2,
+    branch: 2,
 }
 _STATEMENTS = [statement for statement, weight in _WEIGHTS.items() for _ in range(weight)]
 _SUMS = (

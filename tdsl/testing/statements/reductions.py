@@ -95,6 +95,14 @@ def contract(w: Writer) -> None:
     w.let(text, [own[letter] for letter in out], promoted(x, y))
 
 
+def grouped(w: Writer) -> None:
+    x = w.pick(INT if w.one_in(12) else FLOAT, least=2, most=2)
+    groups, columns = w.size(), w.size()
+    weights = w.beside((groups, x.shape[1], columns), [x.dtype.kind], whole=True)
+    offsets = w.argument((groups,), w.choose((dtypes.int32, dtypes.int64)), "offsets", w.number(x.shape[0]))
+    w.let(f"xp.nn.grouped_mm({x}, {weights}, offs={offsets})", (x.shape[0], columns), promoted(x, weights))
+
+
 def window(w: Writer) -> None:
     x = w.pick(FLOAT, least=3, most=3)
     batch, channels, length = x.shape

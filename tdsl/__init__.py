@@ -9,7 +9,20 @@ from tdsl import nn
 from tdsl.bridge import from_torch, torch_backend
 from tdsl.function.jit import jit
 from tdsl.function.jit import run_eagerly as _run_eagerly
-from tdsl.ir.dtypes import bfloat16, bool, float16, float32, float64, int8, int16, int32, int64, uint8
+from tdsl.ir.dtypes import (
+    bfloat16,
+    bool,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
 from tdsl.ir.errors import (
     CacheMiss,
     CheckError,
@@ -30,11 +43,11 @@ _trace.hooks.run_eagerly = _run_eagerly
 _trace.hooks.jit = jit
 
 # fmt: off
-__all__ = [
+__all__ = [  # noqa: RUF022
     "CacheMiss", "CheckError", "CompileError", "ConfigError", "DTypeError", "Error", "NumericsError",
     "ShapeError", "TraceError", "bfloat16", "bool", "dim", "dims", "float16", "float32", "float64",
-    "from_torch", "inf", "int8", "int16", "int32", "int64", "jit", "nan", "nn", "pi", "torch_backend",
-    "uint8",
+    "float8_e4m3fn", "float8_e5m2", "from_torch", "inf", "int8", "int16", "int32", "int64", "jit", "nan",
+    "nn", "pi", "torch_backend", "uint8",
 ]
 # fmt: on
 __all__ += vars(_lang)["__all__"]

@@ -10,9 +10,10 @@ import tdsl
 PUBLIC = {
     "tdsl": """
         jit from_torch torch_backend dim dims floating Tensor nn inf nan pi require tree_map tree_leaves
-        bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64
+        bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2 bitcast
         Error ShapeError DTypeError TraceError CheckError CompileError CacheMiss ConfigError NumericsError
         grad value_and_grad vjp stop_gradient custom_vjp checkpoint scan cond while_loop
+        associative_scan vmap jvp jacfwd jacrev hessian call_torch
         arange asarray empty empty_like eye from_dlpack full full_like linspace meshgrid ones ones_like tril
         triu zeros zeros_like
         abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_invert bitwise_left_shift
@@ -27,13 +28,16 @@ PUBLIC = {
         take take_along_axis argmax argmin count_nonzero searchsorted where all any diff
         astype finfo iinfo matmul tensordot vecdot matrix_transpose
         einsum pad transpose swapaxes split concatenate cumsum rsqrt erf sigmoid logsumexp top_k
+        sort argsort median isin bincount result_type can_cast isdtype e newaxis __array_namespace_info__
     """,
     "tdsl.nn": """
         linear embedding one_hot relu leaky_relu gelu silu softplus softmax log_softmax layer_norm rms_norm
         group_norm batch_norm normalize cosine_similarity scaled_dot_product_attention dropout grouped_mm
         conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
         max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d sum_pool1d sum_pool2d sum_pool3d
-        cross_entropy mse_loss binary_cross_entropy_with_logits
+        cross_entropy mse_loss binary_cross_entropy_with_logits nll_loss kl_div
+        interpolate adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d elu glu hardswish logsigmoid
+        mish
     """,
     "tdsl.random": "key split fold_in uniform normal bernoulli randint categorical",
     "tdsl.optim": "sgd adam adamw adadelta",

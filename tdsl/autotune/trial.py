@@ -24,6 +24,7 @@ from tdsl.runtime.built import Built
 
 #: The error allowed, relative to an element plus the typical element, by the narrowest float involved.
 _TOLERANCES = {dtypes.bfloat16: 2**-5, dtypes.float16: 2**-8, dtypes.float32: 2**-12, dtypes.float64: 2**-30}
+_TOLERANCES |= {dtypes.float8_e4m3fn: 2**-3, dtypes.float8_e5m2: 2**-2}
 _ROUNDINGS = ("floor", "ceil", "round", "fmod", "copysign")
 #: For each operation that has no value below zero, or a pole there, the position of that operand.
 _WANTS_POSITIVE = {"sqrt": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "log1p": 0, "pow": 0, "div": 1}
@@ -96,9 +97,12 @@ class Trial:
         self.outputs = {node: self._empty(node.size, node.dtype) for node in self.kernel.outputs}
         self.results = [node for node in self.kernel.outputs if node.op != "require"]
         self.flag = self._empty(1, dtypes.int32)
-        involved = {node.dtype for node in self.kernel.graph.nodes} | (
-            {dtypes.float16} if space.tf32 else set()
-        )
+        # Reading 8-bit floats is exact, but tensor cores add their products with few digits, as in TF32.
+        rounded = {node.dtype for node in self.kernel.nodes if node.op == "convert"}
+        involved = {
+            dtypes.float16 if node.dtype.is_float8 and node.dtype not in rounded else node.dtype
+            for node in self.kernel.graph.nodes
+        } | ({dtypes.float16} if space.tf32 else set())
         self.tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in involved)
         self._long: bool | None = None
         self._trusted: dict[Node, torch.Tensor] = {}
@@ -119,6 +123,8 @@ class Trial:
         Integers are distinct as far as they can be, and within the axes that they may index. Offsets make
         even groups.
         """
+        if tensor.itemsize == 1 and node.dtype.is_float:  # torch draws none of these
+            return tensor.copy_(self._fill(tensor.float(), node, start))
         if node.dtype.is_float:
             signed = self.kernel.family in ("contract", "attend", "loop") and node.ndim >= 2
             if not signed or node in self.positive:
@@ -198,7 +204,7 @@ class Trial:
             except TooLarge:
                 continue
             with np.errstate(all="ignore"):
-                stored = values.astype(node.dtype.numpy).astype(values.dtype).reshape(-1)
+                stored = dtypes.cast(values, node.dtype).astype(values.dtype).reshape(-1)
             reference[node] = torch.from_numpy(offsets).to(self.backend.device), torch.from_numpy(stored)
         return reference
 
@@ -208,7 +214,7 @@ class Trial:
         if not got.is_floating_point():  # a poisoned bool is neither true nor false
             bits = torch.uint8 if got.dtype is torch.bool else got.dtype
             return sum(int((a.view(bits) != b.view(bits)).sum()) for a, b in pieces) <= excused
-        wide = torch.promote_types(expected.dtype, torch.float32)
+        wide = torch.float64 if expected.dtype is torch.float64 else torch.float32
         some = expected[:: max(len(expected) // 4099, 1)].double()
         typical = some.nan_to_num(0, 0, 0).abs().mean().nan_to_num().item()
         allowed = self.tolerance * typical + torch.finfo(torch.float32).tiny

@@ -162,7 +162,8 @@ class Builder:
         return x if x.dtype is dtype else self._value("convert", (x,), dtype)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
-        return self._value("bitcast", (x,), dtype)
+        undone = x.op == "bitcast" and x.args[0].dtype is dtype
+        return x.args[0] if undone else self._value("bitcast", (x,), dtype)
 
     def load(self, buffer: Buffer, offset: Size, valid: Value | None = None) -> Value:
         if buffer.by_value:

@@ -269,7 +269,10 @@ class _Module:
             yield f"{name} = torch.empty({self.shape(shape)}, dtype=torch.{x.dtype}, device={self.device})"
         elif one.kind == "launch":
             kernel, launch = one.subject
-            arguments = [*(self.places[x] for x in one.places), *map(self.size, launch.symbols)]
+            arguments = [
+                self.places[x] + (".view(torch.uint8)" if x.dtype.is_float8 else "") for x in one.places
+            ]
+            arguments += map(self.size, launch.symbols)
             arguments += (f"{name}={value}" for name, value in compiler_options(launch).items())
             yield from map(comment, kernel.locations[:4])
             yield f"{self.kernel(launch)}[({self.size(launch.programs)},)]({', '.join(arguments)})"

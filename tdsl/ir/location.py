@@ -49,7 +49,7 @@ def here() -> Location:
             via = via if code.co_filename.startswith(_JIT) else code.co_name
         # The methods that dataclasses generate for us have no file, but our modules' globals.
         elif not str(frame.f_globals.get("__name__")).startswith(
-            ("tdsl.", "torch.", "numpy.", "contextlib", "functools")
+            ("tdsl.", "torch.", "numpy.", "einops.", "contextlib", "functools")
         ):
             return Location(code.co_filename, frame.f_lineno or 0, via.strip("_"))
         frame = frame.f_back

@@ -54,6 +54,7 @@ def parameter(name: str, shape: Shape, dtype: DType, by_value: bool = False) -> 
 def const(value: bool | float, shape: Shape, dtype: DType) -> Node:
     """`value` everywhere. A float is kept as written, and rounds to the dtype of the arithmetic."""
     number = {"bool": bool, "int": int, "float": float}[dtype.kind](value)
+    number = dtypes.rounded(number, dtype) if dtype.is_float8 else number  # which has no arithmetic
     return Node(_const, (), shape, dtype, {"value": number})
 
 
@@ -121,7 +122,7 @@ def as_stored(x: Node) -> Node:
 
 @primitive("astype", same_shape, **POINTWISE, marker=True)
 def _astype(node: Node, x: np.ndarray) -> Any:
-    return x.astype(node.dtype.numpy)
+    return dtypes.cast(x, node.dtype)
 
 
 def bitcast(x: Node, dtype: DType) -> Node:
@@ -131,7 +132,7 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 @primitive("bitcast", same_shape, **POINTWISE)
 def _bitcast(node: Node, x: np.ndarray) -> Any:
-    return x.astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
+    return dtypes.cast(x, node.args[0].dtype).view(node.dtype.numpy)
 
 
 def reshape(x: Node, shape: Sequence[Size]) -> Node:

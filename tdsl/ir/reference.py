@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tdsl.ir import sizes
+from tdsl.ir import dtypes, sizes
 from tdsl.ir.graph import Graph, Node
 from tdsl.ir.sizes import Sizes, Sym
 
@@ -56,5 +56,4 @@ class Evaluator:
         return value if self.observe is None else self.observe(node, args, value)
 
     def _stored(self, node: Node, value: Any) -> np.ndarray:
-        dtype = np.float64 if self.exact and node.dtype.is_float else node.dtype.numpy
-        return np.asarray(value).astype(dtype, copy=False)
+        return dtypes.cast(value, dtypes.float64 if self.exact and node.dtype.is_float else node.dtype)

@@ -83,7 +83,9 @@ class Launcher:
         on_gpu = backend.target.is_gpu and backend.native
         counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, results))
         large = tuple(n for n, count in enumerate(counts) if count >= LARGE_RESULT and not on_gpu)
-        source = "torch" if on_gpu else "thread" if offsets[-1] <= blocks.THREAD_KEEPS else "pool"
+        # A user's routine may call a jitted function, which would take the thread's block too.
+        nests = any(call.node.op == "call_torch" for call in self.storage.calls)
+        source = "torch" if on_gpu else "pool" if nests or offsets[-1] > blocks.THREAD_KEEPS else "thread"
         calls = [*self.storage.calls, *(schedule.call for schedule in schedules if schedule.call)]
         form = on_gpu, source if offsets[-1] else None, large, len(offsets)
         if (key := (*map(_wiring, schedules), form)) not in self.factories:

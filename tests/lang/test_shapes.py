@@ -248,8 +248,6 @@ def test_top_k_kernels_break_ties_towards_the_lower_index(k, backend, device):
 
 def test_every_name_of_the_standard_is_there_or_says_that_it_is_not():
     for name in (
-        "sort",
-        "argsort",
         "nonzero",
         "unique_all",
         "unique_counts",

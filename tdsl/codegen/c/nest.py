@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
@@ -243,6 +243,8 @@ class Nest:
         x = value.args[0]
         if value.op == "convert" and x.op == "index" and value.dtype.itemsize >= 4:
             return self._integer(x, value.dtype)
+        if value.op == "bitcast" and x.op == "load" and x.dtype.itemsize == 2 and not value.dtype.is_float:
+            return self._load(replace(x, dtype=value.dtype))  # widening a NaN would change its bits
         conditions, masks = self._split(x) if value.op == "where" else ([], [])
         if conditions and not masks:
             return f"{' && '.join(conditions)} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
@@ -335,8 +337,10 @@ class Nest:
     def store(self, store: Store) -> str:
         """Computes what `store` needs, and gives the statement that does it."""
         value, dtype, pointer = store.value, store.buffer.dtype, self.context.names[store.buffer]
-        if value.op == "convert" and dtype.is_narrow and value.args[0].dtype is dtypes.float32:
+        if value.op == "convert" and syntax.held(dtype) is value.args[0].dtype is dtypes.float32:
             value = value if value in self.arrays else value.args[0]  # storing rounds
+        elif value.op == "bitcast" and dtype.is_float and dtype.itemsize == 2 and value not in self.arrays:
+            value, dtype = value.args[0], dtypes.int16
         vector, mask = self.vector(value), self._mask(store.axes, store.operands[2:])
         first, step = self.context.along(store.offset, self.lane)
         address = f"{pointer} + {self._spell(first, store.offset)}"

@@ -61,6 +61,32 @@ def tanh(x):
     series = tl.fma(xx, tl.fma(xx, tl.fma(xx, 62 / 2835, -17 / 315), 2 / 15), -1 / 3)
     return tl.where(xx < 0.0625, x * tl.fma(xx, series, 1.0), tl.where(x < 0, -far, far))
 
+def to_float8(x, DIGITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr):
+    # The bits of a format with DIGITS after the point. What is too large for it becomes the code TOP.
+    bits = tl.cast(x, tl.int32, bitcast=True)
+    size = tl.minimum(bits & 0x7FFFFFFF, 0x7F800001)
+    odd = (size >> (23 - DIGITS)) & 1
+    normal = (size - ((127 - BIAS) << 23) + ((1 << (22 - DIGITS)) - 1) + odd) >> (23 - DIGITS)
+    # The last bit of this sum is worth the least subnormal.
+    tiny = tl.cast(tl.abs(x) + 2.0 ** (24 - BIAS - DIGITS), tl.int32, bitcast=True)
+    code = tl.where(size < (128 - BIAS) << 23, tiny & 0xFF, tl.minimum(normal, TOP))
+    return tl.cast(tl.where(size > 0x7F800000, 0x7F, code) | ((bits >> 24) & 0x80), tl.uint8)
+
+def to_float8_e4m3fn(x):
+    return to_float8(x, 3, 7, 0x7E)
+
+def to_float8_e5m2(x):
+    return to_float8(x, 2, 15, 0x7C)
+
+def from_float8_e4m3fn(x):
+    # As a float16. The carry out of the code of NaN fills that one's exponent.
+    bits = tl.cast(x, tl.uint16)
+    size = bits & 0x7F
+    return tl.cast(((bits & 0x80) << 8) | ((size | ((size + 1) & 0x80)) << 7), tl.float16, bitcast=True) * 256
+
+def from_float8_e5m2(x):
+    return tl.cast(tl.cast(x, tl.uint16) << 8, tl.float16, bitcast=True)
+
 def div_down(a, b):
     # For b > 0. Triton's // truncates, and its optimiser assumes that a >= 0.
     return tl.where(a < 0, -1 - (-1 - a) // b, a // b)

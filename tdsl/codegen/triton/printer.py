@@ -469,7 +469,7 @@ class _TritonPrinter:
 
 
 def _load(dtype: DType, pointers: str, mask: Expr | None) -> str:
-    masking = f", mask={mask}, other={0.0 if dtype.is_float else 0}" if mask else ""
+    masking = f", mask={mask}, other={0.0 if dtype.is_float and not dtype.is_float8 else 0}" if mask else ""
     return f"tl.load({pointers}{masking})"
 
 

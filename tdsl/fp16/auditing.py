@@ -17,6 +17,7 @@ _LOST_BITS, _SHARE = 4, 0.05
 #: A difference cancels when it is this many bits smaller than its terms: those of 16 bits, and those of 32.
 _CANCELLED_HALF, _CANCELLED_WIDE = 6, 12
 
+_PRODUCTS = ("contract", "grouped_rows", "grouped_sums")
 _FLOAT32_MAX = finfo(dtypes.float32).max
 
 _RESULT, _CAST, _OPERAND = "this result", "this astype", "an operand of this contraction"
@@ -60,7 +61,7 @@ def _has_16_bits(node: Node) -> bool:
         if node.op == "concat":
             return all(map(_has_16_bits, node.args))
         node = node.args[0]
-    stored = node.op in ("astype", "contract") or (node.op == "input" and node["name"] != "carry")
+    stored = node.op in ("astype", *_PRODUCTS) or (node.op == "input" and node["name"] != "carry")
     return stored and node.dtype.is_narrow
 
 
@@ -76,8 +77,8 @@ class _Auditor:
             return value
         if node.op == "astype":
             self.rounding(args[0].astype(np.float64), node.dtype, node, _CAST)
-        elif node.op == "contract":
-            for x in args:
+        elif node.op in _PRODUCTS:
+            for x in args[:2]:
                 self.rounding(x, node.dtype, node, _OPERAND)
         if not node.primitive.view and args and all(_largest(x) <= _FLOAT32_MAX for x in args):
             overflows = node.op == "exp" and np.any(np.isinf(value) & np.isfinite(args[0]))

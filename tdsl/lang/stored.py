@@ -49,4 +49,6 @@ def _sources(node: Node, outside: Mapping[Node, Node | None]) -> Sequence[Node] 
         return [several.args[index]]
     if several.op == "gradient" or index < several.params.get("carries", 0):
         return None
+    if several.op == "jvp" and index >= len(several["body"].outputs):  # a tangent
+        return None
     return [graph.outputs[index] for graph in control.subgraphs(several)]

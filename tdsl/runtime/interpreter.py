@@ -126,10 +126,11 @@ class CheckedMemory:
         self._note_write(buffer, index, alone=buffer not in self.racing)
         array[index] = values.view(array.dtype)
 
-    def add(self, addresses: np.ndarray, values: np.ndarray) -> None:
-        buffer, array, index = self._locate(addresses, "adds to")
+    def atomically(self, addresses: np.ndarray) -> np.ndarray:
+        """The true addresses of places that are about to be updated atomically."""
+        buffer, array, index = self._locate(addresses, "updates")
         self._note_write(buffer, index, alone=False)
-        np.add.at(array, index, values.view(array.dtype))
+        return (array.ctypes.data + index * array.itemsize).astype(np.uint64)
 
     def _note_write(self, buffer: Buffer, index: np.ndarray, alone: bool) -> None:
         if (history := self.histories[buffer]) is None:  # of an exported kernel only its text is known

@@ -316,14 +316,28 @@ def _accesses(memory: Any) -> dict[str, Callable[..., Any]]:
             data[mask.data] = memory.load(pointers.data[mask.data]).view(data.dtype)
         return _Handle(data, kind)
 
-    def write(how: Callable[[np.ndarray, np.ndarray], None], pointers: Any, value: Any, mask: Any) -> Any:
+    def store(pointers: Any, value: Any, mask: Any, *_: Any) -> None:
         if mask.data.any():
-            how(pointers.data[mask.data], value.data[mask.data])
-        return value
+            memory.store(pointers.data[mask.data], value.data[mask.data])
+
+    def true(pointers: Any, mask: np.ndarray) -> Any:
+        addresses = np.array(pointers.data)
+        if mask.any():
+            addresses[mask] = memory.atomically(pointers.data[mask])
+        return _Handle(addresses, pointers.dtype)
+
+    def update(op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        return own.create_atomic_rmw(builder, op, true(pointers, mask.data), value, mask, *rest)
+
+    def swap(pointers: Any, *rest: Any) -> Any:
+        return own.create_atomic_cas(builder, true(pointers, np.ones(pointers.data.shape, bool)), *rest)
+
+    own, builder = interpreter.InterpreterBuilder, interpreter.interpreter_builder
 
     return {
         "create_masked_load": load,
-        "create_masked_store": lambda pointers, value, mask, *_: write(memory.store, pointers, value, mask),
-        "create_atomic_rmw": lambda op, pointers, value, mask, *_: write(memory.add, pointers, value, mask),
+        "create_masked_store": store,
+        "create_atomic_rmw": update,
+        "create_atomic_cas": swap,
         "create_barrier": memory.barrier,
     }

@@ -9,10 +9,9 @@ from typing import Any
 from tdsl import lang
 from tdsl.aten.pointwise import compared_as
 from tdsl.aten.rules import Type, as_type, at_least_1d, need_short, rounded, rule
-from tdsl.ir import dtypes, formulas, prims, sizes
+from tdsl.ir import dtypes, formulas, prims, sizes, sorting
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap
-from tdsl.lang.reductions import ordinal
 from tdsl.lang.tensor import Tensor
 
 #: Along a long axis, `top_k` is slower than torch's beyond this many.
@@ -21,8 +20,7 @@ _MOST_PICKED = 8
 
 def _keys(x: Tensor, dim: int, largest: bool) -> Tensor:
     """Integers, with `dim` last, of which the greatest stands for the element that comes first."""
-    keys = ordinal(lang.moveaxis(at_least_1d(x), dim, -1))
-    return keys if largest else ~keys
+    return Tensor(sorting.ordinal(lang.moveaxis(at_least_1d(x), dim, -1).node, not largest))
 
 
 def _found(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:

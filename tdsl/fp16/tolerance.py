@@ -18,7 +18,20 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.sums import accumulated, roundoff, scattered
-from tdsl.ir import DType, Graph, Node, Sizes, ancestors, control, dtypes, formulas, prims, routines, sizes
+from tdsl.ir import (
+    DType,
+    Graph,
+    Node,
+    Sizes,
+    ancestors,
+    control,
+    dtypes,
+    formulas,
+    grouped,
+    prims,
+    routines,
+    sizes,
+)
 from tdsl.ir.rules import PRIMITIVES
 
 RUNS = 8
@@ -158,6 +171,14 @@ def _unlike(exact: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(exact), 0, math.nan)
 
 
+def _unknown(runs: np.ndarray) -> np.ndarray:
+    """With a last run that lies as far from the exact one as its dtype allows."""
+    runs, kind = _all_runs(runs), runs.dtype.kind
+    far = runs[0] ^ (np.iinfo(runs.dtype).max // 2 + 1) if kind in "iu" else None
+    runs[-1] = _unlike(runs[0]) if kind == "f" else ~runs[0] if kind == "b" else far
+    return runs
+
+
 def _tolerance(runs: np.ndarray, dtype: DType) -> np.ndarray:
     spread = _spread(runs)
     if not dtype.is_float:
@@ -258,6 +279,8 @@ class _Runs:
 
     def _scan(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
         carries, xs, consts = control.scan_parts(node, args)
+        if node["length"] is None:
+            return self._while(node, carries, consts)
         length, count = sizes.evaluate(node["length"], self.known), node["carries"]
         stacks = [
             _held(np.zeros((RUNS, length, *(sizes.evaluate(n, self.known) for n in y.shape))), y.dtype)
@@ -270,6 +293,20 @@ class _Runs:
                 stack[:, step] = y
         return [*carries, *stacks]
 
+    def _while(self, node: Node, carries: list[np.ndarray], consts: list[np.ndarray]) -> list[np.ndarray]:
+        """All runs take the exact one's turns. If rounding could change their number, nothing is known."""
+        doubt = carries[0].any() != carries[0].all()
+        while carries[0][0]:
+            carries = node["body"].evaluate([*carries, *consts], self.step)
+            doubt |= carries[0].any() != carries[0].all()
+        return [*map(_unknown, carries)] if doubt else carries
+
+    def _grouped(self, node: Node, a: np.ndarray, b: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        runs = _held(np.zeros((RUNS, *node.shape)), node.dtype)
+        for plain, left, right, place in grouped.pieces(node, a.shape[1:], offsets[0]):
+            runs[:, *place] = self._value(plain, [a[:, *left], b[:, *right]])
+        return runs if (offsets == offsets[0]).all() else _unknown(runs)
+
     def _call_torch(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
         """Its arguments may be off by a few roundings, and each result by a few of its typical size."""
         args = [_perturbed(x, np.abs(x[0]), arg.dtype) for x, arg in zip(args, node.args)]
@@ -280,6 +317,8 @@ class _Runs:
 
     def _value(self, node: Node, args: list[np.ndarray]) -> np.ndarray:
         op, dtype = node.op, node.dtype
+        if grouped.is_grouped(node):
+            return self._grouped(node, *args)
         if op == "const" and node.shape:
             scalar = self._value(replace(node, shape=()), args)
             return np.broadcast_to(scalar.reshape(-1, *[1] * node.ndim), (len(scalar), *node.shape))  # type: ignore[arg-type]
@@ -303,6 +342,9 @@ class _Runs:
             return runs if node["unique"] else self._raced(node, runs, args)
         if op == "gather" and dtype.kind != "bool" and runs.size and args[0].size:
             return _misread(node, runs, args[0][0], args[1:])
+        if op == "bitcast" and not dtype.is_float and (unknown := np.isnan(args[0]).any(0)).any():
+            runs = _all_runs(runs)  # the reference does not keep a NaN's sign or payload
+            runs[2] = np.where(unknown, runs[0] ^ np.iinfo(runs.dtype).min, runs[2])
         if not dtype.is_float:
             return runs
         if op in ("reduce", "cumulate", "contract", "scatter"):

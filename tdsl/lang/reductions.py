@@ -10,25 +10,22 @@ from tdsl.ir import Node, control, dtypes, prims, shaping, sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.lang import elementwise as ew
 from tdsl.lang import operands
-from tdsl.lang.control import scan
 from tdsl.lang.dims import wrap
-from tdsl.lang.indexing import take_along_axis
-from tdsl.lang.manipulation import concat, moveaxis, stack
+from tdsl.lang.manipulation import concat
 from tdsl.lang.operands import as_float, as_node, as_tensor, in_dtype, to_axes, to_axis
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import need, operation
 
 __all__ = [
     "all", "any", "argmax", "argmin", "count_nonzero", "cumsum", "cumulative_prod", "cumulative_sum", "diff",
-    "logsumexp", "max", "mean", "min", "prod", "searchsorted", "std", "sum", "top_k", "var",
+    "logsumexp", "max", "mean", "min", "prod", "searchsorted", "std", "sum", "var",
 ]  # fmt: skip
 
 _INT32_MAX = 2**31 - 1
-#: Up to this k, top_k takes one pass per result; beyond it, a fixed number of passes serves all.
-_FEW = 8
 
 
 def reduce(kind: str, x: Node, axis: Any, keepdims: bool) -> Tensor:
+    operands.need_arithmetic(x.dtype, kind)
     axes = to_axes(axis, x.ndim)
     result = prims.reduce(kind, x, axes)
     if keepdims:
@@ -40,6 +37,7 @@ def _summand(x: Any, dtype: Any) -> Node:
     """Integers and bools are summed as int64 unless told otherwise."""
     node = as_node(x)
     if dtype is None:
+        operands.need_arithmetic(node.dtype, "a sum or product")
         return node if node.dtype.is_float else prims.convert(node, dtypes.int64)
     dtype = operands.to_dtype(dtype)
     cast = node if node.dtype is dtype else ew.astype(Tensor(node), dtype).node
@@ -251,67 +249,3 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
         passed = passed if side == "left" else (last <= values) | ew.isnan(values)
         count = ew.where(passed & (more <= wrap(length)), more, count)
     return count
-
-
-def ordinal(x: Tensor) -> Tensor:
-    """Signed integers in the order of `x`'s values, with NaN greatest and the two zeros equal."""
-    if not x.dtype.is_float:
-        return in_dtype(x, operands.promote_types(x.dtype, dtypes.int16))
-    wide = dtypes.widened(x.dtype)
-    integer = dtypes.int32 if wide is dtypes.float32 else dtypes.int64
-    bits = Tensor(prims.bitcast(prims.convert(ew.abs(x).node, wide), integer))
-    return ew.where(ew.isnan(x), prims.identity_of("min", integer), ew.where(x < 0, -bits, bits))
-
-
-def _few_best(keys: Tensor, k: int) -> Tensor:
-    """The indices of the `k` greatest along the last axis: each is the best of those after the last."""
-    index = operands.counting(keys.node.shape, keys.ndim - 1)
-    left: Any = True
-    chosen = []
-    for _ in range(k):
-        best = max(ew.where(left, keys, prims.identity_of("max", keys.dtype)), -1, keepdims=True)
-        at = _first((keys == best) & left, keys.ndim - 1, keepdims=True)
-        left = (keys < best) | ((keys == best) & (index > at))
-        chosen.append(at[..., 0])
-    return stack(chosen, axis=-1)
-
-
-def _many_best(keys: Tensor, k: Any) -> Tensor:
-    """The same for any k: finds the k-th value bit by bit, gathers those above it, and ranks only them."""
-    width = 8 * keys.dtype.itemsize
-
-    def raise_cut(cut: Tensor, bit: Tensor) -> tuple[Tensor, None]:
-        raised = cut ^ (1 << bit).astype(keys.dtype)  # the first step clears the sign
-        return ew.where(sum(keys >= raised, -1, keepdims=True) >= k, raised, cut), None
-
-    lowest = Tensor(prims.const(-(1 << width - 1), (*keys.node.shape[:-1], 1), keys.dtype))
-    cut, _ = scan(raise_cut, lowest, Tensor(prims.iota(width)), reverse=True)
-    room = k - sum(keys > cut, -1, keepdims=True)
-    kept = (keys > cut) | ((keys == cut) & (cumsum(keys == cut, -1) <= room))
-    index = operands.counting(keys.node.shape, keys.ndim - 1)
-    chosen = _placed(index, ew.where(kept, cumsum(kept, -1) - 1, -1), k)
-    best = take_along_axis(keys, chosen, axis=-1)
-    mine, other = best[..., None], best[..., None, :]
-    ahead = (other > mine) | ((other == mine) & (chosen[..., None, :] < chosen[..., None]))
-    return _placed(chosen, sum(ahead, -1), k)
-
-
-def _placed(values: Tensor, places: Tensor, length: Any) -> Tensor:
-    """Rows of `length` with each value at its place; those whose place is -1 are dropped."""
-    shape = places.node.shape
-    rows = [operands.counting(shape, axis) for axis in range(len(shape) - 1)]
-    updates, *indices = (prims.broadcast(x.node, shape) for x in (values, *rows, places))
-    empty = prims.const(0, (*shape[:-1], operands.to_size(length)), dtypes.int64)
-    return Tensor(prims.scatter(empty, updates, range(len(shape)), indices, "set", unique=True))
-
-
-@operation
-def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` greatest values along `axis`, greatest first, and their indices. Ties go to the lower index."""
-    x = as_tensor(x)
-    axis, count = to_axis(axis, x.ndim), operands.to_length(k, "k")
-    need(count, "<=", x.node.shape[axis], f"top_k cannot take {count} from axis {axis} of {x.node.type}")
-    keys = ordinal(moveaxis(x, axis, -1))
-    few = isinstance(count, int) and 0 < count <= _FEW
-    indices = moveaxis(_few_best(keys, wrap(count)) if few else _many_best(keys, wrap(count)), -1, axis)
-    return take_along_axis(x, indices, axis=axis), indices

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tdsl.ir import Hints, Node, control, dtypes, prims, sizes, sorting, windows  # noqa: F401
+from tdsl.ir import Hints, Node, control, dtypes, prims, sizes, windows
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import (
     Operand,
@@ -34,7 +34,7 @@ from tdsl.passes.loops import with_history
 Cotangents = Sequence[Node | None]
 #: The rule of a primitive with several results takes a `gradients.Wanted` in place of the cotangent.
 gradient_rule: Rules[Callable[[Node, Any], Cotangents]] = Rules(
-    "gradient", lambda primitive: primitive.name not in ("pick", "gradient")
+    "gradient", lambda primitive: primitive.name not in ("pick", "gradient", "jvp", "vmap")
 )
 
 

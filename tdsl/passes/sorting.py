@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import TypeGuard
 
 from tdsl.ir import Graph, Hints, Node, Size, control, dtypes, prims, sizes
 from tdsl.ir.formulas import op, positions, unreduce
@@ -11,8 +11,8 @@ from tdsl.passes.runtime_sizes import Padder, padding_rule
 
 #: Up to this many results are found one by one, in a kernel.
 _FEW = 8
-#: A long row is sifted in blocks of this many elements.
-_BLOCK = 32
+#: A long row is sifted in blocks, of the first of these lengths that it is long enough for.
+_BLOCKS = (256, 64, 16)
 
 
 padding_rule("least")(Padder.as_it_is)  # none is made until the sizes are padded
@@ -35,58 +35,54 @@ def lower_sorts(graph: Graph, hints: Hints) -> Graph:
         (x,), count, descending = node.args, node.shape[-1], node["descending"]
         if count == 0:
             return prims.const(0, node.shape, node.dtype)
-        if hints.ask(_is_long, x.shape[-1], count):
-            return _sifted(x, count, descending)
-        return _first_of_all(ordinal(x, descending), count)
+        for block in _BLOCKS:
+            if hints.ask(_is_long, x.shape[-1], count, block):
+                return _sifted(x, count, descending, block)
+        return _first(ordinal(x, descending), count)
 
     return graph.rewrite(lowered) if control.contains(graph, "argsort") else graph
 
 
-def _is_long(hints: Hints, length: Size, count: Size) -> bool:
-    return length != count and hints(length) >= 4 * _BLOCK * max(hints(count), 4)
+def _is_long(hints: Hints, length: Size, count: Size, block: int) -> bool:
+    """Sifting looks at length / block leaders and count * block elements, and a leader costs more."""
+    return 4 * hints(length) >= block * block * max(hints(count), 4)
 
 
-def _sifted(x: Node, count: Size, descending: bool) -> Node:
-    """The first `count` elements lie in the `count` blocks whose own first elements come first."""
-    rows, last = x.shape[:-1], x.ndim - 1
-    blocks = sizes.ceildiv(x.shape[last], _BLOCK)
-    kept = count if _is_few(count) else sizes.minimum(count, blocks)
-    blocks = sizes.maximum(blocks, count) if _is_few(count) else blocks
-    x = prims.pad_axis(x, last, 0, blocks * _BLOCK, fill=last_value(x.dtype, descending))
-    leaders = prims.reduce("min", ordinal(prims.reshape(x, (*rows, blocks, _BLOCK)), descending), [x.ndim])
-    shape = (*rows, kept, _BLOCK)
-    starts = unreduce(op("mul", _first_of_all(leaders, kept), _BLOCK), [x.ndim], shape)
-    places = prims.reshape(op("add", starts, positions(shape, x.ndim)), (*rows, kept * _BLOCK))
-
-    def keys_at(places: Node) -> Node:
-        return ordinal(taken(x, places), descending)
-
-    return _first(keys_at(places), places, count, keys_at)
-
-
-def _is_few(count: Size) -> bool:
+def _is_few(count: Size) -> TypeGuard[int]:
     return isinstance(count, int) and count <= _FEW
 
 
-def _first_of_all(keys: Node, count: Size) -> Node:
-    if count == keys.shape[-1] and not _is_few(count):
-        return argsort(keys, count)
-    return _first(keys, positions(keys.shape, keys.ndim - 1), count, lambda places: taken(keys, places))
+def _sifted(x: Node, count: Size, descending: bool, block: int) -> Node:
+    """The first `count` elements lie in the `count` blocks whose own first elements come first."""
+    rows, last = x.shape[:-1], x.ndim - 1
+    blocks = sizes.maximum(sizes.ceildiv(x.shape[last], block), count)
+    x = prims.pad_axis(x, last, 0, blocks * block, fill=last_value(x.dtype, descending))
+    x = prims.reshape(x, (*rows, blocks, block))
+    if descending:  # a maximum treats NaN as this order does, and saves making a key of each element
+        leaders = ordinal(prims.reduce("max", prims.convert(x, dtypes.widened(x.dtype)), [last + 1]), True)
+    else:
+        leaders = prims.reduce("min", ordinal(x), [last + 1])
+    chosen = _first(leaders, count)
+    if leaders.dtype is dtypes.int64 and not _is_few(count):
+        chosen = least(chosen, count)
+    keys = prims.gather(x, range(last + 1), [*(positions(chosen.shape, a) for a in range(last)), chosen])
+    places = op("add", unreduce(op("mul", chosen, block), [last + 1], keys.shape), positions(keys.shape, last + 1))
+    keys, places = (prims.reshape(one, (*rows, count * block)) for one in (keys, places))
+    return _first(ordinal(keys, descending), count, places)
 
 
-def _first(keys: Node, places: Node, count: Size, keys_at: Callable[[Node], Node]) -> Node:
-    """The `places` of the `count` least keys. Of equal keys, that with the lower place comes first."""
-    last = keys.ndim - 1
-    if isinstance(count, int) and _is_few(count):
+def _first(keys: Node, count: Size, given: Node | None = None) -> Node:
+    """The places of the `count` least keys, the lower first among equals.
+
+    They are counted along the row unless they are `given`, and then must rise for many keys of 64 bits.
+    """
+    places = given or positions(keys.shape, keys.ndim - 1)
+    if _is_few(count):
         return _one_by_one(keys, prims.convert(places, dtypes.int32), count)
-    if keys.dtype is dtypes.int32:
-        pairs = op("or", op("shl", prims.convert(keys, dtypes.int64), 32), places)
-        return op("and", least(pairs, count), LONGEST)
-    # No place fits beside these keys, so the last that is wanted is found first, and the rest compared with it.
-    cut = unreduce(prims.reduce("max", least(keys, count), [last]), [last], keys.shape)
-    above, below = (prims.convert(op("lt", *pair), dtypes.int32) for pair in ((cut, keys), (keys, cut)))
-    chosen = _first(op("sub", above, below), places, count, keys_at)
-    return taken(chosen, argsort(keys_at(chosen), count))
+    if keys.dtype is dtypes.int64 or (count == keys.shape[-1] and not given):
+        return taken(given, argsort(keys, count)) if given else argsort(keys, count)
+    pairs = op("or", op("shl", prims.convert(keys, dtypes.int64), 32), places)
+    return op("and", least(pairs, count), LONGEST)
 
 
 def _one_by_one(keys: Node, places: Node, count: int) -> Node:

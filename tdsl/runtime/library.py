@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tdsl.ir import Sizes, sorting  # noqa: F401 (it defines two of the primitives)
+from tdsl.ir import Sizes
 from tdsl.ir.errors import ShapeError
 from tdsl.ir.kernel import LibraryCall
 from tdsl.ir.primitives import DEEPEST_PRODUCT
@@ -89,15 +89,23 @@ def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bo
 def _argsort(x: torch.Tensor, out: torch.Tensor, descending: bool) -> None:
     length, count = x.shape[-1], out.shape[-1]
     alone = x.is_cpu and (torch.get_num_threads() <= 8 or x.numel() <= 8 * length)
-    if alone and x.dtype is torch.int32 and not descending and count == length < 2**31:
-        pairs = out.numpy()
-        pairs[...] = x.numpy()
-        pairs <<= 32
-        pairs |= torch.arange(length, device="cpu").numpy()
-        pairs.sort()
-        pairs &= 2**31 - 1
-    else:
+    if not (alone and out.numel() and x.dtype in (torch.int32, torch.int64)) or descending:
         out.copy_(x.sort(stable=True, descending=descending).indices[..., :count])
+        return
+    keys, width = x.numpy(), length.bit_length()
+    spare = 63 - width  # the bits that a key may have beside its place
+    lost = 0 if 8 * x.itemsize <= spare else max(max(int(keys.max()), ~int(keys.min())).bit_length() - spare, 0)
+    order = out.numpy() if count == length else keys.astype("int64")
+    order[...] = keys >> lost if lost else keys
+    order <<= width
+    order |= torch.arange(length, device="cpu").numpy()
+    order.sort()
+    order &= (1 << width) - 1
+    if lost:  # they are nearly in order, which a stable sort is quick to finish
+        nearly = torch.from_numpy(order)
+        order = nearly.gather(-1, torch.from_numpy(x.gather(-1, nearly).numpy().argsort(stable=True))).numpy()
+    if lost or count < length:
+        out.numpy()[...] = order[..., :count]
 
 
 @library_rule("least")

@@ -57,6 +57,11 @@ def _repeats_an_index(case):
 
 DIFFERENCES = [
     Difference(
+        "only floats are blended, where torch does uint8 in fixed point",
+        "nn.interpolate",
+        refuses("interpolation takes float"),
+    ),
+    Difference(
         "the size of a result cannot depend on a tensor's values",
         "repeat Tensor nn.one_hot",
         refuses("the size of"),

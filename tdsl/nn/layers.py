@@ -147,7 +147,7 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
 def elu(input: Any, alpha: Any = 1.0) -> Tensor:
     """`input` where it is positive, else `alpha * (exp(input) - 1)`."""
     x = as_float(input)
-    return lang.where(x > 0, x, alpha * lang.expm1(x))
+    return lang.where(x > 0, x, alpha * lang.expm1(lang.where(x > 0, 0, x)))
 
 
 @operation

@@ -15,7 +15,7 @@ from tdsl.ir.errors import ShapeError, TraceError, suggestion
 from tdsl.ir.shaping import replaced
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
-from tdsl.lang.operands import addressable, as_float, as_tensor, describe, in_dtype, listed, to_length
+from tdsl.lang.operands import addressable, as_float, as_tensor, describe, in_dtype, listed, need_kind, to_length
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, operation
 from tdsl.nn import pooling
@@ -102,7 +102,9 @@ def interpolate(
     if not isinstance(mode, str) or mode not in _RANKS:
         raise TraceError._here(f"interpolate has no mode {mode!r}", suggestion(mode, _RANKS))
     nearest = mode.startswith("nearest")
-    x = as_tensor(input) if nearest else as_float(input)
+    x = as_tensor(input)
+    if not nearest:
+        need_kind(x.node, ["float"], f"{mode} interpolation")
     if x.ndim - 2 not in _RANKS[mode]:
         ranks = " or ".join(str(rank + 2) for rank in _RANKS[mode])
         raise ShapeError._here(f"{mode} interpolation takes a tensor of {ranks} axes, not {describe(x.node)}")

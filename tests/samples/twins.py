@@ -37,9 +37,9 @@ _words = str.split
 _TRANSFORMATIONS = "jit grad value_and_grad vjp custom_vjp stop_gradient checkpoint scan cond"
 #: Why the other public functions have no twin.
 WITHOUT_TWIN = {
-    "it takes a function, or steers one": f"{_TRANSFORMATIONS} require tree_map tree_leaves",
+    "it takes a function, or steers one": f"{_TRANSFORMATIONS} associative_scan call_torch require tree_map tree_leaves",
     "it takes a torch model": "from_torch torch_backend",
-    "it describes a type": "dim dims finfo iinfo",
+    "it describes a type": "dim dims finfo iinfo result_type can_cast isdtype",
     "op_db has no entry for it": "from_dlpack",
 }
 
@@ -327,9 +327,12 @@ for name in _words("""
     avg_pool1d avg_pool2d avg_pool3d binary_cross_entropy_with_logits conv1d conv2d conv3d
     conv_transpose1d conv_transpose2d conv_transpose3d cosine_similarity cross_entropy gelu group_norm
     layer_norm leaky_relu linear max_pool1d max_pool2d max_pool3d mse_loss normalize one_hot relu
-    rms_norm silu softplus
+    rms_norm silu softplus adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d elu glu hardswish
+    kl_div logsigmoid mish nll_loss
 """):
     twin(f"nn.{name}", f"nn.functional.{name}")
+for mode in _words("nearest nearest-exact linear bilinear bicubic trilinear area"):
+    twin("nn.interpolate", f"nn.functional.interpolate.{mode}")
 for name in ("softmax", "log_softmax"):
     twin(f"nn.{name}", f"{name} {name}.with_dtype")
 

@@ -3,16 +3,17 @@
 import typing as _typing
 
 from tdsl.lang import unsupported as _unsupported
-from tdsl.nn import convolution, layers, losses, pooling, resampling
+from tdsl.nn import convolution, grouped, layers, losses, pooling, resampling
 from tdsl.nn.convolution import *  # noqa: F403
 from tdsl.nn.dropout import dropout
+from tdsl.nn.grouped import *  # noqa: F403
 from tdsl.nn.layers import *  # noqa: F403
 from tdsl.nn.losses import *  # noqa: F403
 from tdsl.nn.pooling import *  # noqa: F403
 from tdsl.nn.resampling import *  # noqa: F403
 
 if not _typing.TYPE_CHECKING:
-    _PARTS = (convolution, layers, losses, pooling, resampling)
+    _PARTS = (convolution, grouped, layers, losses, pooling, resampling)
     __all__ = ["dropout", *(name for part in _PARTS for name in part.__all__)]
 
 

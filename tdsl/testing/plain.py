@@ -58,6 +58,19 @@ def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool) -> tuple
     return carry, ys
 
 
+def _while_loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], value: Any) -> Any:
+    while goes_on(value):
+        value = body(value)
+    return value
+
+
+def _grouped_mm(a: Any, b: Any, offs: Any) -> Any:
+    out = np.zeros((len(a), b.shape[2]), np.result_type(a, b))
+    for start, end, weights in zip([0, *offs], offs, b):
+        out[start:end] = a[start:end] @ weights
+    return out
+
+
 def _top_k(x: Any, k: int) -> tuple[Any, Any]:
     order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, stable=True)[..., ::-1][..., :k]
     return np.take_along_axis(x, order, -1), order
@@ -107,6 +120,7 @@ xp = _Plain(
     logsumexp=_logsumexp,
     top_k=_top_k,
     scan=_scan,
+    while_loop=_while_loop,
     cond=lambda holds, yes, no: yes() if holds else no(),
     checkpoint=lambda function: function,
     stop_gradient=lambda x: x,
@@ -115,6 +129,7 @@ xp = _Plain(
     nn=SimpleNamespace(
         softmax=_softmax,
         scaled_dot_product_attention=_attention,
+        grouped_mm=_grouped_mm,
         conv1d=_conv1d,
         max_pool1d=lambda x, *window: _windows(x, window, fill=-math.inf).max(-1),
         avg_pool1d=lambda x, *window: _windows(x, window).mean(-1),

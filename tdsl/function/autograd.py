@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tdsl.function import arrays, modes
+from tdsl.function.functorch import Compile, Sized, Transformable, is_transformed
 from tdsl.function.orders import Orders, permuted, restored
-from tdsl.ir import Graph, Hints, Sizes, control, prims
+from tdsl.ir import Graph, Hints, Node, Sizes, control, prims
 from tdsl.ir.errors import DTypeError, TraceError
 from tdsl.ir.hints import ByHints
+from tdsl.passes.gradients import refusals
 from tdsl.passes.partition import partition
 
 if TYPE_CHECKING:
     from tdsl.compiler import Program
     from tdsl.runtime.launcher import Executable
-
-#: Makes the program of a graph; the text tells it from the function's other programs.
-Compile = Callable[[Graph, str], "Program"]
 
 
 @dataclass(eq=False)
@@ -44,11 +43,33 @@ class Differentiable:
         return [i for i, node in enumerate(self.graph.outputs) if node in reached and node.dtype.is_float]
 
     @cached_property
+    def _refusals(self) -> dict[int, TraceError]:
+        """For the outputs that cannot pass a cotangent on, the error to raise once one comes."""
+        doubtful = any(
+            node.op == "call_torch" or control.is_conditional(node) for node in _all_nodes(self.graph)
+        )
+        return refusals(self.graph, self.wanted, self.flowing) if doubtful else {}
+
+    def check(self, cotangents: Sequence[torch.Tensor]) -> None:
+        """Takes one for each of `flowing`. torch gives zeros for the outputs that a loss does not use."""
+        for output, g in zip(self.flowing, cotangents) if self._refusals else ():
+            if output in self._refusals and (g.requires_grad or arrays.is_stand_in(g) or g.any()):
+                raise self._refusals[output].with_traceback(None)
+
+    @cached_property
+    def transformable(self) -> Transformable:
+        return Transformable(self.graph, self.compile)
+
+    @cached_property
     def _joint(self) -> Graph:
         graph = self.graph
-        outputs = [graph.outputs[i] for i in self.flowing]
-        cotangents = [prims.parameter("cotangent", node.shape, node.dtype) for node in outputs]
-        gradients = control.gradient(outputs, cotangents, [graph.inputs[i] for i in self.wanted])
+        cotangents = [
+            prims.parameter("cotangent", y.shape, y.dtype)
+            for y in map(graph.outputs.__getitem__, self.flowing)
+        ]
+        seeds = {i: g for i, g in zip(self.flowing, cotangents) if i not in self._refusals}
+        outputs, variables = [graph.outputs[i] for i in seeds], [graph.inputs[i] for i in self.wanted]
+        gradients = control.gradient(outputs, [*seeds.values()], variables)
         return replace(graph, inputs=(*graph.inputs, *cotangents), outputs=(*graph.outputs, *gradients))
 
     def programs(self, sizes: Sizes) -> tuple[Program, Program]:
@@ -91,6 +112,13 @@ class Differentiable:
         return lambda *inputs: tuple(
             permuted(x, order_of.get(n, ())) for n, x in zip(self.wanted, run(*restored(inputs, self.orders)))
         )
+
+
+def _all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for inner in control.subgraphs(node):
+            yield from _all_nodes(inner)
 
 
 @dataclass(eq=False)
@@ -156,6 +184,12 @@ def _gradients(
             "a tensor saved for the backward has another dtype or shape than in the forward",
             "Convert a module only between steps, and let an unpack hook restore what was packed.",
         )
+    if torch._C._are_functorch_transforms_active() and any(
+        map(is_transformed, given)
+    ):  # such as a vmap of torch.autograd.grad
+        inputs = [ctx.numbers.get(i, x) for i, x in enumerate(saved[:count])]
+        call = Sized(function.transformable, bound.sizes, bound.device)
+        return None, *call.gradients(inputs, function.wanted, given)
     # Hooks on saved tensors may have moved or freed them, and cotangents come in any form.
     kept = [
         ctx.numbers[i] if x is None else arrays.dense(x, bound.device, "a tensor saved for the backward")
@@ -165,6 +199,7 @@ def _gradients(
         arrays.dense(x if x.layout is torch.strided else x.to_dense(), bound.device, "a gradient")
         for x in (given[i] for i in function.flowing)
     ]
+    function.check(cotangents)
     if torch.is_grad_enabled():
         gradients = bound.differentiable_backward()(*kept[:count], *cotangents)
     else:

@@ -122,7 +122,7 @@ class Site:
 
     def _learn(self, args: Any, kwargs: dict[str, Any], details: Details, inputs: Sequence[Any]) -> Any:
         """The first call with these sizes, or in this state."""
-        modes.refuse_transforms()
+        modes.refuse_tracing()
         for route in self._routes:
             if route.takes(details) and (captured := route.read()) is not None:
                 break
@@ -177,7 +177,7 @@ class Route:
         #: Gives the captured inputs, or None if this route does not fit the present state.
         self.read = self._reader(invocation)
         order_of = dict(self._orders)
-        changes = (_preparation(x, order_of.get(n, ()), traced, n, device) for n, x in enumerate(inputs))
+        changes = (preparation(x, order_of.get(n, ()), traced, n, device) for n, x in enumerate(inputs))
         self._changes = [(n, change) for n, change in enumerate(changes) if change]
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
         #: The tensors whose memory must be looked into before anything touches it.
@@ -276,7 +276,7 @@ class Route:
         return self.read, whole, pack, traced
 
 
-def _preparation(
+def preparation(
     value: Any, order: Order, traced: Traced, n: int, device: torch.device
 ) -> Callable[[Any], Any] | None:
     """What makes values like this one fit to be input `n`, if they need anything."""

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tdsl import lang
 from tdsl.function import arrays
+from tdsl.function.functorch import is_transformed
 from tdsl.ir.errors import TraceError
 from tdsl.lang import pytree
 from tdsl.lang.dims import Dim
@@ -33,6 +34,8 @@ _READS = (
     "equal",
     "allclose",
 )
+#: All that torch may do with a tensor of one of its transforms, whose views would not follow it.
+_DESCRIPTIONS = ("__get__", "size", "dim", "numel", "is_floating_point", "__len__")
 #: By the name of an attribute that Python may branch on, the one that decides it.
 _FACTS = {"requires_grad": "requires_grad"} | dict.fromkeys(("device", "is_cuda", "is_cpu"), "device")
 
@@ -98,7 +101,11 @@ class LiveCaptures(TorchFunctionMode):
                 f"torch's {name} would draw only once, when the function is traced",
                 "Pass a key from tdsl.random.key, and use tdsl.random.",
             )
+        if any(map(is_transformed, outside)) and function.__name__ not in _DESCRIPTIONS:
+            raise _frozen(name)
         result = function(*args, **kwargs)
+        if any(map(is_transformed, outside)) and isinstance(result, torch.Tensor):  # such as `.data`
+            raise _frozen(name)
         for made in (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)):
             if not outside:
                 self._own[id(made)] = made

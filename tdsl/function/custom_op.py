@@ -301,6 +301,9 @@ def _run(
     inputs = (
         x.item() if node.by_value else arrays.dense(x, device) for node, x in zip(graph.inputs, tensors)
     )
+    if backward:
+        function = entry.differentiable(wanted)
+        function.check(tensors[len(tensors) - len(function.flowing) :])
     return list(bound(*inputs))
 
 
@@ -339,6 +342,7 @@ def _backward(ctx: Any, given: list[torch.Tensor]) -> tuple[Any, ...]:
     entry, function = ctx.entry, ctx.entry.differentiable(ctx.wanted)
     saved, cotangents = ctx.saved_tensors, [given[i] for i in function.flowing]
     if torch.is_grad_enabled():  # create_graph=True
+        function.check(cotangents)
         tensors = [*saved[: len(function.graph.inputs)], *cotangents]
         name, wanted, backward = entry.derivative(ctx.wanted).name, list(function.derivative.wanted), False
     else:

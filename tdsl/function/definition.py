@@ -14,6 +14,7 @@ import torch
 
 from tdsl.function import arrays, modes
 from tdsl.function.autograd import Differentiable
+from tdsl.function.functorch import Transformable
 from tdsl.function.orders import Orders, memory_order, reordered
 from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
@@ -172,6 +173,14 @@ class Definition:
             made = Differentiable(graph, wanted, self._compiled, self.settings.disable, plain, orders)
             traced.gradients.setdefault(key, made)
         return traced.gradients[key]
+
+    def transformable(self, traced: Traced) -> Transformable:
+        """A trace's programs under torch's transforms, which leave what is donated unchanged."""
+        if traced.transformable is None:
+            traced.transformable = Transformable(traced.graph, self._compiled)
+            if self.donations(traced):
+                self.warn_of_copies("under torch.func and forward mode it changes no argument")
+        return traced.transformable
 
     def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
         from tdsl.compiler import Program  # most of the package, which `import tdsl` need not wait for

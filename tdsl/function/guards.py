@@ -21,6 +21,7 @@ import torch
 
 from tdsl.function import objects
 from tdsl.function.objects import MISSING, is_a
+from tdsl.function.functorch import is_transformed
 from tdsl.function.reads import Access, Path, is_library
 from tdsl.function.straight import Checks
 from tdsl.lang.operands import Array
@@ -183,6 +184,8 @@ class _Walk:
             # torch cannot swap a tensor that has a weak reference. One that takes over the id is as good.
             if id(value) not in self._used:
                 return f"isinstance({x}, {constant(torch.Tensor)})"
+            if is_transformed(value):  # `torch.func.functional_call` puts another there for each call
+                return f"{x} is {self.arrays[id(value)]} and {constant(is_transformed)}({x})"
             return f"id({x}) == {id(value)}"
         if objects.is_container(value) or (not type(value).__weakrefoffset__ and objects.tables(value)):
             return f"type({x}) is {constant(type(value))}"

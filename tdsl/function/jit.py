@@ -15,7 +15,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
-from tdsl.function import arrays, calls, modes
+from tdsl.function import arrays, calls, functorch, modes
 from tdsl.function.definition import EAGER, Definition, Options
 from tdsl.function.tracing import Traced, gives_numpy
 from tdsl.ir import Graph, here
@@ -62,7 +62,9 @@ class Function(Definition):
         if _running_trace() is not None:
             return self.signature.inline(self.function, args, kwargs)
         if _dispatch_modes() or _function_modes() or _transforms() or forward_ad._current_level >= 0:
-            modes.refuse_transforms((args, kwargs))
+            modes.refuse_tracing()
+            if (result := self._under_transforms(args, kwargs)) is not _ELSEWHERE:
+                return result
             if modes.dispatching():
                 return self.as_operator(args, kwargs)
         if kwargs or self.signature.defaults:
@@ -74,7 +76,7 @@ class Function(Definition):
 
     def _first_call(self, args: Any, kwargs: dict[str, Any], tried: tuple[calls.Site, ...]) -> Any:
         """With arguments that none of the sites has taken."""
-        modes.refuse_transforms()
+        modes.refuse_tracing()
         if any(map(arrays.is_stand_in, pytree.tree_leaves((args, kwargs)))):
             return self.as_operator(args, kwargs)
         invocation = self.prepare(args, kwargs)
@@ -89,6 +91,28 @@ class Function(Definition):
         if is_new:
             raise TraceError._here(f"the arguments of {self.__name__} change as they are read")
         return self._first_call(args, kwargs, sites)
+
+    def _under_transforms(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call under `torch.func` or forward mode. An ordinary one serves if they see no input."""
+        active = _transforms()
+        if not active and forward_ad._current_level < 0:
+            return _ELSEWHERE
+        with functorch.outside():
+            invocation = self.prepare(args, kwargs)
+            traced, inputs = invocation.traced, invocation.given()
+            if not any(map(functorch.is_transformed, inputs)):
+                return self(*args, **kwargs) if active else _ELSEWHERE
+        if traced.changes:
+            raise TraceError._here(
+                f"torch cannot transform {self.__name__}, which changes buffers or draws random numbers",
+                "Make it from a module in evaluation mode.",
+            )
+        device = invocation.device()
+        for n, node in enumerate(traced.graph.inputs):
+            if node.by_value and (change := calls.preparation(inputs[n], (), traced, n, device)):
+                inputs[n] = change(inputs[n])
+        call = functorch.Sized(self.transformable(traced), invocation.sizes, device)
+        return traced.packer(invocation.sizes)(call(*inputs))
 
     def as_operator(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Makes the call through torch's dispatcher, for its modes and its tensors without data."""

@@ -1,4 +1,4 @@
-"""torch's dispatch modes and transforms, under which a tensor need not be the memory that it seems."""
+"""torch's dispatch modes and tracers, under which a tensor need not be the memory that it seems."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import contextlib
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
 from tdsl.ir.errors import TraceError
-from tdsl.lang import pytree
 
 
 def dispatching() -> bool:
@@ -30,15 +28,15 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
     return _python_dispatch._disable_current_modes() if dispatching() else contextlib.nullcontext()
 
 
-def refuse_transforms(arguments: Any = ()) -> None:
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        raise TraceError._here(
-            "torch.jit.trace and torch.func do not work on a jitted function",
-            "Use torch.compile, backward() or tdsl.grad; `...` in a spec takes batch axes.",
-        )
-    values = pytree.tree_leaves(arguments) if forward_ad._current_level >= 0 else ()
-    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values):
-        raise TraceError._here("forward-mode differentiation is not supported", "Use backward().")
+def unsupported_tracer() -> TraceError:
+    return TraceError._here(
+        "torch.jit.trace and torch.func.functionalize do not work on a jitted function", "Use torch.compile."
+    )
+
+
+def refuse_tracing() -> None:
+    if torch._C._is_tracing():
+        raise unsupported_tracer()
 
 
 def autocast_dtypes() -> tuple[Any, ...]:

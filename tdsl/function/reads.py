@@ -14,7 +14,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-_LIBRARIES = {"tdsl", "torch", "numpy", "sympy", "mpmath", "ml_dtypes", "triton", *sys.stdlib_module_names}
+_LIBRARIES = {
+    "tdsl",
+    "torch",
+    "numpy",
+    "sympy",
+    "mpmath",
+    "ml_dtypes",
+    "triton",
+    "einops",
+    "opt_einsum",
+    *sys.stdlib_module_names,
+}
 #: Library code that reads the state of the user's modules.
 _LAYERS = ("torch.nn.modules.", "torch.nn.utils.")
 #: They only look an attribute up in a module's dictionaries, as a guard does too.

@@ -52,7 +52,9 @@ def read(source: trace.Whereabouts, name: str) -> Node:
 
 def _refuse_in_subgraph(what: str) -> None:
     if trace.current().depth:
-        raise TraceError._here(f"a module that {what} cannot run in a loop, a branch or a checkpoint")
+        raise TraceError._here(
+            f"a module that {what} cannot run in a loop, a branch or a checkpoint, nor under vmap or jvp"
+        )
 
 
 def key() -> Node:

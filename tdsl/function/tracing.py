@@ -50,6 +50,7 @@ from tdsl.passes.gradients import expand_gradients
 if TYPE_CHECKING:
     from tdsl.compiler import Program
     from tdsl.function.autograd import Differentiable
+    from tdsl.function.functorch import Transformable
 
 #: Results that cannot hide a traced tensor.
 _CONSTANTS = (int, float, str, bytes, np.generic, enum.Enum, DType, torch.dtype, np.dtype, type)
@@ -158,7 +159,7 @@ class Traced:
     #: What has been compiled from the graph, by the inputs' orders, and which are donated or require grad.
     programs: dict[tuple[Orders, tuple[int, ...]], Program] = field(default_factory=dict)
     gradients: dict[tuple[Orders, tuple[int, ...]], Differentiable] = field(default_factory=dict)
-
+    transformable: Transformable | None = None
     #: What stands for the trace in torch's graphs; see `custom_op`.
     entry: Any = None
 

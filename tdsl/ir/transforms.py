@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tdsl.ir import control, dtypes
@@ -48,14 +48,13 @@ def _vmap_type(node: Node, *args: Node) -> list[tuple[object, object]]:
     return [(lanes, [(own.shape, own.dtype) for own in inputs])]
 
 
-def jvp(body: Body, primals: Sequence[Node], tangents: Mapping[int, Node]) -> Node:
-    """The outputs of `body` and then the tangent of each, given those of some `primals` by their positions.
+def jvp(body: Body, primals: Sequence[Node], tangents: Sequence[Node]) -> Node:
+    """The outputs of `body` and then the tangent of each, given those of `primals`.
 
     The arguments are (*primals, *captured, *tangents).
     """
     graph, captured = _traced(body, primals, 0)
-    params = {"body": graph, "varied": tuple(tangents)}
-    return Node(_jvp, (*primals, *captured, *tangents.values()), (), dtypes.bool, params)
+    return Node(_jvp, (*primals, *captured, *tangents), (), dtypes.bool, {"body": graph})
 
 
 def _jvp_result(node: Node, index: int) -> tuple[Shape, DType]:
@@ -65,7 +64,7 @@ def _jvp_result(node: Node, index: int) -> tuple[Shape, DType]:
 
 def _jvp_type(node: Node, *args: Node) -> list[tuple[object, object]]:
     inputs = node["body"].inputs
-    wanted = (*inputs, *(inputs[n] for n in node["varied"]))
+    wanted = (*inputs, *inputs[: len(args) - len(inputs)])
     return [([(x.shape, x.dtype) for x in args], [(x.shape, x.dtype) for x in wanted])]
 
 

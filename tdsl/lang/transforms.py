@@ -167,7 +167,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
             forbid_escape(outputs, "the result of a jvp")
         return outputs, effects
 
-    node = transforms.jvp(body, [*varied.values()], dict(enumerate(directions)))
+    node = transforms.jvp(body, [*varied.values()], directions)
     results = map(Tensor, results_of(node, 2 * len(node["body"].outputs)))
     return pytree.unflatten(structure, results), pytree.unflatten(structure, results)
 

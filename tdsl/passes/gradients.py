@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tdsl.ir import Graph, Hints, Node, control
 from tdsl.ir.errors import TraceError
 from tdsl.ir.formulas import zeros_like
+from tdsl.passes import grouped  # noqa: F401 (it adds rules)
 from tdsl.passes.lanes import expand_vmap
 from tdsl.passes.loops import is_frugal, prune_loops
 from tdsl.passes.markers import expand_markers

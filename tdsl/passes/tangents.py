@@ -37,7 +37,7 @@ class _Pushed:
 def expand_jvp(node: Node, hints: Hints) -> control.Fragment:
     """What a `jvp` node stands for. Its body holds no transformation."""
     body = node["body"]
-    args, given = node.args[: len(body.inputs)], dict(zip(node["varied"], node.args[len(body.inputs) :]))
+    args, given = node.args[: len(body.inputs)], dict(enumerate(node.args[len(body.inputs) :]))
     every = range(len(body.outputs))
     return _push(body, args, [*map(given.get, range(len(args)))], every, hints).with_tangents(every)
 

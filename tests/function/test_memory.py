@@ -224,7 +224,7 @@ def test_torch_export_keeps_the_parameters_as_parameters():
 def test_torchs_other_tracers_are_refused_after_a_plain_call_too(shape):
     function, x = jit(lambda x: x + 1, backend="numpy"), torch.ones(shape)
     function(x)
-    for transform in (torch.func.functionalize, torch.func.grad, lambda f: lambda x: torch.jit.trace(f, x)):
+    for transform in (torch.func.functionalize, lambda f: lambda x: torch.jit.trace(f, x)):
         with pytest.raises(tdsl.TraceError, match="do not work on a jitted function"):
             transform(lambda y: function(y))(x)
 

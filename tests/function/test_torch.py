@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import assert_close, sample
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tdsl
@@ -111,16 +110,8 @@ def test_an_extreme_keeps_its_gradient_where_only_the_backward_fuses_a_product(l
     assert_same_with_gradients(found, program(torch, *inputs)[0], inputs)
 
 
-def test_forward_mode_is_refused_rather_than_ignored():
-    x = sample(4, 5)
-    with forward_ad.dual_level(), pytest.raises(tdsl.TraceError, match="forward-mode"):
-        layer(forward_ad.make_dual(x, x), sample(3, 5), 2.0)
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize(
-    "transform", [torch.vmap, torch.func.grad, lambda f: lambda x: torch.jit.trace(f, x)]
-)
+@pytest.mark.parametrize("transform", [torch.func.functionalize, lambda f: lambda x: torch.jit.trace(f, x)])
 def test_torchs_other_tracers_are_refused(transform):
     with pytest.raises(tdsl.TraceError, match="do not work on a jitted function"):
         transform(lambda x: jit(tdsl.sum)(x))(torch.ones(2, 3))

@@ -3,6 +3,8 @@
 from tdsl.aten import (  # noqa: F401
     attention,
     cells,
+    control,
+    grouped,
     indexing,
     layers,
     ordering,

@@ -18,7 +18,7 @@ from tdsl.lang.tensor import Tensor
 
 R = TypeVar("R", bound=Callable[..., Any])
 
-#: By "add", by "max.dim" for one overload, or by "prims.sum".
+#: By "add", by "max.dim" for one overload, by "prims.sum", or by "higher_order.cond".
 RULES: dict[str, Callable[..., Any]] = {}
 
 #: Along an axis no longer than this, a rule may work on every pair of elements, which fuses.

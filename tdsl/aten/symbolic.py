@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -78,6 +79,9 @@ def guard_units(graph: fx.Graph) -> None:
         for size in () if known.is_nested else known.shape:
             if isinstance(size, torch.SymInt) and size.node.hint == 1:
                 guard_int(size)
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(inner := operator.attrgetter(node.target)(graph.owning_module), fx.GraphModule):
+            guard_units(inner.graph)
 
 
 def _hint(value: Any) -> int:

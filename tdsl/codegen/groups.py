@@ -104,6 +104,7 @@ def fitted_config(config: Config, kernel: Kernel, hints: Hints, target: Target) 
     for node in filter(is_grouped, kernel.nodes):
         usual = bucket(hints(row_count(node)) // max(hints(node.args[2].size), 1))
         knob = "m" if node.op == "grouped_rows" else "k"
-        most = max(usual, 16) if target.is_gpu else max(usual // 4, min(usual, 32), 4)
+        # A GPU's threads hold a second tile of sums for the rows, and with more than 64 would spill.
+        most = min(max(usual, 16), 64) if target.is_gpu else max(usual // 4, min(usual, 32), 4)
         return {**config, knob: min(config[knob], most)}
     return config

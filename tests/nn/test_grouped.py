@@ -162,3 +162,16 @@ def test_wrong_arguments_are_located(shapes, dtype, error, text):
     with pytest.raises(error, match=text) as caught:
         tdsl.jit(lambda a, b, offs: tdsl.nn.grouped_mm(a, b, offs=offs)).trace(a, b, offs.to(dtype))
     assert "test_grouped.py" in str(caught.value)
+
+
+@pytest.mark.parametrize("mapped", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)])
+def test_it_and_its_gradients_can_be_mapped(mapped):
+    sets = [operands(9, 3, 4, ends, torch.float64) for ends in ([2, 2, 7], [0, 9, 9], [1, 3, 4])]
+    sets = [[x + n * x.is_floating_point() for x in one] for n, one in enumerate(sets)]
+    axes = (*mapped, 0)
+    args = [torch.stack(xs) if axis == 0 else xs[0] for xs, axis in zip(zip(*sets), axes)]
+    found = tdsl.jit(tdsl.vmap(with_gradients, axes), backend="numpy")(*args)
+    for n in range(3):
+        wanted = expected(*(x[n] if axis == 0 else x for x, axis in zip(args, axes)))
+        for x, exact in zip(found, wanted):
+            assert_close(x[n], exact)

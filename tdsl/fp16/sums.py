@@ -1,4 +1,4 @@
-"""How much noise a sum, a product, a contraction or a scatter of additions may have."""
+"""How much noise a sum, a product, a contraction or a scatter of sums or products may have."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ def roundoff(dtype: DType) -> float:
     return 2.0**-51 if dtype is dtypes.float64 else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
 
 
-def scattered(node: Node, *args: np.ndarray) -> np.ndarray:
-    return PRIMITIVES["scatter"].meaning(replace(node, params={**node.params, "mode": "add"}), *args)
+def scattered(node: Node, *args: np.ndarray, mode: str = "add") -> np.ndarray:
+    return PRIMITIVES["scatter"].meaning(
+        replace(node, params={**node.params, "mode": mode}), *map(np.asarray, args)
+    )
 
 
 def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: float) -> np.ndarray:
@@ -48,11 +50,15 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
     else:
         count, mass = total(np.broadcast_to(1.0, x.shape)), total(np.abs(x))
     limits = np.finfo(dtype.numpy)
-    if node.params.get("kind") == "prod":
-        logs = np.log(np.where(x == 0, 1, np.abs(x)))
-        may_vanish = total(np.minimum(logs, 0)) < np.log(limits.smallest_normal)
+    if node.params.get("kind") == "prod" or node.params.get("mode") == "mul":
+        logs = [np.log(np.where(factors == 0, 1, np.abs(factors))) for factors in args[:2]]
+        least, most = (
+            scattered(node, *parts, *args[2:]) * (count > 0) if node.op == "scatter" else total(*parts)
+            for parts in ([side(one, 0) for one in logs] for side in (np.minimum, np.maximum))
+        )
+        may_vanish = least < np.log(limits.smallest_normal)
         size = np.abs(exact) * np.where(may_vanish, 1, unit * (np.sqrt(count) / 2 + count / 32))
-        return np.where(total(np.maximum(logs, 0)) > np.log(limits.max), math.inf, size)
+        return np.where(most > np.log(limits.max), math.inf, size)
     cascaded = node.op in ("reduce", "cumulate") and dtype is dtypes.float32
     in_a_row = np.minimum(count, _IN_A_ROW) if cascaded else count
     if node.op == "contract" and dtype is dtypes.float32:

@@ -17,6 +17,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tdsl.fp16.orders import rivals
 from tdsl.fp16.sums import accumulated, roundoff, scattered
 from tdsl.ir import (
     DType,
@@ -340,6 +341,12 @@ class _Runs:
             return self._contested(node, runs, args[0]) if len(runs) > 1 and dtype.kind != "bool" else runs
         if op == "scatter" and node["mode"] == "set":
             return runs if node["unique"] else self._raced(node, runs, args)
+        if op == "scatter" and node["mode"] in ("max", "min"):
+            return _outbid(node, runs, args) if len(runs) > 1 and dtype.kind != "bool" else runs
+        if op == "argsort" and len(runs) > 1 and runs.size:
+            return _reordered(node, runs, args[0])
+        if op == "gather" and (order := node.args[-1]).op == "argsort" and order.args == node.args[:1]:
+            return _sorted_values(node, runs, args[0], args[-1])
         if op == "gather" and dtype.kind != "bool" and runs.size and args[0].size:
             return _misread(node, runs, args[0][0], args[1:])
         if op == "bitcast" and not dtype.is_float and (unknown := np.isnan(args[0]).any(0)).any():
@@ -358,7 +365,7 @@ class _Runs:
                 size = accumulated(node, np.zeros(runs.shape[1:]), finite, _DOUBT)
             # Where finite terms can overflow, their order decides between a number, an infinity and NaN.
             runs[-1] = np.where(np.isinf(size), _unlike(runs[0]), runs[-1])
-            return runs
+            return _strayed(node, runs, args) if op == "scatter" and node.args[-1].op == "argsort" else runs
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
         )
@@ -489,4 +496,51 @@ def _misread(node: Node, runs: np.ndarray, table: np.ndarray, indices: Sequence[
         finite = np.nan_to_num(table.astype(np.float64), posinf=0, neginf=0)
         push = np.multiply.outer(doubt, np.ptp(finite, tuple(node["axes"])) / 4)
         runs[4] += (push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
+    return runs
+
+
+def _outbid(node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
+    """As `_contested`, for a scatter of maxima or minima."""
+    sign, indices = 1.0 if node["mode"] == "max" else -1.0, [index[0, ...] for index in args[2:]]
+    (x, x_reach), (new, new_reach) = ((sign * one[0, ...], _DOUBT * _spread(one)) for one in args[:2])
+    floor = scattered(node, x - x_reach, new - new_reach, *indices, mode="max")
+    floors = PRIMITIVES["gather"].meaning(replace(node, shape=new.shape), floor, *indices)
+    stays, enters = ~(x + x_reach < floor), ~(new + new_reach < floors)
+    reach = scattered(node, np.where(stays, x_reach, 0), np.where(enters, new_reach, 0), *indices, mode="max")
+    push = np.where(scattered(node, 1.0 * stays, 1.0 * enters, *indices) > 1, reach / _DOUBT, 0)
+    runs[4] += np.nan_to_num(push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
+    return runs
+
+
+def _reordered(node: Node, runs: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Elements that are too close to tell apart take turns at each of their places, as far as runs last."""
+    order = node.primitive.meaning(replace(node, shape=x.shape[1:]), x[0])
+    ranked = np.take_along_axis(x, order[None], -1).astype(np.float64)
+    if node["descending"]:
+        ranked = -np.nan_to_num(ranked, nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    first, count = (part[..., : runs.shape[-1]] for part in rivals(ranked, _DOUBT * _spread(ranked)))
+    for run in range(2, RUNS):
+        turn = first + (np.arange(runs.shape[-1]) - first + run - 1) % count
+        runs[run] = np.where(count > 1, np.take_along_axis(order, turn, -1), runs[run])
+    return np.where(count < RUNS, runs, _unknown(runs))
+
+
+def _sorted_values(node: Node, runs: np.ndarray, x: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Whichever element takes a place, its value lies between those of the rows moved down and up."""
+    if not (doubt := (order != order[0]).any(0)).any():
+        return runs
+    spread, moved = _spread(x), x.astype(np.float64)
+    moved[4], moved[5] = (np.where(np.isinf(spread), way * spread, x[0] + way * spread) for way in (1, -1))
+    moved = np.sort(moved)[..., :: -1 if node.args[-1]["descending"] else 1][..., : runs.shape[-1]]
+    if not node.dtype.is_float:
+        limits = (prims.identity_of(kind, node.dtype) for kind in ("max", "min"))
+        moved[4], moved[5] = np.clip([np.ceil(moved[4]), np.floor(moved[5])], *limits)
+    runs[1:] = np.where(doubt, moved[1:].astype(runs.dtype), runs[1:])
+    return runs
+
+
+def _strayed(node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
+    """The gradient of a sort. Where it is not known who takes a place, any of the row may get its share."""
+    lost = args[-1][-1] >= runs.shape[-1]
+    runs[4] += np.max(np.where(lost, np.abs(args[1][0]), 0), -1, keepdims=True, initial=0) / 4
     return runs

@@ -23,6 +23,8 @@ __all__ = ["take", "take_along_axis"]
 
 #: What one axis is indexed with: a range, one place known when traced, or int64 places.
 Pick = Places | Size | Node
+#: Each mode of a scatter, where the index names every place once.
+_WHOLE = {"set": lambda x, new: new, "add": ew.add, "mul": ew.multiply, "max": ew.maximum, "min": ew.minimum}
 
 
 def _place(index: Any, x: Node, axis: int) -> Size | Node:
@@ -157,20 +159,40 @@ class Updater:
         operands.need_kind(as_node(self.x), ["int", "float"], "at[].add")
         return self._update("add", value)
 
-    def __getattr__(self, name: str) -> Any:
-        raise no_attribute("x.at[index]", name, "x.at[index].set(value) or .add(value); x[index] reads")
+    def multiply(self, value: Any) -> Tensor:
+        """A copy of x multiplied by `value` at the index, once for each time that it names a place."""
+        return self._update("multiply", value)
 
-    def _update(self, mode: str, value: Any) -> Tensor:
-        x = as_node(self.x)
+    def max(self, value: Any) -> Tensor:
+        """A copy of x with the greatest of its own and each `value` at the index, or NaN if there is one."""
+        return self._update("max", value)
+
+    def min(self, value: Any) -> Tensor:
+        """A copy of x with the least of its own and each `value` at the index, or NaN if there is one."""
+        return self._update("min", value)
+
+    def __getattr__(self, name: str) -> Any:
+        raise no_attribute(
+            "x.at[index]",
+            name,
+            "x.at[index].set(value) or .add(value), .multiply, .max or .min; x[index] reads",
+        )
+
+    def _update(self, name: str, value: Any) -> Tensor:
+        x, mode = as_node(self.x), name
+        if name != "set":
+            operands.need_arithmetic(x.dtype, f"at[].{name}")
+        if name == "multiply":
+            mode = "min" if x.dtype is dtypes.bool else "mul"
         selection = _select(x, self.index)
         value = operands.operand(value)
         while isinstance(value, Tensor) and value.ndim > len(selection.shape) and value.node.shape[0] == 1:
             value = value[0]
-        updates = operands.fit(value, selection.shape, x.dtype, f"at[].{mode}")
+        updates = operands.fit(value, selection.shape, x.dtype, f"at[].{name}")
         axes = [axis for axis, pick in enumerate(selection.picks) if pick != Places(0, x.shape[axis], 1)]
         if not axes:
             whole = Tensor(prims.reshape(updates, x.shape))
-            return whole if mode == "set" else self.x + whole
+            return _WHOLE[mode](Tensor(x), whole)
         selection.layout = [entry for entry in selection.layout if entry is not None]
         updates = unpermute(prims.reshape(updates, selection.shape), selection.order(axes))
         unique = sizes.product(selection.places) == 1

@@ -33,6 +33,7 @@ def first_in_order(x: Tensor, count: Size, axis: int, descending: bool) -> tuple
 
 def _sorted(x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     x = as_tensor(x)
+    operands.need_arithmetic(x.dtype, "a sort")
     axis = to_axis(axis, x.ndim)
     if descending and x.dtype.is_float:  # NaN stays last
         values, indices = _sorted(-x, axis, False)
@@ -56,6 +57,7 @@ def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool
 def top_k(x: Any, k: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` greatest values along `axis`, greatest first, and their indices. Ties go to the lower index."""
     x = as_tensor(x)
+    operands.need_arithmetic(x.dtype, "top_k")
     axis, count = to_axis(axis, x.ndim), operands.to_length(k, "k")
     need(count, "<=", x.node.shape[axis], f"top_k cannot take {count} from axis {axis} of {x.node.type}")
     return first_in_order(x, count, axis, descending=True)
@@ -114,6 +116,7 @@ def bincount(x: Any, weights: Any = None, *, length: Any) -> Tensor:
         wrong = node if node.ndim != 1 else terms
         raise ShapeError._here(f"bincount takes 1-d tensors, not {operands.describe(wrong)}")
     operands.same_size(node.size, terms.size, "bincount needs a weight for each element", [node, terms])
+    operands.need_arithmetic(terms.dtype, "bincount")
     terms = prims.convert(terms, dtypes.int64) if terms.dtype is dtypes.bool else terms
     places = in_dtype(Tensor(node), dtypes.int64)
     ew.require(

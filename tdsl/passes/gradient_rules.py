@@ -251,6 +251,8 @@ def _scatter(node: Node, g: Node) -> Cotangents:
     by_update = prims.gather(g, axes, indices)
     if node["mode"] == "add":
         return [g, by_update]
+    if node["mode"] != "set":
+        return _scattered_product(node, g) if node["mode"] == "mul" else _scattered_extreme(node, g)
     if not node["unique"] and indices[0].ndim:  # of the updates to one place, only one has an effect
         numbers, places = ordinals(indices[0].shape, range(indices[0].ndim)), range(len(axes))
         nobody = prims.const(-1, tuple(x.shape[axis] for axis in axes), dtypes.int64)
@@ -259,14 +261,55 @@ def _scatter(node: Node, g: Node) -> Cotangents:
     return [prims.scatter(g, zeros_like(updates), axes, indices, "set", node["unique"]), by_update]
 
 
+def _read(scatter: Node, x: Node) -> Node:
+    """For each update, `x` at its place."""
+    return prims.gather(x, scatter["axes"], scatter.args[2:])
+
+
+def _again(scatter: Node, mode: str, start: Operand, updates: Node) -> Node:
+    """The same scatter, of other values."""
+    start = start if isinstance(start, Node) else prims.const(start, scatter.shape, updates.dtype)
+    return prims.scatter(start, updates, scatter["axes"], scatter.args[2:], mode, scatter["unique"])
+
+
+def _is_source(x: Node, extreme: Node) -> Node:
+    """The elements that a maximum or minimum could have come from."""
+    return op("or", op("eq", x, extreme), op("ne", x, x))
+
+
+def _scattered_extreme(node: Node, g: Node) -> Cotangents:
+    """Ties share alike, the old value among them."""
+    stays, enters = _is_source(node.args[0], node), _is_source(node.args[1], _read(node, node))
+    count = _again(node, "add", *(prims.convert(ties, dtypes.int32) for ties in (stays, enters)))
+    share = scaled(g, _inverse(prims.convert(count, g.dtype)))
+    return [_if(stays, share), _if(enters, _read(node, share))]
+
+
+def _scattered_product(node: Node, g: Node) -> Cotangents:
+    """The other updates of a place multiply to its product divided by one's own, with zeros kept apart."""
+    x, updates = node.args[:2]
+    by_x, by_update = scaled(g, _again(node, "mul", 1, updates)), _read(node, scaled(g, x))
+    if node["unique"]:
+        return [by_x, by_update]
+    is_zero = op("eq", updates, 0)
+    factors, zeros, ones = (
+        op("where", is_zero, 1, updates),
+        _if(is_zero, updates),
+        prims.convert(is_zero, dtypes.int32),
+    )
+    rest = op("div", _read(node, _again(node, "mul", 1, factors)), factors)
+    # A single other zero is found as a sum, and not written 0, so that second derivatives see it.
+    count, other = (op("sub", _read(node, _again(node, "add", 0, own)), own) for own in (ones, zeros))
+    others = op("where", op("eq", count, 0), rest, _if(op("eq", count, 1), op("mul_zero", other, rest)))
+    return [by_x, scaled(by_update, others)]
+
+
 def _products_before(x: Node, axis: int) -> Node:
     return shift(prims.cumulate("prod", x, axis), axis, 1, fill=1)
 
 
 def _ties(extreme: Node) -> Node:
-    """The elements that a maximum or minimum could have come from."""
-    x = extreme.args[0]
-    return op("or", op("eq", x, unreduce(extreme, extreme["axes"], x.shape)), op("ne", x, x))
+    return _is_source(extreme.args[0], unreduce(extreme, extreme["axes"], extreme.args[0].shape))
 
 
 @gradient_rule("reduce")

@@ -179,3 +179,73 @@ def test_the_bias_of_tf32_is_allowed_in_a_sum_of_positive_terms():
     a = RANDOM.random((4, 6000)).astype(np.float32)
     truncated = (a.view(np.int32) & -(1 << 13)).view(np.float32)
     expect(lambda a: a @ a.T, a, tf32=True).compare([truncated @ truncated.T])
+
+
+def close_scores(count):
+    """Sums that are equal but for their rounding, among others that are far apart."""
+    x = np.random.default_rng(0).standard_normal(64).astype(np.float32)
+    rows = [np.random.default_rng(n).permutation(x) for n in range(count)]
+    return np.stack([*rows, *(x + step for step in (1, 2, -1))])
+
+
+@pytest.mark.parametrize("count", [2, 7, 30])
+def test_any_of_the_nearly_tied_may_take_a_place_and_no_other(count):
+    def function(x):
+        def third(scores):
+            return tdsl.top_k(scores, 3)[0][2]
+
+        return *tdsl.top_k(x.sum(-1), 3), tdsl.grad(third)(x.sum(-1))
+
+    x = close_scores(count)
+    expected, scores = expect(function, x), x.sum(-1)
+
+    def results(indices):
+        return [scores[indices], np.array(indices), np.eye(len(x), dtype=np.float32)[indices[2]]]
+
+    for winner in range(count):
+        expected.compare(results([count + 1, count, winner]))
+    right = results([count + 1, count, 0])
+    for wrong in (
+        [right[0] + np.float32([0, 0, 0.01]), *right[1:]],
+        [right[0], right[1][[1, 0, 2]], right[2]],
+    ):
+        with pytest.raises(tdsl.NumericsError):
+            expected.compare(wrong)
+
+
+def test_equal_values_of_one_formula_must_stay_in_order():
+    x = np.float32([0.3, 0.1, 0.3, 0.1])
+    expected = expect(lambda x: tdsl.argsort(tdsl.exp(x)), x)
+    expected.compare([np.array([1, 3, 0, 2])])
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.array([3, 1, 0, 2])])
+
+
+def test_sorted_values_are_checked_although_their_order_is_in_doubt():
+    x, w = sample(2000, 32), sample(32, dtype=torch.float16)
+    expected = expect(lambda x, w: tdsl.sort(tdsl.tanh(x.astype(w.dtype)) @ w), x, w)
+    found = (x.half().float().tanh().half().float() @ w.float()).sort().values
+    assert not expected.compare([found.half().numpy()]).unchecked
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([(found + 0.1).half().numpy()])
+
+
+def test_any_of_the_nearly_tied_updates_may_get_the_gradient():
+    def function(x):
+        places = tdsl.zeros(len(x), dtype=tdsl.int64)
+        return tdsl.grad(lambda v: tdsl.full(1, -99.0).at[places].max(v).sum())(x.sum(-1))
+
+    expected = expect(function, close_scores(4)[[0, 1, 2, 3, 6]])
+    for winner in np.eye(5, dtype=np.float32)[:4]:
+        expected.compare([winner])
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.eye(5, dtype=np.float32)[4]])
+
+
+def test_a_product_of_updates_may_be_taken_in_any_order():
+    v = (1 + RANDOM.standard_normal(4000) / 100).astype(np.float32)
+    expected = expect(lambda v: tdsl.ones(2).at[tdsl.zeros(v.shape, dtype=tdsl.int64)].multiply(v), v)
+    for factors in v, v[::-1], RANDOM.permutation(v):
+        expected.compare([np.float32([np.cumprod(factors)[-1], 1])])
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.float32([v.prod() * 1.001, 1])])

@@ -1,9 +1,10 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
 import torch
-from comparing import assert_close, assert_like_numpy, run, sample
+from comparing import FLOATS, INTS, assert_close, assert_like_numpy, exact, name_of, run, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -150,3 +151,68 @@ def test_a_number_out_of_range_raises_when_traced_or_else_when_called():
         tdsl.jit(lambda x: x[-4]).trace(torch.ones(3))
     with pytest.raises(tdsl.CheckError, match=r"(?s)index 3 is out of range.*A = 3"):
         run(lambda x: x[3], torch.ones(3), backend="numpy", specs=(tdsl.float32[A],))
+
+
+UFUNCS = {"max": np.maximum, "min": np.minimum, "multiply": np.multiply}
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTS, torch.bool], ids=name_of)
+def test_updates_take_in_every_value_of_a_place(dtype, backend, device):
+    def function(x, v, i):
+        places = (i, v), (np.s_[1:3], v[:2]), (..., v[0])
+        return [getattr(x.at[index], name)(new) for name in UFUNCS for index, new in places]
+
+    x, v, i = (
+        sample(5, 3, dtype=dtype),
+        sample(7, 3, dtype=dtype, seed=1),
+        torch.tensor([0, 3, 0, -2, 1, 0, 2]),
+    )
+    if dtype.is_floating_point:
+        x[0, 0], v[1, 1], v[5, 2], v[4, 0], x[2, 1] = math.nan, -math.nan, math.nan, -math.inf, math.inf
+    found = run(function, x, v, i, backend=backend, device=device)
+    places = (i.numpy(), v), (np.s_[1:3], v[:2]), (..., v[0])
+    for actual, (ufunc, (index, new)) in zip(found, itertools.product(UFUNCS.values(), places), strict=True):
+        wanted = exact(x).copy()
+        with np.errstate(all="ignore"):
+            ufunc.at(wanted, index, exact(new))
+        assert actual.dtype is dtype
+        assert_close(actual, wanted, f"{ufunc} at {index}")
+
+
+@pytest.mark.parametrize(("name", "sign"), [("max", 1), ("min", -1)])
+def test_ties_share_the_gradient_of_an_update(name, sign, backend, device):
+    def loss(x, v, i):
+        return (getattr(x.at[i], name)(v) * tdsl.asarray([6.0, 4, 5, 7])).sum()
+
+    x, v, i = (
+        sign * torch.tensor([2.0, 0, 9, 1]),
+        sign * torch.tensor([2.0, 2, 1, 3, 3, 8]),
+        [0, 0, 0, 1, 1, 2],
+    )
+    by_x, by_v = run(tdsl.grad(loss, (0, 1)), x, v, torch.tensor(i), backend=backend, device=device)
+    assert_close(by_x, [2, 0, 5, 7])
+    assert_close(by_v, [2, 2, 0, 2, 2, 0])
+
+
+def test_a_product_of_updates_has_two_derivatives_where_it_has_zeros(backend, device):
+    places = [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
+    x, v = torch.tensor([2.0, 3, 4, 5, 6]), torch.tensor([2.0, 3, 4, 0, 2, 3, 0, 5, 0, 0, 0, 0])
+
+    def loss(x, v):
+        return x.at[tdsl.asarray(places)].multiply(v).sum() + x.at[1:3].multiply(v[2:4]).sum()
+
+    def plainly(x, v):
+        return (
+            (x[:4] * v[::3] * v[1::3] * v[2::3]).sum() + x[4] + x[0] + x[3:].sum() + (x[1:3] * v[2:4]).sum()
+        )
+
+    found = run(
+        lambda x, v: (*tdsl.grad(loss, (0, 1))(x, v), tdsl.hessian(loss, 1)(x, v)),
+        x,
+        v,
+        backend=backend,
+        device=device,
+    )
+    wanted = *torch.func.grad(plainly, (0, 1))(x, v), torch.func.hessian(plainly, 1)(x, v)
+    for actual, expected in zip(found, wanted):
+        assert_close(actual, expected)

@@ -21,7 +21,7 @@ class Routine:
     name: str
     #: Takes a list of tensors and one of sizes, changes nothing, and gives a list of tensors.
     function: Callable[[Sequence[torch.Tensor], Sequence[int]], Sequence[torch.Tensor]]
-    #: Whether it is a user's, which may be any kernel: torch cannot differentiate it, or run it in float64.
+    #: Whether it is a user's, which may be any kernel: torch cannot differentiate it.
     opaque: bool = False
 
     def __repr__(self) -> str:
@@ -54,20 +54,44 @@ class Routine:
 
 
 def in_numpy(node: Node, known: Sizes, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In the dtypes of `args`, which the reference makes float64, or in the node's if torch refuses those.
-
-    A user's routine always gets the node's dtypes, and a GPU's tensors if it refuses the CPU's.
-    """
-    routine, lengths = node["routine"], [sizes.evaluate(size, known) for size in node["sizes"]]
+    """In the dtypes of `args`, which the reference makes float64, or in the node's if torch refuses those."""
+    lengths = [sizes.evaluate(size, known) for size in node["sizes"]]
     given = [dtypes.to_torch(np.array(x)) for x in args]
     own = [x.to(arg.dtype.torch) for x, arg in zip(given, node.args)]
+    if node["routine"].opaque:
+        return [*map(dtypes.to_numpy, _refined(node["routine"], given, own, lengths))]
     try:
-        results = routine(own if routine.opaque else given, lengths)
-    except (RuntimeError, ValueError):
-        if routine.opaque and not torch.cuda.is_available():
-            raise
-        results = routine([x.cuda() for x in own] if routine.opaque else own, lengths)
+        results = node["routine"](given, lengths)
+    except RuntimeError:
+        results = node["routine"](own, lengths)
     return [*map(dtypes.to_numpy, results)]
+
+
+def _refined(
+    routine: Routine, given: Sequence[torch.Tensor], own: Sequence[torch.Tensor], lengths: Sequence[int]
+) -> Sequence[torch.Tensor]:
+    """A user's kernel may need a GPU, or its own dtypes: what it makes of wider ones counts only if close."""
+    try:
+        results = routine(own, lengths)
+    except (RuntimeError, ValueError):
+        if not torch.cuda.is_available():
+            raise
+        given, own = ([x.cuda() for x in tensors] for tensors in (given, own))
+        results = routine(own, lengths)
+    if all(x.dtype == y.dtype for x, y in zip(given, own)):
+        return results
+    results = [x.clone() for x in results]  # it may use their memory again
+    try:
+        finer = routine(given, lengths)
+    except Exception:
+        return results
+    eps = max(torch.finfo(x.dtype).eps for x in (*own, *results) if x.is_floating_point())
+
+    def close(x: torch.Tensor, y: torch.Tensor) -> bool:
+        x, y = (z.double().nan_to_num(0, 0, 0) for z in (x, y))
+        return bool((x - y).norm() <= eps**0.5 * x.norm())
+
+    return finer if all(map(close, results, finer)) else results
 
 
 _call_torch = primitive(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tdsl.ir import DType, Location, Node, Shape, Spec, at, control, here, prims, routines
+from tdsl.ir import DType, Location, Spec, at, control, here, prims, routines
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import operands, pytree
 from tdsl.lang.control import need_callable
@@ -19,7 +19,6 @@ from tdsl.lang.trace import operation
 __all__ = ["call_torch"]
 
 
-@operation
 def call_torch(fn: Callable[..., Any], *args: Any, out: Any) -> Any:
     """`fn(*args)` on real torch tensors, whose results must fit `out`: a spec, or a pytree of specs.
 
@@ -27,20 +26,27 @@ def call_torch(fn: Callable[..., Any], *args: Any, out: Any) -> Any:
     it is not called if nothing needs its results. To give it a gradient, use `custom_vjp`.
     """
     need_callable(fn, "the function of call_torch")
-    name, place = getattr(fn, "__name__", None) or innermost(fn).__qualname__, here()
     specs, promised = pytree.flatten(out)
     if not specs:
         raise TraceError._here(f"call_torch needs at least one spec in out, not {out!r}")
-    paths = pytree.paths(promised, "out")
-    types = [*map(_type, specs, paths)]
+    # Outside a trace, `jit` would take a whole spec for a tensor.
+    return _call_torch(fn, args, [*map(_parts, specs, pytree.paths(promised, "out"))], promised)
 
+
+@operation
+def _call_torch(fn: Callable[..., Any], args: Any, specs: Sequence[Any], promised: pytree.Structure) -> Any:
+    name, place = getattr(fn, "__name__", None) or innermost(fn).__qualname__, here()
+    types, paths = (
+        [(operands.to_shape(shape), dtype) for shape, dtype in specs],
+        pytree.paths(promised, "out"),
+    )
     leaves, structure = pytree.flatten(args)
     traced = {n: operands.operand(x) for n, x in enumerate(leaves) if isinstance(x, Tensor | operands.Array)}
     nodes = {n: prims.as_stored(x.node) for n, x in traced.items() if isinstance(x, Tensor)}
     numbers = {n for n, x in traced.items() if operands.is_weak(x)}
     lengths = {n: operands.to_size(x) for n, x in enumerate(leaves) if isinstance(x, Dim)}
     fixed = {n: x for n, x in enumerate(leaves) if n not in nodes and n not in lengths}
-    places, count = [*nodes], len(leaves)
+    places, count = {n: node.dtype for n, node in nodes.items()}, len(leaves)
 
     def run(tensors: Sequence[Any], sizes: Sequence[int]) -> list[torch.Tensor]:
         """The tensors are views of memory that the plan has other uses for."""
@@ -54,37 +60,41 @@ def call_torch(fn: Callable[..., Any], *args: Any, out: Any) -> Any:
                 raise
         with at(place):
             results = pytree.flatten_like(promised, result, "out")
+        # The reference offers it float64.
+        wider = any(n not in numbers and dtype != x.dtype for (n, dtype), x in zip(places.items(), tensors))
         wanted = iter(sizes[len(lengths) :])
         for value, path, (shape, dtype) in zip(results, paths, types):
-            _check(value, dtype[tuple(next(wanted) for _ in shape)], name, path, place)
+            _check(value, dtype[tuple(next(wanted) for _ in shape)], wider, name, path, place)
         return results
 
     routine = routines.Routine(name, run, opaque=True)
     sizes = [*lengths.values(), *(size for shape, _ in types for size in shape)]
     call = routines.call_torch(routine, [*nodes.values()], types, sizes)
-    results: list[Node] = [prims.as_stored(control.pick(call, n)) for n in range(len(types))]
+    results = [prims.as_stored(control.pick(call, n)) for n in range(len(types))]
     return pytree.unflatten(promised, map(Tensor, results))
 
 
-def _type(spec: Any, path: str) -> tuple[Shape, DType]:
+def _parts(spec: Any, path: str) -> tuple[Sequence[Any], DType]:
     spec = spec[()] if isinstance(spec, DType) else spec
     if not isinstance(spec, Spec) or spec.dtype is None or any(size is ... for size in spec.sizes):
         raise TraceError._here(
             f"call_torch needs a dtype and every size of each result, but {path} is {spec!r}",
             "Write a spec such as tdsl.float32[B, D], or x.dtype[x.shape].",
         )
-    return operands.to_shape(spec.sizes), spec.dtype
+    return spec.sizes, spec.dtype
 
 
 def _number(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
-def _check(value: Any, spec: Spec, name: str, path: str, place: Location) -> None:
+def _check(value: Any, spec: Spec, wider: bool, name: str, path: str, place: Location) -> None:
     problem = f"{path} of call_torch is {spec}, but {name} gave"
     if not isinstance(value, torch.Tensor):
         raise TraceError(f"{problem} a {type(value).__name__}, not a torch tensor", at=place)
-    if spec.dtype != value.dtype or value.layout is not torch.strided:
-        raise DTypeError(f"{problem} {value.dtype if spec.dtype != value.dtype else value.layout}", at=place)
+    if value.layout is not torch.strided:
+        raise DTypeError(f"{problem} a tensor that is not dense", at=place)
+    if spec.dtype != value.dtype and not (wider and value.dtype is torch.float64):
+        raise DTypeError(f"{problem} {value.dtype}", at=place)
     if value.shape != spec.sizes:
         raise ShapeError(f"{problem} the shape {list(value.shape)}", at=place)

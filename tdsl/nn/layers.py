@@ -147,14 +147,14 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Tensor:
 def elu(input: Any, alpha: Any = 1.0) -> Tensor:
     """`input` where it is positive, else `alpha * (exp(input) - 1)`."""
     x = as_float(input)
-    return lang.where(x > 0, x, alpha * lang.expm1(lang.where(x > 0, 0, x)))
+    return lang.where(x > 0, x, alpha * lang.expm1(x))
 
 
 @operation
 def hardswish(input: Any) -> Tensor:
     """`input * clip(input + 3, 0, 6) / 6`. At -3 and 3 the gradient is that of the straight side."""
     x = as_float(input)
-    return lang.where(x <= -3, 0, lang.where(x >= 3, x, x * (x + 3) / 6))
+    return x * lang.where(x <= -3, 0, lang.where(x >= 3, 1, (x + 3) / 6))
 
 
 @operation

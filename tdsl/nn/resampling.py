@@ -15,7 +15,16 @@ from tdsl.ir.errors import ShapeError, TraceError, suggestion
 from tdsl.ir.shaping import replaced
 from tdsl.lang import trace
 from tdsl.lang.dims import wrap
-from tdsl.lang.operands import addressable, as_float, as_tensor, describe, in_dtype, listed, need_kind, to_length
+from tdsl.lang.operands import (
+    addressable,
+    as_float,
+    as_tensor,
+    describe,
+    in_dtype,
+    listed,
+    need_kind,
+    to_length,
+)
 from tdsl.lang.tensor import Tensor
 from tdsl.lang.trace import constants, operation
 from tdsl.nn import pooling

@@ -1,14 +1,18 @@
-"""The part of the language that random programs use, as plain NumPy calls in float64."""
+"""The part of the language that random programs use, as plain calls of NumPy or torch in float64."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tdsl.ir import dtypes
@@ -71,9 +75,46 @@ def _grouped_mm(a: Any, b: Any, offs: Any) -> Any:
     return out
 
 
-def _top_k(x: Any, k: int) -> tuple[Any, Any]:
-    order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, stable=True)[..., ::-1][..., :k]
-    return np.take_along_axis(x, order, -1), order
+def _associative_scan(join: Callable[..., Any], elems: Any, reverse: bool, axis: int) -> Any:
+    """A tuple of arrays is stacked."""
+    rows = np.moveaxis(np.array(elems), axis + isinstance(elems, tuple), 0)[:: -1 if reverse else 1]
+    found = np.array([*itertools.accumulate(rows, join)], rows.dtype).reshape(rows.shape)
+    return np.moveaxis(found[:: -1 if reverse else 1], 0, axis + isinstance(elems, tuple))
+
+
+def _custom_vjp(function: Any) -> Any:
+    function.defvjp = lambda fwd, bwd: None
+    return function
+
+
+def _like_torch(name: str) -> Callable[..., Any]:
+    """These are defined as torch's."""
+
+    def function(*args: Any, **options: Any) -> Any:
+        given = (torch.tensor(np.array(x)) if isinstance(x, np.ndarray | np.generic) else x for x in args)
+        return getattr(torch.nn.functional, name)(*given, **options).numpy()
+
+    return function
+
+
+_TORCHS = """
+    adaptive_avg_pool1d adaptive_avg_pool2d elu glu hardswish interpolate kl_div logsigmoid mish nll_loss
+"""
+
+
+def _top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
+    order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
+    order = np.take(order, np.arange(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+def _argsort(x: Any, axis: int, descending: bool) -> Any:
+    return np.argsort((-x if x.dtype.kind == "f" else ~x) if descending else x, axis, stable=True)
+
+
+def _bincount(x: Any, weights: Any, length: int) -> Any:
+    terms = np.ones_like(x) if weights is None else weights
+    return Updated(np.zeros(length, terms.dtype), x).add(terms)
 
 
 def _uniform(key: Any, shape: tuple[int, ...]) -> Any:
@@ -99,9 +140,12 @@ class Updated:
         self.x[self.index] = value
         return self.x
 
-    def add(self, value: Any) -> Any:
-        np.add.at(self.x, self.index, np.broadcast_to(value, self.x[self.index].shape).astype(self.x.dtype))
+    def _update(self, function: np.ufunc, value: Any) -> Any:
+        function.at(self.x, self.index, np.broadcast_to(value, self.x[self.index].shape).astype(self.x.dtype))
         return self.x
+
+    add, multiply = partialmethod(_update, np.add), partialmethod(_update, np.multiply)
+    max, min = partialmethod(_update, np.maximum), partialmethod(_update, np.minimum)
 
 
 class _Plain(SimpleNamespace):
@@ -119,7 +163,15 @@ xp = _Plain(
     erf=np.vectorize(math.erf, otypes=[np.float64]),
     logsumexp=_logsumexp,
     top_k=_top_k,
+    argsort=_argsort,
+    sort=lambda x, axis, descending: np.take_along_axis(x, _argsort(x, axis, descending), axis),
+    bincount=_bincount,
     scan=_scan,
+    associative_scan=_associative_scan,
+    call_torch=lambda function, x, out: function(x.copy()),
+    custom_vjp=_custom_vjp,
+    result_type=lambda x: defaultdict(tuple),  # only for the specs of call_torch
+    einsum=lambda *args: np.einsum(*args, optimize=len(args) > 3 and args[1].dtype.kind == "f"),
     while_loop=_while_loop,
     cond=lambda holds, yes, no: yes() if holds else no(),
     checkpoint=lambda function: function,
@@ -127,6 +179,7 @@ xp = _Plain(
     require=_require,
     random=SimpleNamespace(uniform=_uniform),
     nn=SimpleNamespace(
+        **{name: _like_torch(name) for name in _TORCHS.split()},
         softmax=_softmax,
         scaled_dot_product_attention=_attention,
         grouped_mm=_grouped_mm,

@@ -43,7 +43,7 @@ def loss(params, x: tdsl.floating[T, D], targets: tdsl.floating[T, D]):
 
 
 def make_batch(size=256, width=32):
-    """Tokens of four kinds, which the signs of their first two features tell. Each kind is rotated its own way."""
+    """The signs of the first two features sort tokens into four kinds. Each is rotated its own way."""
     x = torch.randn(size, width)
     kinds = 2 * (x[:, 0] > 0) + (x[:, 1] > 0)
     return x, x.gather(1, (torch.arange(width) + kinds[:, None]) % width)

@@ -8,7 +8,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from tdsl.ir import dtypes
-from tdsl.testing.statements import attention, elementwise, indexing, reductions, shapes
+from tdsl.testing.statements import attention, elementwise, indexing, reductions, shapes, sorting
 from tdsl.testing.writer import FLOAT, Abandoned, Variable, Writer, promoted
 
 
@@ -111,9 +111,13 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     attention.attend: 4,
     reductions.window: 2,
     indexing.gather: 3,
-    indexing.scatter: 3,
+    indexing.scatter: 4,
     indexing.far_positions: 1,
     indexing.run_time_size: 1,
+    sorting.order: 3,
+    sorting.median: 1,
+    sorting.membership: 1,
+    sorting.bincount: 1,
     loop: 3,
     until: 2,
     branch: 2,

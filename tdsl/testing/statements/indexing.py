@@ -8,6 +8,7 @@ from tdsl.ir import Size, dtypes, sizes
 from tdsl.ir.shaping import replaced
 from tdsl.testing.statements.shapes import on, span
 from tdsl.testing.writer import (
+    ANY,
     FLOAT,
     INTS,
     NUMBER,
@@ -29,15 +30,10 @@ def _places(w: Writer, size: Size, distinct: bool = False) -> Variable:
 
 def gather(w: Writer) -> None:
     x = w.pick(least=1)
-    axis, way = w.below(x.ndim), w.below(7)
+    axis, way = w.below(x.ndim), w.below(5)
     size = x.shape[axis]
     w.filled(size)
-    if way >= 5 and x.dtype.kind != "bool":
-        k = w.choose((1, min(2, w.number(x.shape[-1]))))
-        w.filled(x.shape[-1])
-        which = w.below(2)
-        w.let(f"xp.top_k({x}, {k})[{which}]", (*x.shape[:-1], k), (x.dtype, dtypes.int64)[which])
-    elif way == 4:
+    if way == 4:
         index = w.argument(replaced(x.shape, axis, w.size()), dtypes.int64, "indices", w.number(size))
         w.let(f"xp.take_along_axis({x}, {index}, axis={axis})", index.shape, x.dtype)
     elif way == 3:
@@ -49,8 +45,9 @@ def gather(w: Writer) -> None:
 
 
 def scatter(w: Writer) -> None:
-    x = w.pick(NUMBER, least=1)
-    axis, mode = w.below(x.ndim), w.choose(("add", "set"))
+    mode = w.choose(("add", "set", "add", "set", "max", "multiply", "min"))
+    x = w.pick(NUMBER if mode == "add" else ANY, least=1)
+    axis = w.below(x.ndim)
     index: Any
     if w.one_in(2):
         index, size = span(w, x.shape[axis])
@@ -59,7 +56,8 @@ def scatter(w: Writer) -> None:
         index = _places(w, x.shape[axis], distinct=mode == "set")
         shape = replaced(x.shape, axis, *index.shape)
     w.fit(shape)
-    value = w.scalar("int", x.dtype) if w.one_in(6) else w.beside(shape, NUMBER, dtype=x.dtype)
+    by_number = x.dtype.kind != "bool" and w.one_in(6)
+    value = w.scalar("int", x.dtype) if by_number else w.beside(shape, ANY, dtype=x.dtype)
     w.let(f"at({x}){on(axis, index)}.{mode}({value})", x.shape, x.dtype)
 
 

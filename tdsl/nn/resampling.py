@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from tdsl import lang
-from tdsl.ir import DType, Size, dtypes, formulas, prims, sizes
+from tdsl.ir import Size, dtypes, formulas, prims, sizes
 from tdsl.ir.errors import ShapeError, TraceError, suggestion
 from tdsl.ir.shaping import replaced
 from tdsl.lang import trace
@@ -154,22 +154,25 @@ def _new_sizes(lengths: Sequence[Size], size: Any, factor: Any) -> tuple[list[Si
         )
     counts: list[Size] = []
     for length, one in zip(lengths, factors):
-        top, bottom = Fraction(float(one)).limit_denominator(2**20).as_integer_ratio()
+        top, bottom = _ratio(float(one))
         counts.append(math.floor(length * one) if isinstance(length, int) else length * top // bottom)
         trace.need(1, "<=", counts[-1], f"the scale_factor {one} leaves nothing of an axis of {length}")
     return counts, [*map(float, factors)]
 
 
-def _step(length: Size, count: Size, factor: float | None, aligned: bool = False) -> Tensor:
-    """How far apart the new elements lie among the old."""
-    if aligned:
-        return lang.asarray(wrap(length - 1), dtypes.float64) / wrap(sizes.maximum(count - 1, 1))
-    return lang.asarray(1 if factor else wrap(length), dtypes.float64) / (factor or wrap(count))
+def _ratio(factor: float) -> tuple[int, int]:
+    """23 and 10 for 2.3."""
+    return Fraction(factor).limit_denominator(2**24).as_integer_ratio()
+
+
+def _step(length: Size, count: Size, factor: float | None) -> tuple[Any, Any]:
+    """How far apart the new elements lie among the old, as a fraction."""
+    return _ratio(factor)[::-1] if factor else (wrap(length), wrap(count))
 
 
 def _taken(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """`x` at these whole `places`, or else at its nearer end."""
-    index = lang.clip(places.astype(dtypes.int64), 0, x.shape[axis] - 1)
+    """`x` at these `places`, or else at its nearer end."""
+    index = lang.clip(places, 0, x.shape[axis] - 1)
     return lang.moveaxis(Tensor(prims.gather(x.node, [axis], [index.node])), 0, axis)
 
 
@@ -177,11 +180,11 @@ def _nearest(x: Tensor, axis: int, count: Size, factor: float | None, exact: boo
     length = x.node.shape[axis]
     if isinstance(copies := sizes.exact_quotient(count, length), int) and factor in (None, copies):
         return Tensor(prims.reshape(lang.repeat(x, copies, axis).node, replaced(x.node.shape, axis, count)))
-    # torch rounds twice, which decides the places that fall on a boundary.
-    working: DType = dtypes.float64 if x.dtype is dtypes.float64 else dtypes.float32
-    step = _step(length, count, factor).astype(working)
+    # torch rounds twice to float32, which decides the places that fall on a boundary.
+    top, bottom = _step(length, count, factor)
+    step = (lang.asarray(top, dtypes.float64) / bottom).astype(dtypes.float32)
     places = (lang.arange(wrap(count), dtype=dtypes.float64) + (0.5 if exact else 0)) * step
-    return _taken(x, axis, places.astype(dtypes.float32))
+    return _taken(x, axis, places.astype(dtypes.float32).astype(dtypes.int64))
 
 
 def cubic(distance: Tensor, a: float) -> Tensor:
@@ -191,14 +194,16 @@ def cubic(distance: Tensor, a: float) -> Tensor:
 
 
 def _blended(x: Tensor, axis: int, count: Size, factor: float | None, mode: str, aligned: bool) -> Tensor:
-    index, step = (
-        lang.arange(wrap(count), dtype=dtypes.float64),
-        _step(x.node.shape[axis], count, factor, aligned),
-    )
-    places = index * step if aligned else (index + 0.5) * step - 0.5
+    """Each place is a whole number of `parts` of an old element, so that none is rounded."""
+    index, length = lang.arange(wrap(count)), x.node.shape[axis]
+    if aligned:
+        places, parts = index * wrap(length - 1), wrap(sizes.maximum(count - 1, 1))
+    else:
+        top, bottom = _step(length, count, factor)
+        places, parts = (2 * index + 1) * top - bottom, 2 * bottom
     places = places if mode == "bicubic" else lang.maximum(places, 0)
-    below = lang.floor(places)
-    fraction = in_dtype(places - below, dtypes.widened(x.dtype))
+    below = places // parts
+    fraction = in_dtype(places - below * parts, dtypes.widened(x.dtype)) / parts
     weights = {0: 1 - fraction, 1: fraction}
     if mode == "bicubic":
         weights = {tap: cubic(tap - fraction if tap > 0 else fraction - tap, -0.75) for tap in range(-1, 3)}

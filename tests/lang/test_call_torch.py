@@ -136,7 +136,7 @@ def test_the_reference_is_float64_where_that_means_the_same():
 
 def test_check_holds_a_gradient_to_its_differences():
     def checked(loss):
-        tdsl.testing.check(tdsl.jit(tdsl.grad(loss), specs=(tdsl.float32[3],)), examples=3)
+        tdsl.testing.check(tdsl.jit(loss, specs=(tdsl.float32[3],)), examples=3, seed=0, grad=True)
 
     a = 2 * torch.eye(3) + sample(3, 3) / 4
     checked(lambda b: solve(a, b).sum())

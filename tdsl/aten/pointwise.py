@@ -169,7 +169,7 @@ def _where(out: Type, condition: Tensor, a: Any, b: Any) -> Tensor:
 
 
 rule("masked_fill")(lambda out, x, mask, value: _where(out, mask, value, x))
-rule("detach")(lambda out, x: Tensor(control.stop_gradient(x.node)))
+rule("detach detach_copy")(lambda out, x: Tensor(control.stop_gradient(x.node)))
 
 
 @rule("_to_copy prims.convert_element_type")

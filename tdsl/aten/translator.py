@@ -40,6 +40,8 @@ def place_of(node: fx.Node) -> Location:
 def _rule_for(op: Any) -> Callable[..., Any] | None:
     if isinstance(op, torch._ops.OpOverload):
         return next((RULES[name] for name in names_of(op) if name in RULES), None)
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return RULES.get(f"higher_order.{op.name()}")
     return RULES.get(f"tdsl.{op.__name__}") if getattr(op, "__module__", "") == told.__module__ else None
 
 
@@ -92,6 +94,10 @@ class Translator:
 
     def argument(self, node: fx.Node, device: torch.device | None = None) -> Any:
         """`device` is that of the operator that reads it."""
+        if node.op == "get_attr":
+            held = operator.attrgetter(node.target)(node.graph.owning_module)  # type: ignore[arg-type]
+            if isinstance(held, fx.GraphModule):
+                return lambda *inputs: self._inline(held, inputs, 1)
         known = value_of(node)
         if isinstance(known, int | float):
             return known

@@ -124,6 +124,7 @@ def atomic_maximum(pointers, x, mask):
     # Triton orders floats by their bits, where only a positive NaN wins. One that was there is put back.
     BITS: tl.constexpr = tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32
     nan = tl.full((), 2 ** (BITS.primitive_bitwidth - 1) - 1, BITS).to(x.dtype, bitcast=True)
+    pointers += tl.zeros((1,), tl.int32)  # a masked scalar would read shared memory that nothing wrote
     old = tl.atomic_max(pointers, tl.where(x != x, nan, x), mask=mask, sem="relaxed")
     tl.atomic_max(pointers, nan, mask=mask & (old != old), sem="relaxed")
 
@@ -131,6 +132,7 @@ def atomic_minimum(pointers, x, mask):
     # Triton orders floats by their bits, where only a negative NaN wins. One that was there is put back.
     BITS: tl.constexpr = tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32
     nan = tl.full((), -1, BITS).to(x.dtype, bitcast=True)
+    pointers += tl.zeros((1,), tl.int32)  # a masked scalar would read shared memory that nothing wrote
     old = tl.atomic_min(pointers, tl.where(x != x, nan, x), mask=mask, sem="relaxed")
     tl.atomic_min(pointers, nan, mask=mask & (old != old), sem="relaxed")
 

@@ -196,7 +196,7 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
         w.below(4) and w.below(256) + 1,
         by_torch,
         tuple(x.text for x in floats[1:] if w.one_in(2)) if order and w.one_in(3) else (),
-        not by_torch and not w.long and w.one_in(24),
+        not by_torch and not w.long and "call_torch" not in uses and w.one_in(24),
         vendor,
         tuple(x.text for x in w.inputs if x.ndim > 1 and not w.one_in(3)) if w.one_in(4) else (),
     )

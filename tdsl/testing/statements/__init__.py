@@ -8,7 +8,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from tdsl.ir import dtypes
-from tdsl.testing.statements import attention, elementwise, indexing, reductions, shapes, sorting
+from tdsl.testing.statements import attention, composed, elementwise, indexing, reductions, shapes, sorting
 from tdsl.testing.writer import FLOAT, Abandoned, Variable, Writer, promoted
 
 
@@ -118,6 +118,12 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     sorting.median: 1,
     sorting.membership: 1,
     sorting.bincount: 1,
+    composed.prefixes: 2,
+    composed.foreign: 1,
+    composed.activation: 1,
+    composed.loss: 1,
+    composed.resize: 1,
+    composed.chain: 1,
     loop: 3,
     until: 2,
     branch: 2,

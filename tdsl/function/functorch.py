@@ -1,4 +1,4 @@
-"""Joins `torch.func` and forward-mode autograd. Each of torch's transforms becomes ours, of the whole graph."""
+"""Joins `torch.func` and forward mode. Each of torch's transforms becomes ours, of the whole graph."""
 
 from __future__ import annotations
 

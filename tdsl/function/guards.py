@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 from tdsl.function import objects
-from tdsl.function.objects import MISSING, is_a
 from tdsl.function.functorch import is_transformed
+from tdsl.function.objects import MISSING, is_a
 from tdsl.function.reads import Access, Path, is_library
 from tdsl.function.straight import Checks
 from tdsl.lang.operands import Array

@@ -246,7 +246,7 @@ def _jacobian(
 def jacfwd(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Any:
     """A function for the Jacobian of `f` by the arguments `argnums`, from a `jvp` for each element.
 
-    In place of each leaf of f's result is a tree like those arguments, with the result's axes and then theirs.
+    In place of each leaf of f's result is a tree like those arguments, with its axes and then theirs.
     """
 
     def columns(g: Callable[[Any], Any], x: Any) -> Any:

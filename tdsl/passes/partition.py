@@ -23,7 +23,7 @@ def _worth_saving(graph: Graph) -> set[Node]:
     unsteady: set[Node] = set()
     for node in graph.nodes:
         follows = not unsteady.isdisjoint(node.args)
-        selects = node.params.get("kind") in ("max", "min") or node.params.get("mode") == "set"
+        selects = (node.params.get("kind") or node.params.get("mode")) in ("max", "min", "set")
         selects |= node.op == "concat"
         if _is_costly(node) and not (selects and follows):
             worth.add(node)

@@ -17,7 +17,7 @@ import torch
 from tdsl import lang
 from tdsl.function.jit import Function
 from tdsl.ir import Graph, Hints, Location, Node, Sizes, at, control, prims, sizes
-from tdsl.ir.errors import NumericsError
+from tdsl.ir.errors import NumericsError, TraceError
 from tdsl.ir.formulas import op, ordinals
 from tdsl.ir.reference import Evaluator
 from tdsl.lang import pytree
@@ -96,7 +96,11 @@ def check_gradients(graph: Graph, inputs: Sequence[Any], known: Sizes) -> None:
             suspect = suspects.pop()
             if suspect not in reached or not suspect.dtype.is_float or control.is_runtime(*suspect.shape):
                 continue
-            if wrong := probe.mismatch([suspect], [_weights(suspect)], [variable]):
+            try:
+                wrong = probe.mismatch([suspect], [_weights(suspect)], [variable])
+            except TraceError:  # it has no gradient but the one that a custom_vjp gives it
+                continue
+            if wrong:
                 found, culprit = wrong, suspect
                 suspects = list((suspect.args[0] if suspect.op == "pick" else suspect).args)
         name = variable.args[0].params.get("name", "its variable")

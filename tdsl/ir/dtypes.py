@@ -54,6 +54,11 @@ class DType(_Annotation):
         return self.is_float and self.itemsize < 4
 
     @property
+    def is_byte(self) -> builtins.bool:
+        """Whether it is a number of 8 bits."""
+        return self.itemsize == 1 and self.kind != "bool"
+
+    @property
     def is_float8(self) -> builtins.bool:
         """Whether `astype` is its only arithmetic. Kernels hold such a value as its bits."""
         return self.is_float and self.itemsize == 1
@@ -61,7 +66,7 @@ class DType(_Annotation):
     @property
     def on_tensor_cores(self) -> builtins.bool:
         """Whether a GPU's matrix instructions take it as it is."""
-        return self.is_float and self.itemsize == 2
+        return self.is_byte or self.is_narrow
 
     def __getitem__(self, sizes: Any) -> Spec:
         return Spec(self, sizes if isinstance(sizes, tuple) else (sizes,))

@@ -13,6 +13,7 @@ from tdsl.ir import Graph, Hints, Node, Size
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import product
+from tdsl.passes.unpacking import unpacking
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
 _IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
@@ -56,6 +57,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
     anchors = {*graph.inputs, *graph.outputs, *graph.effects}
     readers = _count_readers(graph)
     streamed = _streamed(graph) if fuse else set()
+    unpacked = unpacking(graph) if fuse else set()
     expressions: dict[Node, _Cost] = {}
 
     def read(node: Node) -> _Cost:
@@ -70,11 +72,15 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
         )
 
     def stays_inline(node: Node) -> bool:
-        """Attention's scores are never stored, nor are the masks and biases that positions give."""
-        if node not in streamed or node in anchors:
+        """Attention's scores are never stored, nor are the masks and biases that positions give.
+
+        Nor is the wide form of quantised weights.
+        """
+        if (node not in streamed and node not in unpacked) or node in anchors:
             return False
         expression = expressions[node]
-        return expression.transient or (not expression.bytes and expression.operations <= 4 * _LARGEST)
+        small = expression.inline and node in unpacked if expression.bytes else True
+        return expression.transient or (small and expression.operations <= 4 * _LARGEST)
 
     def anchor_behind_views(node: Node) -> None:
         """Anchors what the views that end in `node` show, and measures them again."""
@@ -90,6 +96,8 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
         for position, arg in enumerate(stored_arguments(node)):
             if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
+            elif node in unpacked and arg not in unpacked and arg.dtype.is_byte and not read(arg).transient:
+                anchor_behind_views(arg)  # what has just been quantised
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
                 anchor_behind_views(arg)
         operations = _measure(node, [read(arg) for arg in node.args], hints).operations

@@ -66,6 +66,8 @@ def best_lane(
             axes = arrays[value].axes
             return 1 if lane not in axes[:-1] else _TRANSPOSE if turnable(arrays[value], lane) else _GATHER
         if value.op == "load":
+            if context.step(value.args[0], lane) is None and context.window(value, lane):
+                return 2
             return _TRANSPOSE if crossing(context, value, lane) else access(value.args[0], lane)
         return work(value)
 

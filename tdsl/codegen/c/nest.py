@@ -16,6 +16,8 @@ from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
 from tdsl.ir.tile import Axis, Buffer, Store, Value
 
+_TABLE = 16  # entries that are looked up in registers
+
 
 @dataclass(frozen=True)
 class ScratchTile:
@@ -106,6 +108,26 @@ class Context:
         split = self._by_lane(expression, lane)
         step = None if split is None else slope(*split)
         return (0, None) if split is None or step is None else (split[0] - step * split[1], step)
+
+    def pattern(self, offset: Value, lane: Axis | None) -> tuple[Size, list[int]] | None:
+        """An index such as `i // 2` as its least in a vector, and each lane's fixed distance from that."""
+        if lane is None or any(lane in arg.axes for arg in offset.args):
+            return None
+        if (split := self._by_lane(offset.param[0], lane)) is None:
+            return None
+        expression, within = split
+        own = sizes.total(
+            c * sizes.product(x) for c, x in sizes.terms(expression) if within in sizes.symbols(*x)
+        )
+        if sizes.symbols(own) != {within}:
+            return None
+        places = [sizes.evaluate(own, {within: n}) for n in range(self.width)]
+        return expression - own + min(places), [place - min(places) for place in places]
+
+    def window(self, load: Value, lane: Axis | None) -> tuple[Size, list[int]] | None:
+        """The `pattern` of a load whose lanes all lie within one vector's reach."""
+        found = self.pattern(load.args[0], lane) if len(load.args) == 1 and load.dtype.itemsize < 8 else None
+        return found if found and max(found[1]) < self.width else None
 
 
 @dataclass
@@ -262,7 +284,9 @@ class Nest:
 
         def name(symbol: Sym) -> str:
             if symbol in gathered:
-                vector = self.vector(gathered[symbol])
+                arg = gathered[symbol]
+                widens = arg.op == "convert" and arg.args[0].dtype.kind == "int" and arg not in self.arrays
+                vector = self.vector(arg.args[0] if widens and symbol in vectors else arg)
                 return f"CONVERT({vector}, vindex)" if symbol in vectors else f"{vector}[0]"
             if symbol in vectors:
                 return f"(LANE + (index_t){symbol.name})"
@@ -273,6 +297,9 @@ class Nest:
     def _offsets(self, value: Value) -> str:
         """An index as a vindex."""
         first, step = self.context.along(value, self.lane)
+        if step is None and (pattern := self.context.pattern(value, self.lane)):
+            start, places = self._spell(pattern[0], value), ", ".join(map(str, pattern[1]))
+            return f"((vindex){{{places}}} + {'saturate' if value.args else '(index_t)'}({start}))"
         if step is None:
             return self._spell(value.param[0], value, lanes=True)
         start, stride = self._spell(first, value), self._spell(step, value)
@@ -312,7 +339,14 @@ class Nest:
             return (
                 f"load_some_pairs({dtype}, {address}, {rest})" if mask else f"load_pairs({dtype}, {address})"
             )
-        return f"gather_{dtype}({pointer}, {self._offsets(offset)}, {mask or 'splat_i(-1)'})"
+        if not mask and (window := self.context.window(value, self.lane)):
+            self._prefetch(value.param, offset, writing=False)
+            start, places = self._spell(window[0], offset), ", ".join(map(str, window[1]))
+            return f"PICK(load_first({dtype}, {pointer} + {start}, {max(window[1]) + 1}), {places})"
+        where, size = f"{self._offsets(offset)}, {mask or 'splat_i(-1)'}", value.param.size
+        if offset.args and dtype.itemsize < 8 and isinstance(size, int) and size <= _TABLE:
+            return f"look_up({dtype}, {pointer}, {size}, {where})"
+        return f"gather_{dtype}({pointer}, {where})"
 
     def _read(self, array: ScratchTile) -> str:
         if self.lane not in array.axes:

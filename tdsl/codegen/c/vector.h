@@ -52,8 +52,10 @@ typedef VECTOR(i32, W / 2) hi;
 #define IOTA ((vi){LANES(ITSELF)})
 #if defined(__clang__)
 #define SHUFFLE(a, b, f) __builtin_shufflevector(a, b, LANES(f))
+#define PICK(x, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, f) __builtin_shuffle(a, b, (vi){LANES(f)})
+#define PICK(x, ...) __builtin_shuffle(x, (vi){__VA_ARGS__})
 #endif
 
 INLINE vf splat_f(float x) { return (vf)REPEAT(x); }
@@ -260,6 +262,25 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 #define load_pairs(name, p) SHUFFLE(load_##name(p), load_##name((p) + W - 1), EVERY_OTHER)
 #define load_some_pairs(name, p, count) \
   SHUFFLE(load_if_##name(p, IOTA < (i32)(2 * (count) - 1)), load_if_##name((p) + W - 1, IOTA < (i32)(2 * (count) - W)), EVERY_OTHER)
+
+/* The first `count` lanes, a constant. Up to eight bytes need no mask. */
+#define load_first(name, p, count) ({ \
+    u64 word_ = 0; \
+    if ((count) * sizeof(name##_t) <= 8) __builtin_memcpy(&word_, p, (count) * sizeof(name##_t) & 15); \
+    union { VECTOR(u64, sizeof(name##_unaligned) > 16 ? sizeof(name##_unaligned) / 8 : 2) words; name##_unaligned lanes; } x_ = {{word_}}; \
+    (count) >= W ? load_##name(p) : (count) * sizeof(name##_t) <= 8 ? unpack_##name(x_.lanes) : load_if_##name(p, IOTA < (count)); \
+  })
+
+/* A gather from a table that two registers hold. */
+#if W > 4 && !defined(WIDE) && !defined(__clang__)
+#define look_up(name, p, size, at, m) ({ \
+    __auto_type low_ = load_first(name, p, size); \
+    __auto_type high_ = (size) > W ? load_first(name, (p) + W, (size) - W) : low_; \
+    (__typeof__(low_))((vi)__builtin_shuffle(low_, high_, at) & (m)); \
+  })
+#else
+#define look_up(name, p, size, at, m) gather_##name(p, at, m)
+#endif
 
 /* Index arithmetic, on scalars and on vectors alike. A divisor is positive. */
 #define SIGN(x) ((x) >> (8 * sizeof(x) == 64 ? 63 : 8 * sizeof(index_t) - 1))

@@ -14,10 +14,18 @@ from tdsl.ir.tile import Axis, Barrier, Buffer, Launch, Loop, Statement, Store, 
 
 #: 32-bit index arithmetic leaves this much room for the tails of tiles.
 NARROW = 2**31 - 2**21
+#: The least side of a GPU's dot, and the least depth of one in 8 bits.
+GPU_DOT, BYTE_DOT = 16, 32
 
 
 def _ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(sorted({axis for axis in axes if axis.tile > 1}, key=lambda axis: axis.order))
+
+
+def _widens_byte(x: Value) -> bool:
+    if x.op != "convert" or not x.args[0].dtype.is_byte or x.dtype.itemsize == 1:
+        return False
+    return x.dtype.is_float or not x.args[0].dtype.is_float
 
 
 class Builder:
@@ -159,7 +167,23 @@ class Builder:
         return self.test(result) if name in ("lt", "le") else self.index(result)
 
     def convert(self, x: Value, dtype: DType) -> Value:
+        """It starts from the narrow side of a conversion that has lost nothing."""
+        widened = x.op == "convert" and (x.args[0].dtype, x.dtype) == (dtypes.int32, dtypes.int64)
+        x = x.args[0] if dtype is not x.dtype and (widened or _widens_byte(x)) else x
         return x if x.dtype is dtype else self._value("convert", (x,), dtype)
+
+    def _as_byte(self, x: Value) -> Value | None:
+        """The 8-bit value that `x` is equal to, if it plainly is to one."""
+        if x.dtype.is_byte or _widens_byte(x):
+            return x if x.dtype.is_byte else x.args[0]
+        padded = x.op == "where" and x.args[2].op == "const" and repr(x.args[2].param) in ("0", "0.0")
+        inner = self._as_byte(x.args[1]) if padded else None
+        return inner and self.op("where", x.args[0], inner, self.const(0, inner.dtype))
+
+    def as_bytes(self, a: Value, b: Value) -> tuple[Value, Value] | None:
+        """A product's operands in 8 bits, if both come from there and are both floats or both integers."""
+        left, right = self._as_byte(a), self._as_byte(b)
+        return (left, right) if left and right and left.dtype.kind == right.dtype.kind else None
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
         undone = x.op == "bitcast" and x.args[0].dtype is dtype
@@ -198,8 +222,13 @@ class Builder:
     def prefix(self, kind: str, x: Value, axis: Axis) -> Value:
         return self._value("prefix", (x,), x.dtype, (kind, axis), adds=[axis]) if axis.tile > 1 else x
 
-    def product(self, a: Value, b: Value, acc: Value, inner: Sequence[Axis], dots: int) -> Value:
-        """acc + the sum of a * b over the tiles of `inner`; a dot, if it is one with tiles of `dots` up."""
+    def product(
+        self, a: Value, b: Value, acc: Value, inner: Sequence[Axis], dots: int, in_range: bool = False
+    ) -> Value:
+        """acc + the sum of a * b over the tiles of `inner`; a dot, if it is one with tiles of `dots` up.
+
+        A dot of integers would saturate, so it takes only an `acc` that is promised to stay `in_range`.
+        """
         rows, columns = ([axis for axis in x.axes if axis not in inner] for x in (a, b))
         axes = [*rows, *_ordered(inner), *columns]
         fits = (
@@ -207,10 +236,30 @@ class Builder:
         )
         if fits and 0 < dots <= min(axis.tile for axis in axes):
             (m, k, n), (a, b) = (axes, (a, b)) if rows[0].order < columns[0].order else (axes[::-1], (b, a))
-            return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
+            narrow = self.as_bytes(a, b) if dots >= GPU_DOT and k.tile >= BYTE_DOT else None
+            if narrow and not narrow[0].dtype.is_float:
+                total = self._integer_dot(*narrow, acc if in_range else self.const(0, dtypes.int32), m, k, n)
+                return total if in_range else self._added(acc, self.convert(total, acc.dtype))
+            if acc.dtype.is_float and not (dots >= GPU_DOT and acc.dtype is dtypes.float64):
+                return self._dot(*(narrow or (a, b)), acc, m, k, n)
         terms = self.op("mul", self.convert(a, acc.dtype), self.convert(b, acc.dtype))
-        total = self.reduce("sum", terms, inner)
+        return self._added(acc, self.reduce("sum", terms, inner))
+
+    def _added(self, acc: Value, total: Value) -> Value:
         return total if acc.op == "const" and acc.param == 0 else self.op("add", acc, total)
+
+    def _dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
+        return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
+
+    def _integer_dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
+        """Triton has none for uint8. Such an operand is an int8 plus 128, which adds the other's sum."""
+        operands = [a, b]
+        for side, x in enumerate(operands):
+            if x.dtype is dtypes.uint8:
+                operands[side] = self.convert(self.op("xor", x, self.const(128, x.dtype)), dtypes.int8)
+                others = self.reduce("sum", self.convert(operands[1 - side], acc.dtype), [k])
+                acc = self._added(acc, self.op("mul", others, self.const(128, acc.dtype)))
+        return self._dot(operands[0], operands[1], acc, m, k, n)
 
     def store(
         self,

@@ -14,7 +14,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry, schedule_loop
 from tdsl.codegen.schedule import Config, Schedule, schedule
 from tdsl.codegen.target import Target
-from tdsl.ir import DType, Hints, Sizes, bucket
+from tdsl.ir import Hints, Node, Sizes, bucket, dtypes
 from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
 from tdsl.ir.sizes import product, total
@@ -82,13 +82,13 @@ class Space:
         largest = 16384 if gpu else 65536
         choices: dict[str, tuple[int, ...]] = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
         if isinstance(self.geometry, LoopGeometry):
-            dtypes = {node.dtype for stage in self.geometry.products if (node := stage.kernel.contraction)}
-            choices |= {"dot": (0, 1) if dtypes and all(map(self._has_dots, dtypes)) else (0,)}
+            products = self.geometry.products
+            choices |= {"dot": (0, 1) if products and all(map(self._has_dots, products)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(256, largest)}
             stages = (1,) if self.geometry.products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := self.geometry.kernel.contraction) is not None:
-            choices |= {"dot": (0, 1) if self._has_dots(node.dtype) else (0,), "split": _powers(1, 64)}
+            choices |= {"dot": (0, 1) if self._has_dots(self.geometry) else (0,), "split": _powers(1, 64)}
             if self.kernel.family == "attend":
                 choices |= {"d": _powers(16, 256)} | ({} if gpu else {"turn": (0, 1)})
             elif not is_grouped(node) and (gpu or not node.args[0].dtype.is_narrow):
@@ -103,8 +103,11 @@ class Space:
             choices["split"] = _powers(1, 512)
         return choices
 
-    def _has_dots(self, dtype: DType) -> bool:
-        return dtype.is_float and not (self.target.is_gpu and dtype.itemsize == 8)
+    def _has_dots(self, product: Geometry) -> bool:
+        dtype = cast(Node, product.kernel.contraction).dtype
+        if not self.target.is_gpu:
+            return dtype.is_float
+        return dtype is dtypes.float32 or product.bytes in (dtypes.int8, dtypes.uint8)
 
     def admits(self, config: Config) -> bool:
         complete = self.choices.keys() - DEFAULTS.keys() <= config.keys()
@@ -132,6 +135,12 @@ class Space:
         else:
             made = schedule(geometry, config, self.target, bounds, self.tf32)
             made = replace(made, call=as_gemm(geometry.kernel, made)) if config.get("vendor") else made
+        if guess_gpu.has_float8(self.target) and any(
+            node.dtype.is_float8 for node in self.kernel.graph.nodes
+        ):
+            made = replace(
+                made, launches=tuple(replace(x, options={**x.options, "float8": 1}) for x in made.launches)
+            )
         outputs = made.buffers[len(self.kernel.inputs) :]
         pairs = {(outputs[output], made.buffers[read]) for output, read in self.aliases}
         return replace(made, launches=tuple(x.aliasing(pairs) for x in made.launches)).guarded(self.guards)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
+from tdsl.codegen.builder import GPU_DOT
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
-from tdsl.ir import Node, dtypes, prims
+from tdsl.ir import Node, dtypes, prims, sizes
 from tdsl.ir.tile import Axis, Value
 
 Partial = Sequence[Value]
@@ -113,6 +115,33 @@ class Product(Fold):
     def advance(self, state: Partial | None) -> Partial:
         a, b = self.lowering.factors(self.node)
         return [self.build.product(a, b, (state or self.empty())[0], self.inner, self.lowering.dots)]
+
+
+class IntegerProduct(Product):
+    """One of 8-bit integers. A GPU's dots keep its sum in 32 bits, unless it could outgrow them."""
+
+    @cached_property
+    def in_range(self) -> bool:
+        shape = self.node.args[0].shape
+        terms = self.build.most(sizes.product(shape[len(shape) - self.node["inner"] :]))
+        factors = self.build.as_bytes(*self.lowering.factors(self.node))
+        if factors is None or self.lowering.dots < GPU_DOT:
+            return False
+        return terms * math.prod(256 if x.dtype is dtypes.uint8 else 128 for x in factors) < 2**31
+
+    @property
+    def drifts(self) -> bool:
+        return super().drifts and not self.in_range
+
+    def empty(self) -> Partial:
+        return [self.build.const(0, dtypes.int32)] if self.in_range else super().empty()
+
+    def advance(self, state: Partial | None) -> Partial:
+        (a, b), (acc,) = self.lowering.factors(self.node), state or self.empty()
+        return [self.build.product(a, b, acc, self.inner, self.lowering.dots, self.in_range)]
+
+    def finish(self, state: Partial) -> Value:
+        return self.narrowed(state)[0]
 
 
 class Attention(Fold):
@@ -275,6 +304,7 @@ def plan_sweeps(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> l
 
     for node in nodes:
         form = {"contract": Product, "attend": Attention}.get(node.op, Fold)
+        form = IntegerProduct if form is Product and geometry.bytes and not geometry.bytes.is_float else form
         number = first_sweep_after(node.args)
         shorter = _one_sweep_form(node, geometry) if streaming else None
         if shorter and first_sweep_after(shorter.reads(node)) < number:

@@ -27,6 +27,8 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
         return None
     if any(x.op != "load" or len(x.args) > 1 or x.dtype is not store.buffer.dtype for x in loads):
         return None
+    if store.buffer.dtype.is_byte:
+        return None
     m, k, n = dot.param
     others = [a for a in launch.axes if a not in dot.param and a.extent != 1 and not is_stretch(a)]
     if len(others) > 1 or not set(others) <= set(launch.grid):

@@ -10,7 +10,7 @@ from functools import lru_cache, partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
-from tdsl.ir import Hints, Size, Sizes, Sym, sizes, tile
+from tdsl.ir import DType, Hints, Size, Sizes, Sym, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
@@ -63,9 +63,13 @@ class Geometry:
         positions = [0 if axis.extent == 1 else axis.index for axis in axes]
         lowering = Lowering(kernel, build, kernel_buffers(kernel), positions)
         self.inner = [axis for axis, role in zip(axes, roles) if role == "inner"]
+        #: The dtype of a contraction's second operand, if both come from 8 bits.
+        self.bytes: DType | None = None
         for node in sorted(kernel.layouts, key=lambda node: node.serial):
             if node.primitive.contraction:
                 operands = lowering.grouped_factors(node) if is_grouped(node) else lowering.factors(node)
+                narrow = build.as_bytes(*operands) if node.op != "attend" else None
+                self.bytes = narrow and narrow[1].dtype
                 factors = (build.convert(x, node.dtype) for x in operands)
                 lowering.known[node] = build.reduce(
                     "sum", reduce(partial(build.op, "mul"), factors), self.inner
@@ -156,9 +160,20 @@ def _run(
         }
         return sizes.evaluate(size, values)
 
-    weights = [size * math.prod(at(a.extent) for a in x.axes) for x, size, _ in accesses]
-    strides = [abs(at(offset.param[0], 1) - at(offset.param[0])) for offset, _, _ in accesses]
-    moving = [(weight, stride) for weight, stride in zip(weights, strides) if stride]
+    def stride(offset: Size) -> int:
+        """What creeps, as `i // 2` does, is as good as contiguous."""
+        return abs(at(offset, 1) - at(offset)) or int(0 < at(offset, _LEAST) - at(offset) <= _LEAST)
+
+    def sharing(offset: Size) -> int:
+        """How many points read one element, such as a group's scale, by dividing an index."""
+        divisions = [atom.operands for atom in sizes.atoms(offset) if atom.kind == "floordiv"]
+        return min((at(n) for i, n in divisions if isinstance(i, Sym) and i.kind == "symbol"), default=1) or 1
+
+    weights = [
+        size * math.prod(at(a.extent) for a in x.axes) / sharing(x.param[0]) for x, size, _ in accesses
+    ]
+    strides = [stride(offset.param[0]) for offset, _, _ in accesses]
+    moving = [(weight, step) for weight, step in zip(weights, strides) if step]
     heaviest = max((weight for weight, _ in moving), default=0)
     least = min((stride for weight, stride in moving if 8 * weight >= heaviest), default=math.inf)
     share = sum(weight for weight, stride in moving if stride == 1) / (sum(weights) or 1)

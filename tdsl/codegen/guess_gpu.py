@@ -9,7 +9,7 @@ from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
-from tdsl.ir import DType, Sizes, bucket
+from tdsl.ir import DType, Sizes, bucket, dtypes
 from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import evaluate, product
@@ -26,6 +26,11 @@ def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots:
     if geometry.kernel.family == "contract":
         return _contraction(geometry, sizes, target, dots, tf32)
     return _map(geometry, sizes) if geometry.kernel.family == "map" else _reduction(geometry, sizes, target)
+
+
+def has_float8(target: Target) -> bool:
+    """Whether it has instructions for our 8-bit floats. Those of cuda:89 lose digits all along a sum."""
+    return target.name.startswith("cuda") and int(target.name.removeprefix("cuda:")) >= 90
 
 
 def _tiles(count: int, tile: int) -> int:
@@ -95,7 +100,8 @@ def _stages(tile_bytes: int, most: int, target: Target) -> int:
 
 
 def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
-    kernel, dtype = geometry.kernel, _operand_type(geometry.kernel)
+    kernel, dtype = geometry.kernel, geometry.bytes or _operand_type(geometry.kernel)
+    dtype = dtypes.float16 if dtype.is_float8 and not has_float8(target) else dtype
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
     if not dots or min(m, n) < (2 if dtype.on_tensor_cores else 4):
         return _products(geometry, batch, m, n, k, target)
@@ -117,7 +123,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
             (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
         )
     depth = 32 if ragged or dtype.itemsize > 2 else 64 if rows * columns > 2048 else 128
-    depth = min(depth, max(bucket(k), 16))
+    depth = min(128 if dtype.is_byte and not ragged else depth, max(bucket(k), 16))
     return {
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),

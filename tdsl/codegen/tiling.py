@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
+from tdsl.codegen.builder import BYTE_DOT, GPU_DOT
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.target import Target
 from tdsl.ir import Size, bucket, sizes
@@ -18,7 +19,7 @@ _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is
 
 def least_dot(config: Config, target: Target) -> int:
     """The least tile that a dot takes, or 0 if there are to be none."""
-    return config.get("dot", 0) * (16 if target.is_gpu else 2)
+    return config.get("dot", 0) * (GPU_DOT if target.is_gpu else 2)
 
 
 def fitted(tile: int, extent: Size, target: Target, least: int = 1) -> int:
@@ -81,7 +82,9 @@ def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping
         # The last axis is the one in a CPU's lanes. Turned, attention needs no sum across them.
         if config.get("turn") or (m and n and m.stored and not n.stored and kernel.family != "attend"):
             placed.reverse()
-    tiled = {run: fitted(config[name], run.extent, target, least_dot(config, target)) for run, name in placed}
+    least = dict.fromkeys(names, least_dot(config, target))
+    least |= {"k": BYTE_DOT} if geometry.bytes and least["k"] == GPU_DOT else {}
+    tiled = {run: fitted(config[name], run.extent, target, least[name]) for run, name in placed}
     rest = [*free("batch"), *given, *(run for runs in sides.values() for run in runs)]
     return {run: given.get(run, 1) for run in rest if run not in tiled} | {
         r: given.get(r, t) for r, t in tiled.items()

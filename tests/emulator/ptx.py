@@ -15,6 +15,7 @@ from emulator.errors import Unsupported
 _SCALARS = {
     **{f"{letter}{8 * n}": f"{kind}{n}" for letter, kind in ("bu", "uu", "si") for n in (1, 2, 4, 8)},
     **{"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8", "pred": "?"},
+    **{"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2},
 }
 #: A packed pair has the dtype of its elements, and so is read as twice as many lanes.
 DTYPES = {name + pair: np.dtype(kind) for name, kind in _SCALARS.items() for pair in ("", "x2")}

@@ -16,6 +16,7 @@ from emulator.wave import WARP, Wave, listed, opcodes
 Array = np.ndarray
 
 _GROUP = 4 * WARP
+_FLOAT8 = ("e4m3", "e5m2")
 
 
 @opcodes("ldmatrix stmatrix", "sync|aligned|m8n8|x[124]|trans|shared", WARP)
@@ -51,24 +52,49 @@ def _held(wave: Wave, registers: Sequence[Any], kind: str, rows: int) -> Array:
     return parts.transpose(2, 1, 3, 0, 4).reshape(wave.count // WARP, rows, -1)
 
 
-def _accumulate(wave: Wave, one: Instruction, products: Array, starts: Array) -> None:
-    """Adds each warp's 16 rows of products. A lane holds pairs of neighbours of each 8 by 8 part.
+def _by_lane(wave: Wave, matrices: Array) -> Array:
+    """Each warp has 16 rows. A lane holds pairs of neighbours of each 8 by 8 part."""
+    parts = matrices.reshape(wave.count // WARP, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4)
+    return parts.reshape(-1, wave.count)
+
+
+def _coarse_sums(products: Sequence[Array], starts: Array) -> Array:
+    """For 8-bit floats an H100 keeps 13 bits after the largest term's first, and as few of the sum."""
+
+    def cut(x: Array, largest: Array) -> Array:
+        unit = np.ldexp(1.0, np.frexp(largest)[1] - 14)
+        return np.trunc(x / unit) * unit
+
+    terms = np.stack([*products, starts])
+    sums = cut(terms, np.abs(terms).max(0)).sum(0)
+    return cut(sums, sums)
+
+
+def _accumulate(wave: Wave, one: Instruction, a: Array, b: Array, starts: Array) -> None:
+    """Adds the products of `a`'s rows and `b`'s.
 
     The manual leaves the rounding open. The hardware truncates, which makes a long sum drift.
     """
-    if one.types[0] != "f32":
-        raise Unsupported("a sum that is not in float32")
-    parts = products.reshape(wave.count // WARP, 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4)
-    sums = floats.rounded(parts.reshape(-1, wave.count) + starts, DTYPES["f32"], "rz")
+    if one.types[0] not in ("f32", "s32"):
+        raise Unsupported("a sum that is not in 32 bits")
+    if one.types[1] in _FLOAT8:
+        sums = _coarse_sums([_by_lane(wave, a[..., [k]] * b[..., None, :, k]) for k in range(32)], starts)
+    else:
+        sums = _by_lane(wave, a @ b.mT) + starts
+    if one.types[0] == "f32":
+        sums = floats.rounded(sums, DTYPES["f32"], "rz")
+    else:
+        sums = np.clip(sums, -(2**31), 2**31 - 1) if "satfinite" in one.modifiers else sums
+        sums = sums.astype(np.int64).astype(np.int32)
     for register, values in zip(one.operands[0], sums, strict=True):
         wave.write(register, values)
 
 
-@opcodes("mma", r"sync|aligned|row|col|m16n8k\d+", WARP)
+@opcodes("mma", r"sync|aligned|row|col|m16n8k\d+|satfinite", WARP)
 def _multiply_in_a_warp(wave: Wave, one: Instruction) -> None:
     _, a, b, c = one.operands
-    products = _held(wave, a, one.types[1], 16) @ _held(wave, b, one.types[2], 8).mT
-    _accumulate(wave, one, products, np.stack([wave.read(x, one.types[3]) for x in c]))
+    factors = _held(wave, a, one.types[1], 16), _held(wave, b, one.types[2], 8)
+    _accumulate(wave, one, *factors, np.stack([wave.read(x, one.types[3]) for x in c]))
 
 
 def _described(wave: Wave, descriptor: Any, kind: str, count: int, transposed: int) -> Array:
@@ -104,7 +130,7 @@ def _described(wave: Wave, descriptor: Any, kind: str, count: int, transposed: i
     return matrices.mT if transposed else matrices
 
 
-@opcodes("wgmma", r"mma_async|fence|commit_group|wait_group|sync|aligned|m64n\d+k\d+", _GROUP)
+@opcodes("wgmma", r"mma_async|fence|commit_group|wait_group|sync|aligned|m64n\d+k\d+|satfinite", _GROUP)
 def _multiply_in_four_warps(wave: Wave, one: Instruction) -> None:
     if "commit_group" in one.modifiers:
         wave.products.commit(wave.active)
@@ -127,10 +153,13 @@ def _begin_product(wave: Wave, one: Instruction) -> None:
         wave.factors |= {x.name: np.where(wave.active, group, wave.factors.get(x.name, 0)) for x in a}
     else:
         rows = _described(wave, a, left, 64, transpose_a)
-    products = rows @ _described(wave, b, right, 2 * len(sums), transpose_b).mT
+    columns = _described(wave, b, right, 2 * len(sums), transpose_b)
     busy, wave.sums = wave.sums, {}  # one wgmma may add to the sums of the one before it
     starts = np.where(wave.read(keep, "pred"), np.stack([wave.read(x, kind) for x in sums]), 0)
-    _accumulate(wave, one, products, starts)
+    _accumulate(wave, one, rows, columns, starts)
+    if left in _FLOAT8 and not wave.read(keep, "pred").any():
+        wave.sums = busy  # Triton adds such a partial sum at once, and ptxas puts in the wait
+        return
     whole = wave.active is wave.everyone
     wave.sums = busy | {
         x.name: group if whole else np.where(wave.active, group, busy.get(x.name, 0)) for x in sums

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
+from tdsl.codegen.builder import BYTE_DOT
 from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton import helpers
@@ -139,6 +140,7 @@ class _TritonPrinter:
     def __init__(self, launch: Launch, function: _KernelPrinter) -> None:
         self.launch, self.anonymous, self.names = launch, function.anonymous, function.names
         self.stems, self.buffers = function.stems, function.buffers
+        self.has_float8 = "float8" in function.launch.options
         self.indexer = Indexer(launch, self.names, function.symbols)
         self.neighbours = side_by_side(launch)
         #: The loads printed since the last barrier.
@@ -397,7 +399,7 @@ class _TritonPrinter:
                 text = _load(value.dtype, pointer.text, mask)
                 return Expr(text, value.axes, zero_tails=frozenset(value.axes))
             case "convert":
-                return ex.convert(self.get(args[0], scope), args[0].dtype, value.dtype)
+                return ex.convert(self.get(args[0], scope), args[0].dtype, value.dtype, self.has_float8)
             case "bitcast":
                 return ex.cast(self.operand(args[0], scope), value.dtype, ", bitcast=True")
             case "reduce":
@@ -427,7 +429,8 @@ class _TritonPrinter:
         x = self.operand(value, scope)
         mask = self.indexer.mask(tuple(a for a in axes if fill != 0 or a not in x.zero_tails), scope)
         if mask is not None:
-            other = Expr("0.0") if value.dtype.is_narrow else ex.constant(fill, value.dtype)
+            half = value.dtype.is_narrow and not value.dtype.is_float8
+            other = Expr("0.0") if half else ex.constant(fill, value.dtype)
             x = ex.elementwise("where", value.dtype, mask, x, other)
         return self.filled(x, value.dtype, ex.union(x.axes, axes))
 
@@ -455,6 +458,8 @@ class _TritonPrinter:
 
         def matrix(operand: Value, rows: Axis, columns: Axis) -> str:
             x = self.filled(self.masked(operand, (k,), 0, scope), operand.dtype, ex.union((rows, columns)))
+            if (dtype := operand.dtype).is_float8:  # float16 holds them too
+                x = ex.as_float8(x, dtype) if self.has_float8 else ex.convert(x, dtype, dtypes.float16)
             return x.text if x.axes == (rows, columns) else f"tl.trans({x})"
 
         arguments = [matrix(a, m, k), matrix(b, k, n)]
@@ -463,8 +468,10 @@ class _TritonPrinter:
         if not a.dtype.on_tensor_cores:
             tf32 = self.launch.tf32 and a.dtype is dtypes.float32
             arguments.append(f'input_precision="{"tf32" if tf32 else "ieee"}"')
-        if a.dtype is dtypes.float64:
-            arguments.append("out_dtype=tl.float64")
+        if value.dtype is not dtypes.float32:
+            arguments.append(f"out_dtype={ex.type_name(value.dtype)}")
+        if a.dtype.is_float8 and self.has_float8:  # or cuda:90 would keep the whole sum in 14 bits
+            arguments.append(f"max_num_imprecise_acc={BYTE_DOT}")
         return Expr(f"tl.dot({', '.join(arguments)})", (m, n))
 
 

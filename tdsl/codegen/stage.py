@@ -132,7 +132,8 @@ class Stage:
         if (product := self.kernel.contraction) is not None:
             if not self.target.is_gpu:
                 return min(max(4096 // terms, 1), 64)
-            if self.lowering.dots and (self.tf32 or product.args[1].dtype.on_tensor_cores):
+            dtype = self.geometry.bytes or product.args[1].dtype
+            if self.lowering.dots and (self.tf32 or dtype.is_narrow):
                 return math.inf  # as in cuBLAS and flash attention: no registers are left for a second sum
             return max(4096 // terms, 16)
         if self.target.is_gpu and all(type(fold) is Fold for fold in folds):

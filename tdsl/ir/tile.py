@@ -84,12 +84,13 @@ class Value:
     load      offset[, valid]   the Buffer; the offset is an `index`; 0 where not valid
     convert   x                 rounds to nearest even; a float to an int truncates
     bitcast   x
-    (an elementwise op)         never on 16-bit floats, but for `where`
+    (an elementwise op)         never on narrow floats, but for `where`
     exp       x                 "weight" for one of attention's, which may round x once more
     reduce    x                 (kind, axes); x is broadcast to any of these that it lacks
     prefix    x                 (kind, axis): the inclusive running sum or product within the tile
     dot       a, b, acc         (m, k, n): acc + the sum over k of a * b; a varies over at most m
-                                and k, b over k and n; 16-bit operands have a float32 acc
+                                and k, b over k and n; 16-bit operands have a float32 acc. On a GPU
+                                so may 8-bit floats, and int8 has an int32 one, which must not overflow
     carry                       a loop's variable, as the iteration begins
     result                      (loop, position): that variable after the loop
 
@@ -194,7 +195,8 @@ class Launch:
     wide: bool = False  # index arithmetic needs 64 bits
     tf32: bool = False
     #: For a GPU: "warps", "stages", and "group", the number of tiles of the last grid axis but one
-    #: that neighbouring programs cover before they move along the last.
+    #: that neighbouring programs cover before they move along the last. With "float8" it may use
+    #: instructions for 8-bit floats.
     options: Mapping[str, int] = field(default_factory=dict)
 
     #: With jobs there is no grid, and the axes and the body are those of the jobs' bodies together.

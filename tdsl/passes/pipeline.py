@@ -21,6 +21,7 @@ from tdsl.passes.hoist import hoist_loops
 from tdsl.passes.loops import prune_loops
 from tdsl.passes.runtime_sizes import pad_runtime_sizes
 from tdsl.passes.sorting import lower_sorts
+from tdsl.passes.unpacking import keep_packed
 from tdsl.passes.widen import widen
 
 #: Whether each pass's result is verified. The tests and the fuzzer set it.
@@ -52,6 +53,7 @@ PASSES = [
     Pass("apply_equalities", simplify.apply_equalities),
     Pass("select_rows", simplify.select_rows, nested=True),
     Pass("hoist_loops", hoist_loops, hinted=True),
+    Pass("keep_packed", keep_packed),
     Pass("widen", widen, optional=False),
     Pass("lower_sorts", lower_sorts, hinted=True, nested=True),
     Pass("prune_loops", prune_loops),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tdsl.ir import Graph, Node, ancestors, at, control, dtypes, prims
+from tdsl.passes.unpacking import unpacking
 
 
 def _is_costly(node: Node) -> bool:
@@ -49,7 +50,7 @@ def partition(joint: Graph, inputs: int, outputs: int) -> tuple[Graph, Graph]:
             late.add(node)
     early_effects = tuple(node for node in joint.effects if node not in late)
     late_effects = tuple(node for node in joint.effects if node in late or node.op == "bind_size")
-    computed, worth = set(ancestors(results)), _worth_saving(joint)
+    computed, worth = set(ancestors(results)), _worth_saving(joint) - unpacking(joint)
     saved: list[Node] = []
 
     def is_saved(node: Node) -> bool:

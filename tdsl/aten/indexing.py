@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tdsl import lang, nn
-from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, need_no_order, need_short, rule, stretched
+from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, need_no_order, rule, stretched
 from tdsl.ir import Node, Shape, Size, dtypes, formulas, prims, shaping, sizes
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import counting, in_dtype
 from tdsl.lang.tensor import Tensor
 
 #: torch's names for the ways in which a scatter combines values.
-_KINDS = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
+_MODES = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
 def _places(index: Tensor, length: Size, from_end: bool = False, checked: bool = True) -> Node:
@@ -32,20 +33,19 @@ def _places(index: Tensor, length: Size, from_end: bool = False, checked: bool =
 
 
 def _scattered(
-    x: Node, new: Node, axes: Sequence[int], places: Sequence[Node], add: bool, unique: bool
+    x: Node, new: Node, axes: Sequence[int], places: Sequence[Node], mode: str, unique: bool = False
 ) -> Tensor:
-    if not unique and (x.dtype.is_float or not add):
+    if not unique and (mode == "set" or (x.dtype.is_float and mode in ("add", "mul"))):
         need_no_order()
-    if add and x.dtype is dtypes.bool:
-        x, new = (prims.convert(one, dtypes.int32) for one in (x, new))
-        return _scattered(x, new, axes, places, add, unique) != 0
-    return Tensor(prims.scatter(x, new, axes, places, "add" if add else "set", unique))
+    if x.dtype is dtypes.bool:
+        mode = {"add": "max", "mul": "min"}.get(mode, mode)
+    return Tensor(prims.scatter(x, new, axes, places, mode, unique))
 
 
-def _counts(places: Tensor, length: Size) -> Tensor:
+def counts_of(places: Tensor, length: Size) -> Tensor:
     """How often each place is named. Those out of range are dropped."""
     zeros, ones = prims.const(0, (length,), dtypes.int64), prims.const(1, places.node.shape, dtypes.int64)
-    return _scattered(zeros, ones, [0], [places.node], add=True, unique=False)
+    return _scattered(zeros, ones, [0], [places.node], "add")
 
 
 class _Indexed:
@@ -78,7 +78,7 @@ class _Indexed:
                 prims.reshape(values.node, values.node.shape[-self.read.ndim :][: self.read.ndim])
             )
         new = formulas.unpermute(as_type(values, self.read.shape, self.x.dtype).node, self.order)
-        return _scattered(self.x, new, self.axes, self.places, add, self.unique)
+        return _scattered(self.x, new, self.axes, self.places, "add" if add else "set", self.unique)
 
 
 def _index(checked: bool, out: Type, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
@@ -140,7 +140,7 @@ rule("index_copy")(lambda out, x, dim, index, new: _along(x, dim, index).updated
 def _index_fill(out: Type, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """The value is one for all, so the places may repeat."""
     x = at_least_1d(x)
-    chosen = _counts(Tensor(_places(_flat(index), x.node.shape[dim], from_end=True)), x.node.shape[dim]) > 0
+    chosen = counts_of(Tensor(_places(_flat(index), x.node.shape[dim], from_end=True)), x.node.shape[dim]) > 0
     spread = formulas.spread(chosen.node, [dim % x.ndim], x.node.shape)
     return lang.where(Tensor(spread), as_type(value, (), out.dtype), x)
 
@@ -172,28 +172,14 @@ def _corner(source: Any, shape: Shape, like: Node) -> Node:
     return node
 
 
-def _combined(kind: str, x: Node, new: Node, axis: int, places: Node) -> Tensor:
-    """Our scatters only set and add, so each element looks through the updates for its own."""
-    need_short(x.shape[axis])
-    neutral = prims.identity_of(kind, x.dtype)
-    own = lang.expand_dims(Tensor(places), axis) == counting((*x.shape, 1), axis)
-    terms = lang.where(own, lang.expand_dims(Tensor(new), axis), as_type(neutral, (), x.dtype))
-    found = prims.reduce("min" if kind == "prod" and x.dtype is dtypes.bool else kind, terms.node, [axis + 1])
-    for other, size in enumerate(x.shape):
-        found = prims.pad_axis(found, other, 0, size, fill=neutral)
-    return {"max": lang.maximum, "min": lang.minimum, "prod": lang.multiply}[kind](Tensor(x), Tensor(found))
-
-
 @rule("scatter")
 def _scatter(out: Type, x: Tensor, dim: int, index: Tensor, source: Any, reduce: str = "set") -> Tensor:
     if index.node.size == 0:
         return x
-    node, kind = at_least_1d(x).node, _KINDS.get(reduce, reduce)
+    node, mode = at_least_1d(x).node, _MODES.get(reduce, reduce)
     places = _everywhere(node, dim, index)
     new = _corner(source, places[0].shape, node)
-    if kind in ("set", "sum"):
-        return _scattered(node, new, range(node.ndim), places, kind == "sum", new.shape[dim] == 1)
-    return _combined(kind, node, new, dim % node.ndim, places[dim])
+    return _scattered(node, new, range(node.ndim), places, mode, new.shape[dim] == 1)
 
 
 rule("scatter_add")(functools.partial(_scatter, reduce="sum"))
@@ -203,7 +189,7 @@ rule("scatter_add")(functools.partial(_scatter, reduce="sum"))
 def _scatter_reduce(
     out: Type, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
-    x, kind = at_least_1d(x), _KINDS.get(reduce, reduce)
+    x, kind = at_least_1d(x), "sum" if reduce == "mean" else reduce.removeprefix("a")
     counts = _scatter(out, as_type(int(include_self), x.node.shape, dtypes.int32), dim, index, 1, "sum")
     if not include_self:
         x = lang.where(counts > 0, as_type(prims.identity_of(kind, x.dtype), (), x.dtype), x)
@@ -264,7 +250,7 @@ def _masked_scatter(out: Type, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
 def _masked_scatter_backward(out: Type, g: Tensor, mask: Tensor, shape: Any) -> Tensor:
     chosen = _flat(as_type(mask, g.node.shape, dtypes.bool))
     places = lang.where(chosen, lang.cumsum(chosen) - 1, -1)
-    return _scattered(_flat(as_type(0, *out)).node, _flat(g).node, [0], [places.node], add=False, unique=True)
+    return _scattered(_flat(as_type(0, *out)).node, _flat(g).node, [0], [places.node], "set", unique=True)
 
 
 @rule("embedding")
@@ -285,31 +271,47 @@ def _embedding_backward(
 ) -> Tensor:
     index = in_dtype(index, dtypes.int64)
     if by_frequency:
-        g = g / _counts(index, out.shape[0])[index][..., None]
+        g = g / counts_of(index, out.shape[0])[index][..., None]
     places = lang.where(index == padding, -1, index).node  # an update out of range is dropped
     rows = prims.reshape(g.node, (*places.shape, out.shape[1]))
-    return _scattered(as_type(0, *out).node, rows, [0], [places], add=True, unique=False)
+    return _scattered(as_type(0, *out).node, rows, [0], [places], "add")
 
 
 class _Bags:
     """Which bag each of `index` is in. Padding is in none, which is -1."""
 
     def __init__(self, index: Tensor, offsets: Tensor, count: Size, mode: int, padding: Any) -> None:
-        if mode == 2:
-            raise Declined("our updates cannot take the maximum")
         length, offsets = index.node.shape[0], in_dtype(offsets, dtypes.int64)
         earlier = Tensor(formulas.shift(offsets.node, 0, 1, 0))
         last = lang.where(counting(offsets.node.shape, 0) == 0, 0, wrap(length))
         lang.require(
             (earlier <= offsets) & (offsets <= last), "the offsets of bags must rise from 0, within the input"
         )
-        self.all = lang.cumsum(_counts(offsets, length)) - 1
+        self.all = lang.cumsum(counts_of(offsets, length)) - 1
         self.own = lang.where(in_dtype(index, dtypes.int64) == padding, -1, self.all)
-        self.sizes = _counts(self.own, count)
+        self.sizes = counts_of(self.own, count)
         self.divisor = lang.maximum(self.sizes, 1)[:, None] if mode == 1 else 1
 
     def read(self, g: Tensor) -> Tensor:
         return Tensor(prims.gather((g / self.divisor).node, [0], [self.own.node]))
+
+    def _extremes(self, kind: str, x: Tensor) -> Tensor:
+        start = prims.const(
+            prims.identity_of(kind, x.dtype), (self.sizes.node.size, x.node.shape[1]), x.dtype
+        )
+        return _scattered(start, x.node, [0], [self.own.node], kind)
+
+    def _leads(self, kind: str, x: Tensor) -> Tensor:
+        return x == Tensor(prims.gather(self._extremes(kind, x).node, [0], [self.own.node]))
+
+    def greatest(self, rows: Tensor) -> Tensor:
+        """For each bag and column, its first greatest row; out of range if it is empty.
+
+        Only in its first row does a NaN count.
+        """
+        place = counting(rows.node.shape, 0)
+        keys = lang.where(lang.isnan(rows), lang.where(self._leads("min", place), math.inf, -math.inf), rows)
+        return self._extremes("min", lang.where(self._leads("max", keys), place, rows.shape[0]))
 
 
 def _weighted(rows: Tensor, weights: Tensor | None) -> Tensor:
@@ -323,10 +325,12 @@ def _embedding_bag(outs: Any, table: Tensor, index: Tensor, offsets: Tensor, *op
     shape = (offsets.node.shape[0] - int(closed), table.node.shape[1])
     bags = _Bags(index, offsets, shape[0], mode, padding)
     rows = _weighted(nn.embedding(index, table, scale_grad_by_freq=by_frequency), weights)
-    total = _scattered(
-        prims.const(0, shape, rows.dtype), rows.node, [0], [bags.own.node], add=True, unique=False
-    )
     counts = outs[2] and Tensor(prims.pad_axis(bags.sizes.node, 0, 0, *outs[2].shape))
+    if mode == 2:
+        best = bags.greatest(rows).node
+        found = prims.gather(rows.node, [0, 1], [best, formulas.positions(shape, 1)])
+        return Tensor(found), bags.all, counts, Tensor(prims.gather(index.node, [0], [best]))
+    total = _scattered(prims.const(0, shape, rows.dtype), rows.node, [0], [bags.own.node], "add")
     return total / bags.divisor, bags.all, counts, outs[3] and as_type(0, *outs[3])
 
 
@@ -335,8 +339,13 @@ def _embedding_bag_backward(out: Type, g: Tensor, index: Tensor, offsets: Tensor
     (count, by_frequency, mode, _, weights), padding = options[3:8], (*options, -1)[8]
     if by_frequency:
         raise Declined("torch's devices differ in how they count the uses of a row")
-    rows = _weighted(_Bags(index, offsets, g.node.shape[0], mode, padding).read(g), weights)
-    return _embedding_backward(out, rows, index, count, padding, False)
+    bags = _Bags(index, offsets, g.node.shape[0], mode, padding)
+    if mode == 2:
+        best = lang.where(bags.sizes[:, None] > 0, in_dtype(options[2], dtypes.int64), -1).node
+        return _scattered(
+            as_type(0, *out).node, g.node, [0, 1], [best, formulas.positions(best.shape, 1)], "add"
+        )
+    return _embedding_backward(out, _weighted(bags.read(g), weights), index, count, padding, False)
 
 
 @rule("_embedding_bag_per_sample_weights_backward")

@@ -1,4 +1,4 @@
-"""Rules for the operators that sort, search, or keep a running extreme."""
+"""Rules for the operators that sort, search, count, or keep a running extreme."""
 
 from __future__ import annotations
 
@@ -7,47 +7,86 @@ import math
 from typing import Any
 
 from tdsl import lang
+from tdsl.aten.indexing import counts_of
 from tdsl.aten.pointwise import compared_as
-from tdsl.aten.rules import Type, as_type, at_least_1d, need_short, rounded, rule
+from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, need_short, rounded, rule
 from tdsl.ir import dtypes, formulas, prims, sizes, sorting
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap
+from tdsl.lang.sorting import element, first_in_order
 from tdsl.lang.tensor import Tensor
-
-#: Along a long axis, `top_k` is slower than torch's beyond this many.
-_MOST_PICKED = 8
-
-
-def _keys(x: Tensor, dim: int, largest: bool) -> Tensor:
-    """Integers, with `dim` last, of which the greatest stands for the element that comes first."""
-    return Tensor(sorting.ordinal(lang.moveaxis(at_least_1d(x), dim, -1).node, not largest))
-
-
-def _found(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:
-    node, found = at_least_1d(x).node, lang.moveaxis(index, -1, dim).node
-    axes = range(node.ndim)
-    places = [found if axis == axes[dim] else formulas.positions(found.shape, axis) for axis in axes]
-    return Tensor(prims.gather(node, axes, places)), Tensor(found)
-
-
-def _ranked(keys: Tensor, count: Any) -> Tensor:
-    """The indices of the first `count`. An element's rank is how many go before it."""
-    need_short(keys.node.shape[-1])
-    index, mine, other = lang.arange(keys.shape[-1]), keys[..., None], keys[..., None, :]
-    ranks = lang.sum((other > mine) | ((other == mine) & (index < index[:, None])), -1)
-    return lang.sum(lang.where(ranks[..., None, :] == lang.arange(count)[:, None], index, 0), -1)
 
 
 @rule("sort")
 def _sort(outs: Any, x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:
-    keys = _keys(x, dim, descending)
-    return _found(x, dim, _ranked(keys, keys.shape[-1]))
+    x = at_least_1d(x)
+    return first_in_order(x, x.node.shape[dim], dim, descending)
 
 
 @rule("topk")
 def _topk(outs: Any, x: Tensor, k: Any, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
-    keys, few = _keys(x, dim, largest), isinstance(k, int) and k <= _MOST_PICKED
-    return _found(x, dim, lang.top_k(keys, k)[1] if few else _ranked(keys, k))
+    return first_in_order(at_least_1d(x), operands.to_size(k), dim, largest)
+
+
+def _rows(x: Tensor, dim: int) -> Tensor:
+    return lang.moveaxis(at_least_1d(x), dim, -1)
+
+
+@rule("kthvalue")
+def _kthvalue(outs: Any, x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+    return [element(one, k - 1) for one in first_in_order(_rows(x, dim), operands.to_size(k), -1, False)]
+
+
+def _median(skips_nan: bool, outs: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    """The lower of the middle two. Unless NaN is skipped, the first NaN."""
+    rows = _rows(x, dim)
+    length, nans = rows.shape[-1], lang.isnan(rows)
+    numbers = lang.sum(~nans, -1)
+    place = lang.maximum(numbers - 1, 0) // 2
+    index = element(first_in_order(rows, (rows.node.shape[-1] + 1) // 2, -1, False)[1], place)
+    if not skips_nan:
+        index = lang.where(numbers < length, lang.argmax(nans, -1), index)
+    return element(rows, index), index
+
+
+def _median_of_all(skips_nan: bool, out: Type, x: Tensor) -> Tensor:
+    """It is taken as the greatest of its equals, which so share its gradient."""
+    if x.node.size == 0:
+        return as_type(math.nan if x.dtype.is_float else lang.iinfo(x.dtype).min, *out)
+    value, _ = _median(skips_nan, None, lang.reshape(x, x.size), 0)
+    equal = (x == value) | (lang.isnan(x) & lang.isnan(value))
+    return lang.max(lang.where(equal, x, prims.identity_of("max", x.dtype)))
+
+
+for _name, _skips in {"median": False, "nanmedian": True}.items():
+    rule(f"{_name}.dim")(functools.partial(_median, _skips))
+    rule(f"{_name}.default")(functools.partial(_median_of_all, _skips))
+
+
+@rule("isin.Tensor_Tensor")
+def _isin(out: Type, x: Tensor, members: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    dtype = compared_as(x, members)
+    return lang.isin(*(rounded(operands.in_dtype(one, dtype)) for one in (x, members)), invert=invert)
+
+
+@rule("histc")
+def _histc(out: Type, x: Tensor, bins: Any = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    """Equal ends stand for the least and the greatest element. What lies outside them is not counted."""
+    if x.dtype.is_narrow or not all(isinstance(end, int | float) for end in (low, high)):
+        raise Declined("torch's devices differ in how they find the bins of 16-bit values or symbolic ends")
+    if not -math.inf < low <= high < math.inf:
+        raise Declined("torch refuses these ends")
+    if x.node.size == 0:
+        return as_type(0, *out)
+    x = x if x.dtype.is_float else operands.in_dtype(x, dtypes.int64)
+    if low == high:
+        low, high = lang.min(x), lang.max(x)
+        lang.require(lang.isfinite(low) & lang.isfinite(high), "the range of histc's values is not finite")
+        low, high = lang.where(low == high, low - 1, low), lang.where(low == high, high + 1, high)
+    low, high = (as_type(end, (), x.dtype) for end in (low, high))
+    scaled = (x - low) * bins
+    place = lang.astype(scaled / (high - low), dtypes.int64) if x.dtype.is_float else scaled // (high - low)
+    return counts_of(lang.where((x >= low) & (x <= high), lang.minimum(place, bins - 1), -1), *out.shape)
 
 
 def _so_far(x: Tensor, fill: float) -> Tensor:
@@ -59,13 +98,12 @@ def _so_far(x: Tensor, fill: float) -> Tensor:
 
 def _running_extreme(largest: bool, outs: Any, x: Tensor, dim: int) -> Any:
     """The last of equals counts, and NaN beats all."""
-    keys = _keys(x, dim, largest)
-    if x.dtype.is_float:
-        keys = lang.where(
-            lang.moveaxis(lang.isnan(at_least_1d(x)), dim, -1), lang.iinfo(keys.dtype).max, keys
-        )
+    rows = _rows(x, dim)
+    keys = Tensor(sorting.ordinal(rows.node, descending=not largest))
+    keys = lang.where(lang.isnan(rows), lang.iinfo(keys.dtype).max, keys)
     records = keys == lang.max(_so_far(keys, lang.iinfo(keys.dtype).min), -1)
-    return _found(x, dim, lang.max(_so_far(lang.where(records, lang.arange(keys.shape[-1]), 0), 0), -1))
+    index = lang.max(_so_far(lang.where(records, lang.arange(keys.shape[-1]), 0), 0), -1)
+    return [lang.moveaxis(one, -1, dim) for one in (Tensor(sorting.taken(rows.node, index.node)), index)]
 
 
 rule("cummax")(functools.partial(_running_extreme, True))
@@ -74,8 +112,7 @@ rule("cummin")(functools.partial(_running_extreme, False))
 
 @rule("logcumsumexp")
 def _logcumsumexp(out: Type, x: Tensor, dim: int) -> Tensor:
-    rows = lang.moveaxis(at_least_1d(x), dim, -1)
-    return lang.moveaxis(lang.logsumexp(_so_far(rows, -math.inf), -1), -1, dim)
+    return lang.moveaxis(lang.logsumexp(_so_far(_rows(x, dim), -math.inf), -1), -1, dim)
 
 
 @rule("searchsorted")

@@ -368,7 +368,7 @@ OUTSIDE = {
     "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x * 2,)) + x,
     "sizes from values": _selects,
     "item": lambda x: x * (x.sum() + 1).item() + torch.full((2,), (x > 0).sum().item()).sum(),
-    "median": lambda x: [y * 2 for y in (x + 1).median(0)],
+    "two results": lambda x: [y * 2 for y in (x + 1).mode(0)],
     "linear algebra": lambda x: torch.linalg.inv(x @ x.T + torch.eye(3)) * 2,
     "complex": lambda x: torch.view_as_real(torch.view_as_complex((x * 2).view(3, 2, 2)) * 1j) + 1,
     "a jitted function": lambda x: _jitted(x + 1) * 2,

@@ -232,7 +232,7 @@ def test_a_backward_that_export_drops_is_told_of():
     "function",
     [
         lambda m, x: torch.fft.irfft(torch.fft.rfft(x * m.weight) * m.turn).tanh(),
-        lambda m, x: [(found := (x * m.weight).kthvalue(2))[0] * 2, found[1] + 1],
+        lambda m, x: [(found := (x * m.weight).mode())[0] * 2, found[1] + 1],
         lambda m, x: x[x > 0].square().sum() * m.weight,
     ],
     ids=["complex", "two results", "a size from values"],

@@ -27,7 +27,23 @@ def tied():
 def bags(table, index, weights):
     offsets = torch.arange(4, device=index.device) ** 2 // 2
     summed = F.embedding_bag(index, table, offsets, mode="sum", per_sample_weights=weights, padding_idx=2)
-    return summed, F.embedding_bag(index, table, offsets, mode="mean", padding_idx=1)
+    return summed, *(
+        F.embedding_bag(index, table, offsets, mode=mode, padding_idx=1) for mode in ("mean", "max")
+    )
+
+
+def medians(x):
+    return x.median(1), x.nanmedian(1), x[:, 7:].median(1, True), x.nanmedian(), x[:, 7:].median(), x.median()
+
+
+def histograms(x):
+    """The values lie on the edges of bins."""
+    return (
+        torch.histc(x, 30, -1, 2),
+        torch.histc(x, 7, 0.1, 0.8),
+        torch.histc(x, 60),
+        torch.histc(x * 0 + 3, 4),
+    )
 
 
 def special(x):
@@ -58,7 +74,16 @@ KERNELS = {
         floats(2, 3, 4),
     ),
     "bags": (bags, floats(5, 3), ints(1, 2, 4, 4, 0, 1), floats(6)),
-    "sort": (lambda x: x.sort(descending=True, stable=True), tied()),
+    "sort": (
+        lambda x: (x.sort(descending=True, stable=True), x.repeat(2, 9).T.sort(dim=0, stable=True)),
+        tied(),
+    ),
+    "topk": (
+        lambda x: (x.topk(12), x.topk(9, largest=False), x.topk(2, largest=False), x.kthvalue(10)),
+        floats(2, 1100),
+    ),
+    "histc": (histograms, torch.arange(-30, 31) / 10),
+    "scatters": (scatters, floats(40, 3), ints([0, 3], [0, 1], [2, 3]), floats(3, 2)),
     "special": (
         special,
         torch.tensor([-INF, -8, -2.5, -1, -0.0, 0, 1e-6, 0.4, 1, 2, 7.99, 8, 1e30, INF, NAN]),
@@ -93,7 +118,21 @@ RULES = {
         tied().detach(),
     ),
     "repeats": (lambda x, n: x.repeat_interleave(n, output_size=5), floats(3), ints(2, 0, 3)),
-    "scatters": (scatters, floats(4, 3), ints([0, 3], [0, 1], [2, 3]), floats(3, 2)),
+    "medians": (medians, tied()),
+    "medians of only NaN": (
+        lambda x: (x.median(1), x.nanmedian(1).values, x.nanmedian()),
+        torch.full((2, 8), NAN),
+    ),
+    "isin": (
+        lambda x, y: (torch.isin(x, y), torch.isin(y, x, invert=True)),
+        tied().detach(),
+        torch.arange(50),
+    ),
+    "bags of NaN": (
+        lambda table, index: F.embedding_bag(index, table, mode="max"),
+        tied().detach().reshape(6, 2).requires_grad_(),
+        ints([0, 2, 3], [3, 0, 1], [1, 4, 0]),
+    ),
     "take and put": (lambda x, i: x.put(i, x.take(i), accumulate=True), floats(2, 3), ints(-1, 2, 5)),
     "values under a mask": (
         lambda x, m, v: (aten.index_put(x, [None, m], v, True), aten.index_put(x, [None, m], v[:1])),

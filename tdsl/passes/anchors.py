@@ -46,6 +46,7 @@ class _Cost:
     sources: frozenset[Node] = frozenset()
     transient: bool = False  # whether it holds a contraction
     inline: bool = False  # whether it can be computed wherever it is read
+    reduces: bool = False  # whether it holds a short reduction
 
     @property
     def bytes(self) -> int:
@@ -182,7 +183,8 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
         after_reduction = any(source.op == "reduce" for source in expression.loads)
         return after_reduction and expression.follows and expression.bytes > arg.dtype.itemsize
     if node.op == "broadcast":
-        return expression.work > _IN_BROADCAST and arg.size != 1 and not expression.follows
+        dear = expression.reduces or (expression.work > _IN_BROADCAST and not expression.follows)
+        return dear and arg.size != 1
     return False
 
 
@@ -214,5 +216,6 @@ def _measure(node: Node, args: list[_Cost], hints: Hints) -> _Cost:
         loads=loads,
         follows=not (node.primitive.along or node.op == "gather") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
+        reduces=node.op == "reduce" or any(arg.reduces for arg in args),
         transient=is_transient(node) or any(arg.transient for arg in args),
     )

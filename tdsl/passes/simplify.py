@@ -121,6 +121,19 @@ def drop_unit_axes(node: Node) -> Node | None:
     return prims.reshape(node.args[0], node.shape) if all(node.args[0].shape[a] == 1 for a in axes) else None
 
 
+def multiply_outer(node: Node) -> Node | None:
+    """A contraction of one term -> a product, which fuses: weight gradients for each sample are such."""
+    if node.op != "contract" or prims.is_transient(node):
+        return None
+    (a, b), batch, rows = node.args, node["batch"], node.args[0].ndim - node["inner"]
+    if any(size != 1 for size in a.shape[rows:]):
+        return None
+    left = (*a.shape[:rows], *[1] * (node.ndim - rows))
+    right = (*b.shape[:batch], *[1] * (rows - batch), *node.shape[rows:])
+    factors = (prims.reshape(prims.convert(x, node.dtype), shape) for x, shape in ((a, left), (b, right)))
+    return prims.elementwise("mul", *(prims.broadcast(x, node.shape) for x in factors))
+
+
 RULES: tuple[Callable[[Node], Node | None], ...] = (
     drop_empty,
     fold_constants,
@@ -130,6 +143,7 @@ RULES: tuple[Callable[[Node], Node | None], ...] = (
     drop_roundings,
     merge_views,
     drop_unit_axes,
+    multiply_outer,
 )
 
 

@@ -126,7 +126,7 @@ class Context:
 
     def window(self, load: Value, lane: Axis | None) -> tuple[Size, list[int]] | None:
         """The `pattern` of a load whose lanes all lie within one vector's reach."""
-        found = self.pattern(load.args[0], lane) if len(load.args) == 1 and load.dtype.itemsize < 8 else None
+        found = self.pattern(load.args[0], lane) if load.dtype.itemsize < 8 else None
         return found if found and max(found[1]) < self.width else None
 
 

@@ -88,8 +88,14 @@ class Tally:
 
 
 def _without_ties(x, k, dim=-1, *_):
-    """Which of equal elements `topk` picks is not specified, so each gives way to its rank."""
+    """Which of equal elements `topk` or `kthvalue` picks is not specified, so each gives way to its rank."""
     return x.detach().argsort(dim).argsort(dim).to(x.dtype).requires_grad_(x.requires_grad)
+
+
+def _has_no_one_order(name, sample):
+    """Unless it is asked to, eager keeps equal elements in order only along an axis of up to 16."""
+    x, unstable = sample.input, name in ("sort", "argsort", "msort") and not sample.kwargs.get("stable")
+    return unstable and max(x.shape, default=0) > 16 and x.detach().unique().numel() < x.numel()
 
 
 def calls(name, dtype, options, tally):
@@ -105,7 +111,10 @@ def calls(name, dtype, options, tally):
     tally.outcomes["not run", "left out by --most", name] += len(samples) - count
     for index in sorted(random.Random(f"{name} {dtype} {options.seed}").sample(range(len(samples)), count)):
         sample = samples[index].noncontiguous() if options.strided else samples[index]
-        first = _without_ties(sample.input, *sample.args) if name == "topk" else sample.input
+        if _has_no_one_order(name, sample):
+            tally.outcomes["not run", "the order of ties is not specified", name] += 1
+            continue
+        first = _without_ties(sample.input, *sample.args) if name in ("topk", "kthvalue") else sample.input
         initialised = "empty" not in name and not name.startswith("resize")
         yield index, Call(function, (first, *sample.args), sample.kwargs, varies, initialised)
 

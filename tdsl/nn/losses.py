@@ -76,21 +76,23 @@ def _by_class(input: Any, weight: Any, ignore_index: Any, what: str) -> tuple[Te
     return x, None if weight is None else exactly(weight, x.node.shape[-1:], f"{what}'s weight", x)
 
 
-def _labelled(
-    x: Tensor, input: Any, target: Any, weights: Tensor | None, ignore_index: int, what: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of `x`: its element of the target's class, whether it counts, and how much."""
+def _labels(x: Tensor, input: Any, target: Any, ignore_index: int, what: str) -> tuple[Tensor, ...]:
+    """For each row of `x`: its class, whether it counts, and a mask of its element of that class."""
     name, classes = "a target of classes (axis 1 of the input holds the logits)", x.shape[-1]
     labels = exactly(target, x.node.shape[:-1], name, as_tensor(input))
     operands.need_kind(labels.node, ["int"], f"{what}'s target of classes")
     counted = labels != ignore_index
     lang.require(~counted | ((labels >= 0) & (labels < classes)), f"{what} has a target out of range")
     # Selecting by comparison keeps the loss and its gradient in the kernel that reads the row.
-    chosen = lang.sum(lang.where(lang.arange(classes) == labels[..., None], x, 0), -1)
+    return labels, counted, lang.arange(classes) == labels[..., None]
+
+
+def _shares(x: Tensor, labels: Tensor, counted: Tensor, weights: Tensor | None) -> Tensor:
+    """How much each row of `x` counts."""
     shares = in_dtype(counted, x.dtype)
-    if weights is not None:
-        shares = shares * weights[lang.clip(labels.astype(dtypes.int64), 0, classes - 1)]
-    return chosen, counted, shares
+    if weights is None:
+        return shares
+    return shares * weights[lang.clip(labels.astype(dtypes.int64), 0, x.shape[-1] - 1)]
 
 
 @operation
@@ -99,8 +101,10 @@ def nll_loss(
 ) -> Tensor:
     """The loss of log-probabilities `[C]` or `[N, C, ...]`, against class indices."""
     x, weights = _by_class(input, weight, ignore_index, "nll_loss")
-    chosen, counted, shares = _labelled(x, input, target, weights, ignore_index, "nll_loss")
-    return _reduced(lang.where(counted, -chosen * shares, 0), reduction, lang.sum(shares))
+    labels, counted, chosen = _labels(x, input, target, ignore_index, "nll_loss")
+    shares = _shares(x, labels, counted, weights)
+    losses = -lang.sum(lang.where(chosen, x, 0), -1) * shares
+    return _reduced(lang.where(counted, losses, 0), reduction, lang.sum(shares))
 
 
 @operation
@@ -126,8 +130,9 @@ def cross_entropy(
         y = lang.moveaxis(y, min(1, x.ndim - 1), -1)
         y = y * (1 - label_smoothing) + label_smoothing / lang.multiply(classes, 1.0) if smooth else y
         return _reduced(lang.sum(y * surprises, -1), reduction)
-    chosen, counted, shares = _labelled(x, input, target, weights, ignore_index, "cross_entropy")
-    losses = log_total[..., 0] - (chosen - top[..., 0])
+    labels, counted, chosen = _labels(x, input, target, ignore_index, "cross_entropy")
+    losses = log_total[..., 0] - (lang.sum(lang.where(chosen, x, 0), -1) - top[..., 0])
+    shares = _shares(x, labels, counted, weights)
     losses = losses if weights is None else losses * shares
     if smooth:
         losses = (1 - label_smoothing) * losses + label_smoothing * lang.mean(surprises, -1)

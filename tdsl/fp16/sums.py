@@ -73,6 +73,9 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
         swing = np.abs(total((x * signs).astype(dtype.numpy), args[1].astype(dtype.numpy)))
     size = unit * (0.15 * mass + 0.1 * root * (np.abs(exact) + swing))
     size = size + np.where(mass > 0, count * float(limits.smallest_normal), 0) / reach  # flushed terms
+    if node.op == "contract" and all(map(_is_float8, node.args)):
+        # The tensor cores of cuda:90 add these 32 at a time, and cut each 13 bits after the largest's first.
+        size = size + 2.0**-14 * (np.abs(exact) + 4 * mass / math.sqrt(max(count, 1)))
     if node.op in ("contract", "scatter"):
         # Errors add up, rather than cancel, as far as the terms resemble each other.
         alike = np.where(mass > 0, np.nan_to_num(exact / mass) * exact, 0)
@@ -82,6 +85,12 @@ def accumulated(node: Node, exact: np.ndarray, args: list[np.ndarray], reach: fl
         absorbed = np.minimum(_absorbed(node, x, unit, in_a_row, total), unit * in_a_row * mass / 2)
         size = size + (_drift(node, x, dtype, _IN_A_ROW if cascaded else x.size) + absorbed) / 3
     return np.where(mass > limits.max, math.inf, size)
+
+
+def _is_float8(operand: Node) -> bool:
+    while not operand.dtype.is_float8 and (operand.primitive.moves or operand.op in ("astype", "convert")):
+        operand = operand.args[0]
+    return operand.dtype.is_float8
 
 
 def _flatness(x: np.ndarray, node: Node) -> np.ndarray:

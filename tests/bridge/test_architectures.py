@@ -94,8 +94,6 @@ TRANSFORMERS = {
     "beit": ({**IMAGE, "use_relative_position_bias": True}, image),
     "segformer": ({"depths": [1] * 4, "hidden_sizes": [8, 16, 40, 64]}, image),
 }
-#: The library calls of those that do not compile strictly.
-LIBRARY_CALLS = {"mixtral": "sort|histc|transformers.grouped_mm_fallback"}
 
 
 def build(name):
@@ -117,20 +115,12 @@ def run(model, function, arguments):
     return [*results, torch.cat([x.flatten() for x in gradients])]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.filterwarnings(f"ignore:tdsl. ({LIBRARY_CALLS[name]})"))
-        if name in LIBRARY_CALLS
-        else name
-        for name in (*VISION, *TRANSFORMERS)
-    ],
-)
+@pytest.mark.parametrize("name", [*VISION, *TRANSFORMERS])
 def test_it_agrees_with_eager(name):
     """A deep vision model can magnify float32's roundings, and one ReLU that tips the other way changes its
     gradient by percents. So float64 is the judge there, in which eager's hardsigmoid has a float32 sixth."""
     model, arguments = build(name)
-    ours = compiled(model, "cpu", strict=name not in LIBRARY_CALLS)
+    ours = compiled(model, "cpu")
     if name in VISION:
         with torch.no_grad():
             found, eager = (tree_leaves(function(**arguments)) for function in (ours, model))

@@ -309,7 +309,7 @@ def test_a_library_call_warns_once_with_its_line(backend, device):
     assert (warning.filename, warning.lineno) == (__file__, _spectrum.__code__.co_firstlineno + 1)
 
 
-@pytest.mark.parametrize("name, named", [("mutating operator", "tdsl_tests.bump"), ("cond", "cond")])
+@pytest.mark.parametrize("name, named", [("mutating operator", "tdsl_tests.bump"), ("two results", "mode")])
 def test_the_warning_names_the_users_operator(name, named):
     with pytest.warns(UserWarning, match=f"tdsl: {named} runs in torch.*has no such operation"):
         compiled(OUTSIDE[name], strict=False)(torch.randn(3, 4))
@@ -365,7 +365,6 @@ OUTSIDE = {
     "custom operator": lambda x: cube(x.T + 1).sin(),
     "mutating operator": _bumped,
     "autograd function": lambda x: Straight.apply(x * 3) * x,
-    "cond": lambda x: torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x * 2,)) + x,
     "sizes from values": _selects,
     "item": lambda x: x * (x.sum() + 1).item() + torch.full((2,), (x > 0).sum().item()).sum(),
     "two results": lambda x: [y * 2 for y in (x + 1).mode(0)],

@@ -7,6 +7,7 @@ from comparing import FLOATS, INTS, assert_close, assert_like_numpy, name_of, ru
 
 import tdsl
 from tdsl import CheckError, DTypeError, ShapeError, float32, int64
+from tdsl.testing import bisect, verify
 from tdsl.testing.exported import run_exported
 
 A, B, K = tdsl.dims("A B K")
@@ -145,6 +146,40 @@ def test_gradients_go_where_the_values_came_from(backend, device):
     assert_close(found, torch.autograd.grad(total + x.quantile(0.5), x)[0])
 
 
+def test_all_of_them_are_mapped_and_have_tangents(backend, device):
+    def function(x, i):
+        places = tdsl.argsort(x, axis=0), tdsl.isin(i[:, None] * 2, tdsl.tile(i, 9))
+        updated = [
+            x[0].at[i].max(x[1, :4]),
+            x[0].at[i].multiply(x[1, :4]),
+            tdsl.bincount(i, x[1, :4], length=5),
+        ]
+        return [tdsl.top_k(x, 10)[0], tdsl.sort(x, descending=True), tdsl.median(x, 0), *updated], places
+
+    def everything(x, i, t):
+        return function(x, i), tdsl.jvp(lambda x: function(x, i)[0], (x,), (t,))[1]
+
+    x, i, t = sample(3, 2, 12), sample(3, 4, dtype=torch.uint8).long() % 3, sample(3, 2, 12, seed=1)
+    found = run(tdsl.vmap(everything), x, i, t, backend=backend, device=device)
+    one = tdsl.jit(function, backend="numpy")
+    for n in range(3):
+        here, nearby = (one(x[n].double() + step * t[n].double(), i[n]) for step in (0, 1e-7))
+        wanted = here, [(b - a) / 1e-7 for a, b in zip(here[0], nearby[0])]
+        for actual, expected in zip(*map(tdsl.tree_leaves, (found, wanted)), strict=True):
+            assert_close(actual[n], expected)
+
+
+def test_a_router_is_verified_with_its_gradient(backend, device):
+    def loss(w, x):
+        gates, experts = tdsl.top_k(tdsl.tanh(x) @ w, 9)
+        return (tdsl.sort(gates, axis=0) ** 2).sum(), experts
+
+    function = tdsl.jit(tdsl.value_and_grad(loss, has_aux=True), backend=backend)
+    args = sample(16, 20).to(device), sample(30, 16, seed=1).to(device)
+    assert verify(function, *args).unchecked == 0
+    assert bisect(function, *args) is None
+
+
 def test_sorts_run_in_scans(backend, device):
     def step(best, row):
         return tdsl.top_k(tdsl.concat([best, row]), 10)[0], tdsl.sort(row)
@@ -220,6 +255,12 @@ def test_bincount_refuses_an_index_out_of_range(index, backend, device):
     [
         (lambda x, i: tdsl.sort(x, axis=2), ShapeError, "axis 2 is out of range"),
         (lambda x, i: tdsl.argsort(x[0, 0]), ShapeError, "out of range for 0 axes"),
+        (lambda x, i: tdsl.sort(x.astype(tdsl.float8_e5m2)), DTypeError, "a storage format"),
+        (lambda x, i: tdsl.top_k(x.astype(tdsl.float8_e5m2), 1), DTypeError, "a storage format"),
+        (lambda x, i: tdsl.median(x.astype(tdsl.float8_e5m2)), DTypeError, "a storage format"),
+        (lambda x, i: tdsl.isin(*[x.astype(tdsl.float8_e5m2)] * 2), DTypeError, "a storage format"),
+        (lambda x, i: x.astype(tdsl.float8_e5m2).at[i].max(1), DTypeError, "a storage format"),
+        (lambda x, i: i.at[i].multiply(0.5), DTypeError, r"at\[\].multiply cannot put 0.5"),
         (lambda x, i: tdsl.median(x, (0, 0)), ShapeError, "one axis twice"),
         (lambda x, i: tdsl.bincount(x[0], length=3), DTypeError, "takes int or bool"),
         (lambda x, i: tdsl.bincount(i[None], length=3), ShapeError, "1-d"),

@@ -167,7 +167,8 @@ def _run(
     def sharing(offset: Size) -> int:
         """How many points read one element, such as a group's scale, by dividing an index."""
         divisions = [atom.operands for atom in sizes.atoms(offset) if atom.kind == "floordiv"]
-        return min((at(n) for i, n in divisions if isinstance(i, Sym) and i.kind == "symbol"), default=1) or 1
+        direct = any(isinstance(i, Sym) and i.kind == "symbol" for i, _ in divisions)
+        return max(min(at(n) for _, n in divisions), 1) if direct else 1
 
     weights = [
         size * math.prod(at(a.extent) for a in x.axes) / sharing(x.param[0]) for x, size, _ in accesses

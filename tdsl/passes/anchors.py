@@ -178,7 +178,8 @@ def _needs_buffer(node: Node, position: int, arg: _Cost) -> bool:
 def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
     """Whether `node` would repeat more of the work behind `arg` than storing it costs."""
     if node.primitive.contraction:
-        return expression.work > _IN_OPERAND or (expression.work > 0 and expression.follows)
+        epilogue = expression.follows and expression.bytes > 0  # an outer product is larger than its sources
+        return expression.work > _IN_OPERAND or (expression.work > 0 and epilogue)
     if node.op == "reduce":  # what follows from another reduction is best finished in its kernel
         after_reduction = any(source.op == "reduce" for source in expression.loads)
         return after_reduction and expression.follows and expression.bytes > arg.dtype.itemsize

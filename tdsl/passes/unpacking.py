@@ -13,6 +13,7 @@ from enum import IntEnum
 from tdsl.ir import Graph, Node, ancestors, control, prims, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.formulas import op, positions
+from tdsl.ir.shaping import squeezed
 from tdsl.passes.integers import Cheapener
 
 _CHEAP = 4  # the cost of the dearest operation that is repeated, but for those that cut fields out of words
@@ -39,7 +40,10 @@ def _source(node: Node, args: list[_Source]) -> _Source:
         if _Source.CODES in args and sizes.at_most(node.args[0].size, _TABLE):
             return _Source.CODES
         if args[0] in (_Source.WORDS, _Source.CODES):
-            return args[0]
+            # Some rows of an embedding are activations. Whole matrices, or all rows reordered, are weights.
+            matrices = len(squeezed(node.shape[node.args[1].ndim :])) > 1
+            some_rows = node.dtype.is_float and not matrices and node.size != node.args[0].size
+            return _Source.WIDE if some_rows and not node.dtype.is_byte else args[0]
         return _Source.SHARED if sizes.at_most(4 * node.args[0].size, node.size) else _Source.WIDE
     if node.op == "concat":
         return most if len(args) <= _MOST_PARTS else _Source.WIDE

@@ -386,7 +386,8 @@ def _cost(graph: Graph, values: NamedSizes) -> int:
     total = 0
     for node in graph.nodes:
         inner = sum(_cost(body, values) + _STEP * len(body.nodes) for body in control.subgraphs(node))
-        total += abs(_at(node.size, values)) + inner * max(_at(node.params.get("length") or 1, values), 1)
+        steps = node.params.get("length")
+        total += abs(_at(node.size, values)) + inner * (1 if steps is None else max(_at(steps, values), 1))
     return total
 
 

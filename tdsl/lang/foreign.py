@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tdsl.ir import DType, Location, Spec, at, control, here, prims, routines
+from tdsl.ir import DType, Location, Spec, at, control, here, routines
 from tdsl.ir.errors import DTypeError, ShapeError, TraceError
 from tdsl.lang import operands, pytree
 from tdsl.lang.control import need_callable
@@ -42,7 +42,7 @@ def _call_torch(fn: Callable[..., Any], args: Any, specs: Sequence[Any], promise
     )
     leaves, structure = pytree.flatten(args)
     traced = {n: operands.operand(x) for n, x in enumerate(leaves) if isinstance(x, Tensor | operands.Array)}
-    nodes = {n: prims.as_stored(x.node) for n, x in traced.items() if isinstance(x, Tensor)}
+    nodes = {n: x.node for n, x in traced.items() if isinstance(x, Tensor)}
     numbers = {n for n, x in traced.items() if operands.is_weak(x)}
     lengths = {n: operands.to_size(x) for n, x in enumerate(leaves) if isinstance(x, Dim)}
     fixed = {n: x for n, x in enumerate(leaves) if n not in nodes and n not in lengths}
@@ -70,8 +70,7 @@ def _call_torch(fn: Callable[..., Any], args: Any, specs: Sequence[Any], promise
     routine = routines.Routine(name, run, opaque=True)
     sizes = [*lengths.values(), *(size for shape, _ in types for size in shape)]
     call = routines.call_torch(routine, [*nodes.values()], types, sizes)
-    results = [prims.as_stored(control.pick(call, n)) for n in range(len(types))]
-    return pytree.unflatten(promised, map(Tensor, results))
+    return pytree.unflatten(promised, (Tensor(control.pick(call, n)) for n in range(len(types))))
 
 
 def _parts(spec: Any, path: str) -> tuple[Sequence[Any], DType]:

@@ -134,6 +134,15 @@ def test_the_reference_is_float64_where_that_means_the_same():
     assert not tdsl.testing.verify(tdsl.jit(function), x).unchecked
 
 
+def test_16_bit_values_round_on_their_way_to_it(backend, device):
+    def function(x):
+        return tdsl.call_torch(torch.square, x + 1, out=x.dtype[x.shape])
+
+    ours, x = tdsl.jit(function, backend=backend), (sample(50) * 9).half().to(device)
+    assert torch.equal(ours(x), (x + 1).square())
+    assert not tdsl.testing.verify(ours, x).unchecked
+
+
 def test_check_holds_a_gradient_to_its_differences():
     def checked(loss):
         tdsl.testing.check(tdsl.jit(loss, specs=(tdsl.float32[3],)), examples=3, seed=0, grad=True)

@@ -3,6 +3,7 @@
 An adapter takes our function, then a sample's arguments under torch's names.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def twin(ours, theirs, adapter=lambda f, *args, **kwargs: f(*args, **kwargs)):
 
 
 _words = str.split
+_BINS = 100  # more than any sample of bincount needs
 _TRANSFORMATIONS = "jit grad value_and_grad vjp custom_vjp stop_gradient checkpoint scan cond"
 #: Why the other public functions have no twin.
 WITHOUT_TWIN = {
@@ -160,6 +162,13 @@ def _searchsorted(f, table, values, out_int32=False, right=False, side=None, sor
 
 
 twin("top_k", "topk", _top_k)
+for name in ("sort", "argsort"):
+    twin(
+        name, name, _along(lambda f, x, dim=-1, descending=False, **_: f(x, axis=dim, descending=descending))
+    )
+twin("isin", "isin")
+twin("median", "median", _reduction)
+twin("bincount", "bincount", lambda f, x, weights=None, minlength=0: f(x, weights, length=_BINS))
 twin("searchsorted", "searchsorted", _searchsorted)
 twin(
     "searchsorted",
@@ -290,6 +299,14 @@ def _index_put(_, x, indices, values, accumulate=False):
     return x.at[tuple(indices)].add(values) if accumulate else x.at[tuple(indices)].set(values)
 
 
+def _index_reduce(name, _, x, dim, index, y, kind, include_self=True):
+    index = index.reshape(-1)
+    if not include_self:
+        limits = tdsl.finfo(x.dtype) if x.dtype.is_float else tdsl.iinfo(x.dtype)
+        x = _at(x, dim, index).set({"max": limits.min, "min": limits.max, "multiply": 1}[name])
+    return getattr(_at(x, dim, index), name)(y)
+
+
 def _slice(_, x, dim=0, start=None, end=None, step=1):
     return x[(*[slice(None)] * (dim % x.ndim), slice(start, end, step))]
 
@@ -307,6 +324,8 @@ twin(
     "index_add",
     _along(lambda _, x, dim, index, y, alpha=1: _at(x, dim, index.reshape(-1)).add(y * alpha)),
 )
+for theirs, ours in {"amax": "max", "amin": "min", "prod": "multiply"}.items():
+    twin("Tensor", f"index_reduce.{theirs}", _along(functools.partial(_index_reduce, ours)))
 for name in _words("add sub mul mod pow and or xor matmul"):
     twin("Tensor", f"__r{name}__", lambda _, x, y, name=name: getattr(operator, f"__{name}__")(y, x))
 twin("Tensor", "__rdiv__", lambda _, x, y: y / x)
@@ -376,6 +395,16 @@ for rank in (1, 2, 3):
 
 def truth(op, x, *args, **kwargs):
     """torch's result, in the form that the adapter gives."""
+    if op.name in ("sort", "argsort"):
+        options = dict(zip(("dim", "descending"), args)) | kwargs | {"stable": True}
+        return torch.sort(x, **options)[op.name == "argsort"]
+    if op.name == "median":  # torch's is the lower of the middle two
+        x = x if x.is_floating_point() else x.float()
+        lower, upper = (op(y, *args, **kwargs) for y in (x, -x))
+        return (lower - upper) / 2 if torch.is_tensor(lower) else (lower.values - upper.values) / 2
+    if op.name == "bincount":
+        counts = op(x, *args, **kwargs | {"minlength": _BINS})
+        return counts if kwargs.get("weights") is None else counts.to(kwargs["weights"].dtype)
     result = op(x, *args, **kwargs)
     if result is NotImplemented:
         raise TypeError("torch's reflected operators take no number in the first place")

@@ -40,7 +40,7 @@ def foreign(w: Writer) -> None:
     call = f"xp.call_torch(lambda t: {w.choose(_ROUTINES)}, p, out=xp.result_type(p)[p.shape])"
     w.write(f"{name} = xp.custom_vjp(lambda p: {call})")
     w.write(f"{name}.defvjp(lambda p: ({name}(p), None), lambda _, g: ({name}(g),))")
-    w.let(f"{name}(xp.astype({x}, xp.{x.dtype}))", x.shape, x.dtype)
+    w.let(f"{name}({x})", x.shape, x.dtype)
 
 
 def activation(w: Writer) -> None:

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tdsl.ir import dtypes
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.testing.derivatives import TRANSFORMS
 
 
 def widened(x: np.ndarray) -> np.ndarray:
@@ -60,12 +61,6 @@ def _scan(step: Callable[..., Any], carry: Any, xs: Any, reverse: bool) -> tuple
     for i in range(len(xs))[:: -1 if reverse else 1]:
         carry, ys[i] = step(carry, xs[i])
     return carry, ys
-
-
-def _while_loop(goes_on: Callable[[Any], Any], body: Callable[[Any], Any], value: Any) -> Any:
-    while goes_on(value):
-        value = body(value)
-    return value
 
 
 def _grouped_mm(a: Any, b: Any, offs: Any) -> Any:
@@ -172,7 +167,7 @@ xp = _Plain(
     custom_vjp=_custom_vjp,
     result_type=lambda x: defaultdict(tuple),  # only for the specs of call_torch
     einsum=lambda *args: np.einsum(*args, optimize=len(args) > 3 and args[1].dtype.kind == "f"),
-    while_loop=_while_loop,
+    **TRANSFORMS,
     cond=lambda holds, yes, no: yes() if holds else no(),
     checkpoint=lambda function: function,
     stop_gradient=lambda x: x,

@@ -36,13 +36,16 @@ def twin(ours, theirs, adapter=lambda f, *args, **kwargs: f(*args, **kwargs)):
 
 _words = str.split
 _BINS = 100  # more than any sample of bincount needs
-_TRANSFORMATIONS = "jit grad value_and_grad vjp custom_vjp stop_gradient checkpoint scan cond"
+_TRANSFORMATIONS = """
+    jit grad value_and_grad vjp custom_vjp stop_gradient checkpoint scan cond while_loop associative_scan
+    vmap jvp jacfwd jacrev hessian call_torch
+"""
 #: Why the other public functions have no twin.
 WITHOUT_TWIN = {
-    "it takes a function, or steers one": f"{_TRANSFORMATIONS} associative_scan call_torch require tree_map tree_leaves",
+    "it takes a function, or steers one": f"{_TRANSFORMATIONS} require tree_map tree_leaves",
     "it takes a torch model": "from_torch torch_backend",
     "it describes a type": "dim dims finfo iinfo result_type can_cast isdtype",
-    "op_db has no entry for it": "from_dlpack",
+    "op_db has no entry for it": "from_dlpack bitcast nn.grouped_mm",
 }
 
 

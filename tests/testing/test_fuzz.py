@@ -35,7 +35,6 @@ def test_random_programs_use_every_primitive():
     missing, tried = {*PRIMITIVES} - {"custom_vjp"}, []
 
     missing.remove("saved")  # only the bridge to torch's autograd makes it
-    missing.remove("call_torch")  # and only `from_torch` this
     for table in (UNARY, BINARY):  # too many to wait for each to be drawn
         for kind, texts in table.items():
             x = {"int": tdsl.int32, "bool": tdsl.bool}.get(kind, tdsl.float32)[3]

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hypothesis import strategies as st
 
 from tdsl.ir import dtypes
-from tdsl.testing.statements import attention, composed, elementwise, indexing, reductions, shapes, sorting
+from tdsl.testing.statements import (
+    attention,
+    composed,
+    elementwise,
+    indexing,
+    reductions,
+    shapes,
+    sorting,
+    transforms,
+)
 from tdsl.testing.writer import FLOAT, Abandoned, Variable, Writer, promoted
 
 
@@ -124,6 +134,8 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     composed.loss: 1,
     composed.resize: 1,
     composed.chain: 1,
+    partial(transforms.mapped, result=_result): 4,
+    transforms.derivative: 2,
     loop: 3,
     until: 2,
     branch: 2,

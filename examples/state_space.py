@@ -1,7 +1,7 @@
 """A selective state-space layer, as in Mamba, which learns to recall the last marked token of a sequence.
 
 Its state follows `h = decay * h + drive`. Two such steps make one step of the same form, so
-`associative_scan` can run the recurrence in parallel along the sequence. `sequential` is the same with `scan`.
+`associative_scan` can run the recurrence in parallel along the sequence. `sequential` does it by `scan`.
 """
 
 import torch

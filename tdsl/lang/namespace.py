@@ -62,7 +62,7 @@ def can_cast(from_: Any, to: Any, /) -> bool:
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
-    """Whether `dtype` is `kind`: a dtype, a name such as "integral" or "real floating", or a tuple of those."""
+    """Whether `dtype` is `kind`: a dtype, a name such as "real floating", or a tuple of those."""
     dtype = operands.to_dtype(dtype)
     if isinstance(kind, tuple):
         return True in [isdtype(dtype, one) for one in kind]

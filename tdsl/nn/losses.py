@@ -56,7 +56,7 @@ def binary_cross_entropy_with_logits(
 
 @operation
 def kl_div(input: Any, target: Any, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    """`target * (log(target) - input)`. The reduction "batchmean" divides the sum by the first axis's size."""
+    """`target * (log(target) - input)`. The reduction "batchmean" is the sum over the batch size."""
     x, y = _prediction(input), _prediction(target)
     losses = lang.exp(y) * (y - x) if log_target else y * (lang.log(lang.where(y == 0, 1, y)) - x)
     if reduction == "batchmean":

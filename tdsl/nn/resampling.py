@@ -145,7 +145,7 @@ def _new_sizes(lengths: Sequence[Size], size: Any, factor: Any) -> tuple[list[Si
     if size is not None:
         return per_axis(size, rank, "size", 1), [None] * rank
     factors = listed(factor) * (rank if len(listed(factor)) == 1 else 1)
-    if len(factors) != rank or not all(isinstance(one, Real) and 0 < one < 2**56 for one in factors):
+    if len(factors) != rank or not all(isinstance(one, Real) and 0 < float(one) < 2**56 for one in factors):
         raise ShapeError._here(
             f"scale_factor must be one positive number or {rank}, not {factor!r}",
             "A float argument is a tensor; a float that the function captures is not."

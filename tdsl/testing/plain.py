@@ -24,6 +24,25 @@ def widened(x: np.ndarray) -> np.ndarray:
     return x.astype(x.dtype if x.dtype.kind in "biu" else np.float64)
 
 
+def _astype(x: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """A float remembers its dtype, for `bitcast`. ml_dtypes does not saturate as torch does."""
+    own = dtypes.lookup(dtype)
+    if own is None or not own.is_float:
+        return np.asarray(x).astype(dtype)
+    y = (
+        dtypes.to_numpy(torch.tensor(np.array(x)).to(own.torch))
+        if own.is_float8
+        else np.asarray(x).astype(dtype)
+    )
+    return y.astype(np.dtype(np.float64, metadata={"stored": dtype}))
+
+
+def _bitcast(x: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    x = np.array(x, (x.dtype.metadata or {}).get("stored", x.dtype), order="C")
+    y = (x if dtype.itemsize > x.itemsize else x[..., None]).view(dtype)
+    return widened(y if dtype.itemsize < x.itemsize else y[..., 0])
+
+
 def _signed(function: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy alone would accumulate uint8 in uint64."""
     return lambda x, **options: function(x.astype(np.int64) if x.dtype.kind in "biu" else x, **options)
@@ -151,7 +170,8 @@ class _Plain(SimpleNamespace):
 xp = _Plain(
     **{dtype.name: dtype.numpy for dtype in dtypes.ALL},
     **{name: _signed(getattr(np, name)) for name in ("sum", "prod", "cumulative_sum", "cumulative_prod")},
-    astype=lambda x, dtype: widened(np.asarray(x).astype(dtype)),
+    astype=_astype,
+    bitcast=_bitcast,
     finfo=lambda dtype: SimpleNamespace(min=float(ml_dtypes.finfo(dtype).min)),
     rsqrt=lambda x: 1 / np.sqrt(x),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),

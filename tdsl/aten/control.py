@@ -11,7 +11,7 @@ from tdsl.lang.operands import as_node
 from tdsl.lang.tensor import Tensor
 
 Subgraph = Callable[..., Any]
-Values = Sequence[Any]
+Leaves = Sequence[Any]
 
 
 def _scalar(predicate: Any) -> Tensor:
@@ -19,18 +19,18 @@ def _scalar(predicate: Any) -> Tensor:
 
 
 @rule("higher_order.cond")
-def _cond(out: Any, predicate: Any, yes: Subgraph, no: Subgraph, operands: Values) -> Values:
+def _cond(out: Any, predicate: Any, yes: Subgraph, no: Subgraph, operands: Leaves) -> Leaves:
     return lang.cond(_scalar(predicate), lambda: [*yes(*operands)], lambda: [*no(*operands)])
 
 
 @rule("higher_order.while_loop")
-def _while_loop(out: Any, goes_on: Subgraph, body: Subgraph, carries: Values, rest: Values) -> Values:
+def _while_loop(out: Any, goes_on: Subgraph, body: Subgraph, carries: Leaves, rest: Leaves) -> Leaves:
     return lang.while_loop(lambda c: _scalar(goes_on(*c, *rest)), lambda c: [*body(*c, *rest)], [*carries])
 
 
 @rule("higher_order.scan")
-def _scan(out: Any, body: Subgraph, carries: Values, xs: Values, rest: Values) -> Values:
-    def step(carry: Values, x: Values) -> tuple[Values, Values]:
+def _scan(out: Any, body: Subgraph, carries: Leaves, xs: Leaves, rest: Leaves) -> Leaves:
+    def step(carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
         results = [*body(*carry, *x, *rest)]
         return results[: len(carry)], results[len(carry) :]
 
@@ -39,10 +39,10 @@ def _scan(out: Any, body: Subgraph, carries: Values, xs: Values, rest: Values) -
 
 
 @rule("higher_order.map_impl")
-def _map(out: Any, body: Subgraph, xs: Values, rest: Values) -> Values:
+def _map(out: Any, body: Subgraph, xs: Leaves, rest: Leaves) -> Leaves:
     return _scan(out, body, [], xs, rest)
 
 
 @rule("higher_order.associative_scan")
-def _associative_scan(out: Any, combine: Subgraph, xs: Values, rest: Values) -> Values:
+def _associative_scan(out: Any, combine: Subgraph, xs: Leaves, rest: Leaves) -> Leaves:
     return lang.associative_scan(lang.vmap(lambda a, b: [*combine(*a, *b, *rest)]), [*xs])

@@ -533,8 +533,8 @@ def _sorted_values(node: Node, runs: np.ndarray, x: np.ndarray, order: np.ndarra
     moved[4], moved[5] = (np.where(np.isinf(spread), way * spread, x[0] + way * spread) for way in (1, -1))
     moved = np.sort(moved)[..., :: -1 if node.args[-1]["descending"] else 1][..., : runs.shape[-1]]
     if not node.dtype.is_float:
-        limits = (prims.identity_of(kind, node.dtype) for kind in ("max", "min"))
-        moved[4], moved[5] = np.clip([np.ceil(moved[4]), np.floor(moved[5])], *limits)
+        least, most = (prims.identity_of(kind, node.dtype) for kind in ("max", "min"))
+        moved[4], moved[5] = np.clip([np.ceil(moved[4]), np.floor(moved[5])], least, most)
     runs[1:] = np.where(doubt, moved[1:].astype(runs.dtype), runs[1:])
     return runs
 

@@ -89,7 +89,7 @@ def _vjp(graph: Graph, wanted: Sequence[int], seeded: Sequence[int]) -> Graph:
     return Graph((*graph.inputs, *cotangents), tuple(gradients), tuple(effects))
 
 
-def _with(graph: Graph, places: Sequence[int]) -> transforms.Body:
+def _with(graph: Graph, places: Sequence[int]) -> transforms.Tracing:
     """The graph as a function of its inputs at `places`."""
 
     def body(own: list[Node]) -> control.Fragment:

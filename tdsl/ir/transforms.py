@@ -13,10 +13,10 @@ from tdsl.ir.rules import primitive
 from tdsl.ir.sizes import Shape, Size
 
 #: Traces a body on stand-ins for its own arguments.
-Body = Callable[[list[Node]], control.Fragment]
+Tracing = Callable[[list[Node]], control.Fragment]
 
 
-def _traced(body: Body, sources: Sequence[Node], skipped: int) -> tuple[Graph, list[Node]]:
+def _traced(body: Tracing, sources: Sequence[Node], skipped: int) -> tuple[Graph, list[Node]]:
     """The closed graph, for stand-ins without `skipped` leading axes of `sources`; and what it captures."""
     since = control.now()
     own = [prims.parameter(x.params.get("name", "x"), x.shape[skipped:], x.dtype) for x in sources]
@@ -26,7 +26,9 @@ def _traced(body: Body, sources: Sequence[Node], skipped: int) -> tuple[Graph, l
     return control.close([*own, *captured], (outputs, effects)), captured
 
 
-def vmap(body: Body, xs: Sequence[Node], length: Size, shared: Callable[[], Sequence[int]] = tuple) -> Node:
+def vmap(
+    body: Tracing, xs: Sequence[Node], length: Size, shared: Callable[[], Sequence[int]] = tuple
+) -> Node:
     """The stacked outputs of `body` for each *lane*: one slice along the first axis of all of `xs`.
 
     The arguments are (*xs, *captured). Once the body is traced, `shared()` names the outputs that must be
@@ -48,7 +50,7 @@ def _vmap_type(node: Node, *args: Node) -> list[tuple[object, object]]:
     return [(lanes, [(own.shape, own.dtype) for own in inputs])]
 
 
-def jvp(body: Body, primals: Sequence[Node], tangents: Sequence[Node]) -> Node:
+def jvp(body: Tracing, primals: Sequence[Node], tangents: Sequence[Node]) -> Node:
     """The outputs of `body` and then the tangent of each, given those of `primals`.
 
     The arguments are (*primals, *captured, *tangents).

@@ -109,7 +109,7 @@ def _flat(x: Node) -> Tensor:
 
 @operation
 def bincount(x: Any, weights: Any = None, *, length: Any) -> Tensor:
-    """How often each of 0 … `length` - 1 is in the 1-d `x`; with `weights`, the sum of those at its places."""
+    """How often each of 0 … `length` - 1 is in the 1-d `x`; or the sum of the `weights` at its places."""
     node, (size,) = operands.need_kind(as_node(x), ["int", "bool"], "bincount"), operands.to_shape([length])
     terms = prims.const(1, node.shape, dtypes.int64) if weights is None else as_node(weights)
     if node.ndim != 1 or terms.ndim != 1:

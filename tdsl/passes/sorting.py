@@ -66,7 +66,8 @@ def _sifted(x: Node, count: Size, descending: bool, block: int) -> Node:
     if leaders.dtype is dtypes.int64 and not _is_few(count):
         chosen = least(chosen, count)
     keys = prims.gather(x, range(last + 1), [*(positions(chosen.shape, a) for a in range(last)), chosen])
-    places = op("add", unreduce(op("mul", chosen, block), [last + 1], keys.shape), positions(keys.shape, last + 1))
+    starts = unreduce(op("mul", chosen, block), [last + 1], keys.shape)
+    places = op("add", starts, positions(keys.shape, last + 1))
     keys, places = (prims.reshape(one, (*rows, count * block)) for one in (keys, places))
     return _first(ordinal(keys, descending), count, places)
 

@@ -22,7 +22,7 @@ _TABLE = 4096  # entries of a table that codes look up
 _MOST_PARTS = 16
 
 
-class _Source(IntEnum):
+class _Origin(IntEnum):
     """What a value's elements come from. Of two, the greater decides."""
 
     SHARED = 0  # positions, and what many elements share, such as a scale
@@ -31,28 +31,28 @@ class _Source(IntEnum):
     WIDE = 3
 
 
-def _source(node: Node, args: list[_Source]) -> _Source:
+def _origin(node: Node, args: list[_Origin]) -> _Origin:
     """WIDE for what is not worth computing again."""
-    most = max(args, default=_Source.SHARED)
+    most = max(args, default=_Origin.SHARED)
     if node.op == "broadcast":
-        return _Source.SHARED if most is _Source.WIDE else most
+        return _Origin.SHARED if most is _Origin.WIDE else most
     if node.op == "gather":
-        if _Source.CODES in args and sizes.at_most(node.args[0].size, _TABLE):
-            return _Source.CODES
-        if args[0] in (_Source.WORDS, _Source.CODES):
+        if _Origin.CODES in args and sizes.at_most(node.args[0].size, _TABLE):
+            return _Origin.CODES
+        if args[0] in (_Origin.WORDS, _Origin.CODES):
             # Some rows of an embedding are activations. Whole matrices, or all rows reordered, are weights.
             matrices = len(squeezed(node.shape[node.args[1].ndim :])) > 1
             some_rows = node.dtype.is_float and not matrices and node.size != node.args[0].size
-            return _Source.WIDE if some_rows and not node.dtype.is_byte else args[0]
-        return _Source.SHARED if sizes.at_most(4 * node.args[0].size, node.size) else _Source.WIDE
+            return _Origin.WIDE if some_rows and not node.dtype.is_byte else args[0]
+        return _Origin.SHARED if sizes.at_most(4 * node.args[0].size, node.size) else _Origin.WIDE
     if node.op == "concat":
-        return most if len(args) <= _MOST_PARTS else _Source.WIDE
+        return most if len(args) <= _MOST_PARTS else _Origin.WIDE
     dear = node.op in ELEMENTWISE and ELEMENTWISE[node.op].cost > _CHEAP and node.op not in _CUTS
     if dear or not node.primitive.inline:
-        return _Source.WIDE
-    if most is _Source.WORDS and node.primitive.pointwise:
+        return _Origin.WIDE
+    if most is _Origin.WORDS and node.primitive.pointwise:
         cuts = node.dtype.kind == "int" and (node.op in _CUTS or node.dtype.is_byte)
-        return _Source.CODES if cuts else most if node.dtype.kind == "int" else _Source.WIDE
+        return _Origin.CODES if cuts else most if node.dtype.kind == "int" else _Origin.WIDE
     return most
 
 
@@ -73,29 +73,29 @@ def _contracted(graph: Graph) -> set[Node]:
 
 def unpacking(graph: Graph) -> set[Node]:
     """The operations that make wide operands out of codes. What they read is stored, and is smaller."""
-    sources: dict[Node, _Source] = {}
+    origins: dict[Node, _Origin] = {}
     repeatable = set()
     for number, node in enumerate(graph.nodes):
         is_input = number < len(graph.inputs) or node.op == "pick"
-        source = _Source.WIDE if is_input else _source(node, [sources[arg] for arg in node.args])
-        if source is not _Source.WIDE:
+        origin = _Origin.WIDE if is_input else _origin(node, [origins[arg] for arg in node.args])
+        if origin is not _Origin.WIDE:
             repeatable.add(node)
         elif node.dtype.is_byte:
-            source = _Source.CODES
+            origin = _Origin.CODES
         elif is_input and node.dtype.kind == "int":
-            source = _Source.WORDS
-        sources[node] = source
-    coded = {node for node in repeatable if sources[node] is _Source.CODES}
+            origin = _Origin.WORDS
+        origins[node] = origin
+    coded = {node for node in repeatable if origins[node] is _Origin.CODES}
     found = coded & _contracted(graph) if coded else coded
     for node in reversed(graph.nodes):
         if node in found:
-            found.update(repeatable.intersection(node.args[: 1 if _picks_codes(node, sources) else None]))
+            found.update(repeatable.intersection(node.args[: 1 if _picks_codes(node, origins) else None]))
     return found
 
 
-def _picks_codes(node: Node, sources: dict[Node, _Source]) -> bool:
+def _picks_codes(node: Node, origins: dict[Node, _Origin]) -> bool:
     """Whether it is a gather whose indices only choose among the weights, as an expert's number does."""
-    return node.op == "gather" and all(sources[index] is not _Source.CODES for index in node.args[1:])
+    return node.op == "gather" and all(origins[index] is not _Origin.CODES for index in node.args[1:])
 
 
 def keep_packed(graph: Graph) -> Graph:

@@ -94,7 +94,8 @@ def _argsort(x: torch.Tensor, out: torch.Tensor, descending: bool) -> None:
         return
     keys, width = x.numpy(), length.bit_length()
     spare = 63 - width  # the bits that a key may have beside its place
-    lost = 0 if 8 * x.itemsize <= spare else max(max(int(keys.max()), ~int(keys.min())).bit_length() - spare, 0)
+    bits = max(int(keys.max()), ~int(keys.min())).bit_length() if 8 * x.itemsize > spare else 0
+    lost = max(bits - spare, 0)
     order = out.numpy() if count == length else keys.astype("int64")
     order[...] = keys >> lost if lost else keys
     order <<= width

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
@@ -38,7 +38,8 @@ def _astype(x: Any, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 def _bitcast(x: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    x = np.array(x, (x.dtype.metadata or {}).get("stored", x.dtype), order="C")
+    notes: Mapping[str, Any] = x.dtype.metadata or {}
+    x = np.array(x, notes.get("stored", x.dtype), order="C")
     y = (x if dtype.itemsize > x.itemsize else x[..., None]).view(dtype)
     return widened(y if dtype.itemsize < x.itemsize else y[..., 0])
 

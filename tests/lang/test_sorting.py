@@ -76,7 +76,8 @@ def test_sorts_take_any_axis(backend, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64, torch.uint8], ids=name_of)
 def test_top_k_sifts_long_rows(dtype):
     x, counts = awkward(1301, dtype), (2, 9, 700, 1301)
-    for k, found in zip(counts, run(lambda x: [tdsl.top_k(x, k) for k in counts], x, backend="cpu")):
+    results = run(lambda x: [tdsl.top_k(x, k) for k in counts], x, backend="cpu")
+    for k, found in zip(counts, results):
         assert_taken(found, x, top(x, k))
 
 

@@ -10,7 +10,7 @@ from tdsl.ir import control
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.rules import PRIMITIVES
-from tdsl.passes.gradients import gradient_rule
+from tdsl.passes.gradient_rules import gradient_rule
 
 X, Y = randn(3, 4), randn(3, 4, seed=1)
 UNIT = 0.1 + 0.4 * (1 + np.tanh(X))

@@ -12,6 +12,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -296,6 +297,7 @@ def main(argv=None):
     if not options.prompt or options.tokens < 1 or not options.temperature > 0:
         parser.error("give a prompt, at least one token to add, and a temperature above 0")
 
+    warnings.filterwarnings("ignore", r"\w+ has been traced")  # once for each format
     print("Compiling and tuning. The next run finds the kernels on disk.", file=sys.stderr)
     for format in options.formats:
         try:

@@ -96,17 +96,18 @@ def _argsort(x: torch.Tensor, out: torch.Tensor, descending: bool) -> None:
     spare = 63 - width  # the bits that a key may have beside its place
     bits = max(int(keys.max()), ~int(keys.min())).bit_length() if 8 * x.itemsize > spare else 0
     lost = max(bits - spare, 0)
-    order = out.numpy() if count == length else keys.astype("int64")
-    order[...] = keys >> lost if lost else keys
-    order <<= width
-    order |= torch.arange(length, device="cpu").numpy()
+    places, pairs = torch.arange(length, device="cpu"), out if count == length else out.new_empty(x.shape)
+    torch.bitwise_right_shift(x, lost, out=pairs)
+    order = torch.add(places, pairs, alpha=1 << width, out=pairs).numpy()
+    if length > max(128, 1.5 * count):
+        order.partition(count)
+        order = order[..., : count + 1]  # the further one shows a tie at the border
     order.sort()
-    order &= (1 << width) - 1
-    if lost:  # they are nearly in order, which a stable sort is quick to finish
-        nearly = torch.from_numpy(order)
-        order = nearly.gather(-1, torch.from_numpy(x.gather(-1, nearly).numpy().argsort(stable=True))).numpy()
-    if lost or count < length:
-        out.numpy()[...] = order[..., :count]
+    tied = lost and ((order[..., 1:] ^ order[..., :-1]) >> width == 0).any()
+    if tied and ((keys ^ keys[..., :1]) & (1 << lost) - 1).any():  # the lost bits may decide
+        out.copy_(x.sort(stable=True).indices[..., :count])
+    else:
+        torch.bitwise_and(torch.from_numpy(order[..., :count]), (1 << width) - 1, out=out)
 
 
 @library_rule("least")

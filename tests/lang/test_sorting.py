@@ -274,3 +274,12 @@ def test_wrong_arguments_are_located(function, error, text):
     with pytest.raises(error, match=text) as caught:
         tdsl.jit(function).trace(sample(2, 3), torch.arange(4))
     assert "test_sorting.py" in str(caught.value)
+
+
+@pytest.mark.parametrize("step", [1, 1 << 20], ids=["in their last bits", "in their first"])
+def test_wide_keys_that_differ(step):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randint(40, (3, 400), generator=generator) * step + torch.tensor([[2**62], [-(2**62)], [0]])
+    results = run(lambda x: [tdsl.top_k(x, k) for k in (60, 400)], x, backend="cpu")
+    for k, found in zip((60, 400), results):
+        assert_taken(found, x, top(x, k))

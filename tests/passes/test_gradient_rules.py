@@ -6,7 +6,7 @@ import torch
 from differences import check_compiled, check_gradients, optimised, randn
 
 import tdsl
-from tdsl.ir import control
+from tdsl.ir import control, grouped
 from tdsl.ir import primitives as prims
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.rules import PRIMITIVES
@@ -15,7 +15,7 @@ from tdsl.passes.gradient_rules import gradient_rule
 X, Y = randn(3, 4), randn(3, 4, seed=1)
 UNIT = 0.1 + 0.4 * (1 + np.tanh(X))
 ZEROS = X * [[1, 1, 1, 1], [1, 0, 1, 1], [0, 1, 0, 1]]
-ROWS = np.array([2, 0, 2, -1])
+ROWS, ENDS = np.array([2, 0, 2, -1]), np.array([2, 2, 3])
 
 
 def primitive(constructor, *first, **params):
@@ -59,6 +59,8 @@ CASES = {
     "scatter add": (lambda x, y, i: x.at[:, i].add(y), X, Y, ROWS),
     "scatter set": (lambda x, y: x.at[1:, ::2].set(y[:2, :2]), X, Y),
     "scatter set of repeats": (lambda x, y, i: x.at[:, i].set(y), X, Y, ROWS),
+    "scatter of extremes": (lambda x, y, i: [x.at[:, i].max(y), x.at[:, i].min(y)], X, Y, ROWS),
+    "scatter of products with zeros": (lambda x, y, i: x.at[:, i].multiply(y), Y, ZEROS, ROWS),
     "sum": (lambda x: [x.sum(), x.sum(0), x.mean(1)], X),
     "max and min": (lambda x: [x.max(), x.max(0), x.min(1)], X),
     "prod with zeros": (lambda x: [x.prod(), x.prod(0), x.reshape(3, 2, 2).prod((0, 2))], ZEROS),
@@ -70,6 +72,8 @@ CASES = {
         randn(2, 3, 1, 2, 4),
         randn(2, 2, 4, 5, 3),
     ),
+    "grouped rows": (primitive(grouped.grouped_rows), X.T, randn(3, 3, 2), ENDS),
+    "grouped sums": (primitive(grouped.grouped_sums), X, randn(4, 2), ENDS),
     "convolve": (lambda x, w: tdsl.nn.conv1d(x, w, None, 2, 1, 2, 2) / 4, randn(2, 4, 7), randn(6, 2, 3)),
     "windows": (lambda x: tdsl.nn.sum_pool2d(x, (3, 1), 2, (1, 0)), randn(1, 5, 4)),
     "first max": (lambda x: tdsl.nn.max_pool2d(x[None], 2, 1, 1), X),

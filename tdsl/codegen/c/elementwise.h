@@ -62,8 +62,10 @@ INLINE vf clamped(vf x, float lo, float hi) { return smaller(splat_f(hi), larger
 
 INLINE vf maximum_f(vf a, vf b) { return where_f(a != a, a, larger(a, b)); }
 INLINE vf minimum_f(vf a, vf b) { return where_f(a != a, a, smaller(a, b)); }
-INLINE vd maximum_d(vd a, vd b) { return where_d(ne_d(a, a) | lt_d(b, a), a, b); }
-INLINE vd minimum_d(vd a, vd b) { return where_d(ne_d(a, a) | lt_d(a, b), a, b); }
+INLINE vi maximum_i(vi a, vi b) { return where_i(b < a, a, b); }
+INLINE vi minimum_i(vi a, vi b) { return where_i(a < b, a, b); }
+CHOOSE_WIDE(maximum_d, vd, hd, >) CHOOSE_WIDE(minimum_d, vd, hd, <)
+CHOOSE_WIDE(maximum_l, vl, hl, >) CHOOSE_WIDE(minimum_l, vl, hl, <)
 
 #define FLOATING(t, type, bits, sign) \
   INLINE type abs_##t(type x) { return (type)((bits)x & ~(sign)); } \
@@ -76,8 +78,6 @@ FLOATING(d, vd, vul, 0x8000000000000000u)
 /* Division by 0 gives 0, and the least integer over -1 wraps, where the instruction would trap. */
 #define INTEGER(t, type, top) \
   INLINE type abs_##t(type x) { return (x ^ x >> top) - (x >> top); } \
-  INLINE type maximum_##t(type a, type b) { return where_##t(lt_##t(b, a), a, b); } \
-  INLINE type minimum_##t(type a, type b) { return where_##t(lt_##t(a, b), a, b); } \
   INLINE type floordiv_##t(type a, type b) { \
     vi plain = ne_##t(b, splat_##t(0)) & ne_##t(b, splat_##t(-1)); \
     type d = where_##t(plain, b, splat_##t(1)), q = a / d, r = a - q * d; \

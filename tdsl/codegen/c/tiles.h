@@ -8,7 +8,15 @@
 #if defined(__clang__)
 #define PERMUTE(x, f) __builtin_shufflevector(x, x, LANES(f))
 #else
-#define PERMUTE(x, f) __builtin_shuffle(x, CONVERT((vi){LANES(f)}, __typeof__((x) < (x))))
+INLINE vi permute_i(vi x, vl at) { return __builtin_shuffle(x, CONVERT(at, vi)); }
+INLINE vl permute_l(vl x, vl at) {
+  HALVES(vl, hl) a = {x}, i = {at};
+  HALVES(vl, hl) r = {.part = {__builtin_shuffle(a.part[0], a.part[1], i.part[0]), __builtin_shuffle(a.part[0], a.part[1], i.part[1])}};
+  return r.whole;
+}
+INLINE vf permute_f(vf x, vl at) { return __builtin_shuffle(x, CONVERT(at, vi)); }
+INLINE vd permute_d(vd x, vl at) { return (vd)permute_l((vl)x, at); }
+#define PERMUTE(x, f) _Generic(x, vf: permute_f, vd: permute_d, vi: permute_i, vl: permute_l)(x, (vl){LANES(f)})
 #endif
 #define ACROSS_1(l) ((l) ^ 1)
 #define ACROSS_2(l) ((l) ^ 2)

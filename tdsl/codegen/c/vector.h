@@ -46,7 +46,6 @@ typedef VECTOR(u16, W) vu16;
 /* One register's worth of 64-bit lanes. */
 typedef VECTOR(double, W / 2) hd;
 typedef VECTOR(i64, W / 2) hl;
-typedef VECTOR(i32, W / 2) hi;
 
 #define ITSELF(x) (x)
 #define IOTA ((vi){LANES(ITSELF)})
@@ -68,11 +67,19 @@ INLINE vf where_f(vi m, vf a, vf b) { return (vf)where_i(m, (vi)a, (vi)b); }
 INLINE vl where_l(vi m, vl a, vl b) { return (CONVERT(m, vl) & a) | (~CONVERT(m, vl) & b); }
 INLINE vd where_d(vi m, vd a, vd b) { return (vd)where_l(m, (vl)a, (vl)b); }
 
-/* gcc compares a vector that is wider than a register one lane at a time, so those go by halves. */
+/* gcc compares and shuffles a vector that is wider than a register one lane at a time, so those go by halves. */
+#define HALVES(type, half) union { type whole; half part[2]; }
+#define EVEN(l) (2 * (l))
 #define COMPARE_WIDE(name, type, half, op) \
   INLINE vi name(type a, type b) { \
-    union { type whole; half part[2]; } x = {a}, y = {b}; \
-    union { hi part[2]; vi whole; } r = {{CONVERT(x.part[0] op y.part[0], hi), CONVERT(x.part[1] op y.part[1], hi)}}; \
+    HALVES(type, half) x = {a}, y = {b}; \
+    return SHUFFLE((vi)(x.part[0] op y.part[0]), (vi)(x.part[1] op y.part[1]), EVEN); \
+  }
+/* Takes a where `a op b` holds or a is NaN, and else b. */
+#define CHOOSE_WIDE(name, type, half, op) \
+  INLINE half name##_half(half a, half b) { hl m = (a op b) | (a != a); return (half)((m & (hl)a) | (~m & (hl)b)); } \
+  INLINE type name(type a, type b) { \
+    HALVES(type, half) x = {a}, y = {b}, r = {.part = {name##_half(x.part[0], y.part[0]), name##_half(x.part[1], y.part[1])}}; \
     return r.whole; \
   }
 #define COMPARE(name, op) \

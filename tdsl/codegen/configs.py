@@ -115,9 +115,13 @@ class Space:
 
     def guess(self, sizes: Sizes) -> Config:
         """Depends only on the buckets of `sizes`."""
-        facts = self._hinted(sizes), Hints(sizes).buckets, self.target, 1 in self.choices.get("dot", ())
-        wanted = guess_gpu.guess(*facts, self.tf32) if self.target.is_gpu else guess_cpu.guess(*facts)
-        wanted = groups.fitted_config(wanted, self.kernel, Hints(sizes), self.target)
+        hints, geometry = Hints(sizes), self._hinted(sizes)
+
+        def plain(dots: bool) -> Config:
+            facts = geometry, hints.buckets, self.target, dots and 1 in self.choices.get("dot", ())
+            return guess_gpu.guess(*facts, self.tf32) if self.target.is_gpu else guess_cpu.guess(*facts)
+
+        wanted = groups.fitted_config(plain, self.kernel, hints, self.target)
         return {
             name: min(values, key=lambda value: abs(value - wanted.get(name, values[0])))
             for name, values in self.choices.items()

@@ -99,12 +99,15 @@ class _SumsOfGroups(Grouped):
 FORMS: Mapping[str, type[Fold]] = {"grouped_rows": _RowsInGroups, "grouped_sums": _SumsOfGroups}
 
 
-def fitted_config(config: Config, kernel: Kernel, hints: Hints, target: Target) -> Config:
-    """A plain contraction's config, with a tile of rows that wastes little where a group ends."""
+def fitted_config(plain: Callable[[bool], Config], kernel: Kernel, hints: Hints, target: Target) -> Config:
+    """The `plain` config, with dots or without, in tiles of rows that waste little where a group ends."""
     for node in filter(is_grouped, kernel.nodes):
         usual = bucket(hints(row_count(node)) // max(hints(node.args[2].size), 1))
         knob = "m" if node.op == "grouped_rows" else "k"
+        if usual <= 8 and knob == "m" and not target.is_gpu:  # packing a matrix would cost more than it saves
+            return {**plain(False), knob: 1}
+        config = plain(True)
         # A GPU's threads hold a second tile of sums for the rows, and with more than 64 would spill.
         most = min(max(usual, 16), 64) if target.is_gpu else max(usual // 4, min(usual, 32), 4)
         return {**config, knob: min(config[knob], most)}
-    return config
+    return plain(True)

@@ -42,13 +42,13 @@ def _sorted(x: Any, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
 
 
 @operation
-def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The values in order along `axis`. It is always stable, and NaN comes last in either direction."""
     return _sorted(x, axis, descending)[0]
 
 
 @operation
-def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that `sort` takes its values from."""
     return _sorted(x, axis, descending)[1]
 

@@ -64,6 +64,11 @@ def test_sorts_take_any_size(backend, device):
             assert_taken(found, x, order(x, descending))
 
 
+def test_the_axis_may_be_passed_by_position():
+    x = sample(3, 4)
+    assert_taken(run(lambda x: (tdsl.sort(x, 0).T, tdsl.argsort(x, 0).T), x), x.T, order(x.T))
+
+
 def test_sorts_take_any_axis(backend, device):
     cases = {
         f"{name} {axis}": lambda xp, x, name=name, axis=axis: getattr(xp, name)(x, axis=axis, stable=True)

@@ -66,7 +66,7 @@ def test_sorts_take_any_size(backend, device):
 
 def test_the_axis_may_be_passed_by_position():
     x = sample(3, 4)
-    assert_taken(run(lambda x: (tdsl.sort(x, 0).T, tdsl.argsort(x, 0).T), x), x.T, order(x.T))
+    assert_taken(run(lambda x: (tdsl.sort(x, 0).T, tdsl.argsort(x, 0).T), x, backend="cpu"), x.T, order(x.T))
 
 
 def test_sorts_take_any_axis(backend, device):

@@ -9,7 +9,7 @@ from typing import Any
 from tdsl import lang
 from tdsl.aten.indexing import counts_of
 from tdsl.aten.pointwise import compared_as
-from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, need_short, rounded, rule
+from tdsl.aten.rules import Declined, Type, as_type, at_least_1d, rounded, rule
 from tdsl.ir import dtypes, formulas, prims, sizes, sorting
 from tdsl.lang import operands
 from tdsl.lang.dims import wrap
@@ -89,20 +89,17 @@ def _histc(out: Type, x: Tensor, bins: Any = 100, low: Any = 0, high: Any = 0) -
     return counts_of(lang.where((x >= low) & (x <= high), lang.minimum(place, bins - 1), -1), *out.shape)
 
 
-def _so_far(x: Tensor, fill: float) -> Tensor:
-    """For each element of the last axis, that axis with `fill` after the element."""
-    need_short(x.node.shape[-1])
-    index = lang.arange(x.shape[-1])
-    return lang.where(index <= index[:, None], x[..., None, :], fill)
-
-
 def _running_extreme(largest: bool, outs: Any, x: Tensor, dim: int) -> Any:
     """The last of equals counts, and NaN beats all."""
     rows = _rows(x, dim)
     keys = Tensor(sorting.ordinal(rows.node, descending=not largest))
     keys = lang.where(lang.isnan(rows), lang.iinfo(keys.dtype).max, keys)
-    records = keys == lang.max(_so_far(keys, lang.iinfo(keys.dtype).min), -1)
-    index = lang.max(_so_far(lang.where(records, lang.arange(keys.shape[-1]), 0), 0), -1)
+
+    def leader(a: list[Tensor], b: list[Tensor]) -> list[Tensor]:
+        return [lang.maximum(a[0], b[0]), lang.where(b[0] >= a[0], b[1], a[1])]
+
+    places = Tensor(formulas.positions(keys.node.shape, keys.ndim - 1))
+    _, index = lang.associative_scan(leader, [keys, places], axis=-1)
     return [lang.moveaxis(one, -1, dim) for one in (Tensor(sorting.taken(rows.node, index.node)), index)]
 
 
@@ -112,11 +109,20 @@ rule("cummin")(functools.partial(_running_extreme, False))
 
 @rule("logcumsumexp")
 def _logcumsumexp(out: Type, x: Tensor, dim: int) -> Tensor:
-    return lang.moveaxis(lang.logsumexp(_so_far(_rows(x, dim), -math.inf), -1), -1, dim)
+    """As a peak and a total relative to it, so that only the result is rounded at the peak's size."""
+
+    def join(*sides: list[Tensor]) -> list[Tensor]:
+        peak = lang.maximum(sides[0][0], sides[1][0])
+        a, b = (total * lang.exp(lang.where(lang.isinf(peak), 0, own - peak)) for own, total in sides)
+        return [peak, a + b]
+
+    x = at_least_1d(x)
+    peaks, totals = lang.associative_scan(join, [x, lang.ones_like(x)], axis=dim)
+    return peaks + lang.log(totals)
 
 
 @rule("searchsorted")
-def _searchsorted(
+def searchsorted(
     out: Type, table: Tensor, x: Any, right: bool = False, side: str = "left", sorter: Any = None, **_: Any
 ) -> Tensor:
     """By bisection. As in torch, NaN goes last."""
@@ -133,7 +139,7 @@ def _searchsorted(
     return count
 
 
-rule("bucketize")(lambda out, x, table, **options: _searchsorted(out, table, x, **options))
+rule("bucketize")(lambda out, x, table, **options: searchsorted(out, table, x, **options))
 
 
 @rule("repeat_interleave.Tensor")
@@ -141,4 +147,4 @@ def _repeat_interleave(out: Type, counts: Tensor, output_size: Any = None) -> Te
     """Its result has a type only where `output_size` is given."""
     lang.require(counts >= 0, "repeats cannot be negative")
     lang.require(lang.sum(counts) == wrap(*out.shape), "output_size is not the sum of the repeats")
-    return _searchsorted(out, lang.cumsum(counts), Tensor(prims.iota(*out.shape)), right=True)
+    return searchsorted(out, lang.cumsum(counts), Tensor(prims.iota(*out.shape)), right=True)

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from tdsl import lang, random
-from tdsl.aten.rules import RULES, Declined, Type, as_type, rule
+from tdsl.aten.ordering import searchsorted
+from tdsl.aten.rules import RULES, Type, as_type, rule
 from tdsl.ir import dtypes
 from tdsl.lang.dims import wrap
 from tdsl.lang.tensor import Tensor
@@ -77,12 +78,14 @@ def _log_normal(out: Type, x: Tensor, mean: Any = 1.0, deviation: Any = 2.0, *, 
 
 @rule("multinomial")
 def _multinomial(out: Type, x: Tensor, count: Any, replacement: bool = False, *, key: Tensor) -> Tensor:
-    """Each category waits for an exponential time, at the rate of its weight."""
-    if not isinstance(count, int) or count != 1:
-        raise Declined("torch's is faster for several samples")
+    """Without replacement, each category waits for an exponential time, at the rate of its weight."""
     lang.require((x >= 0) & (x < math.inf), "a probability is infinite, NaN or negative")
     lang.require(lang.any(x > 0, -1), "the probabilities of a distribution are all 0")
-    return lang.argmax(x / _exponential(Type(x.node.shape, x.dtype), x, key=key), -1)
+    if replacement and out.shape[-1] != 1:
+        ends = lang.cumsum(x.astype(dtypes.float64), -1)  # in 32 bits, rounding would give a share to a 0
+        return searchsorted(out, ends, _inside(Type(out.shape, ends.dtype), key) * ends[..., -1:])
+    speeds = x / _exponential(Type(x.node.shape, x.dtype), x, key=key)
+    return lang.argmax(speeds, -1) if out.shape[-1] == 1 else lang.top_k(speeds, count)[1]
 
 
 DRAWING = frozenset(RULES.keys() - _others)

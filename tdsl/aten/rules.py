@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from tdsl import lang
-from tdsl.ir import DType, Node, Shape, Size, dtypes, prims, sizes
+from tdsl.ir import DType, Node, Shape, dtypes, prims
 from tdsl.lang import operands
 from tdsl.lang.tensor import Tensor
 
@@ -20,9 +20,6 @@ R = TypeVar("R", bound=Callable[..., Any])
 
 #: By "add", by "max.dim" for one overload, by "prims.sum", or by "higher_order.cond".
 RULES: dict[str, Callable[..., Any]] = {}
-
-#: Along an axis no longer than this, a rule may work on every pair of elements, which fuses.
-SHORT = 32
 
 
 class Declined(Exception):
@@ -77,11 +74,6 @@ def rounded(x: Tensor) -> Tensor:
 def at_least_1d(x: Tensor) -> Tensor:
     """torch lets a 0-d tensor have an axis 0."""
     return x if x.ndim else x[None]
-
-
-def need_short(length: Size) -> None:
-    if not sizes.at_most(length, SHORT):
-        raise Declined(f"torch's is faster along an axis of more than {SHORT}")
 
 
 def need_no_order() -> None:

@@ -112,6 +112,7 @@ RULES = {
     "the least": (lambda x: x.topk(2, largest=False), torch.tensor([NAN, INF, torch.finfo().max])),
     "running extremes": (lambda x: (x.cummax(1), x.flip(1)[:, 6:].cummin(1)), tied()),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), floats(5, 2)),
+    "long prefixes": (lambda x: (x.logcumsumexp(0), x.round().cummax(0), x.T.cummin(1)), floats(150, 2)),
     "searches": (
         lambda t, x: (torch.searchsorted(t, x), torch.bucketize(x, t[0], right=True)),
         torch.tensor([[-2, 0, 1, 1, INF]]),
@@ -217,6 +218,14 @@ def test_multinomial_follows_its_weights_and_checks_them():
     for bad in (-weights, weights * 0, weights / weights):
         with pytest.raises(RuntimeError, match="probabilit"):
             draw(bad[:1].expand(4000, 3))
+
+
+def test_multinomial_draws_several_with_and_without_replacement():
+    weights = torch.tensor([1.0, 0, 3, 0])
+    counts = compiled(lambda p: p.multinomial(4000, replacement=True))(weights).bincount(minlength=4)
+    assert counts[[1, 3]].tolist() == [0, 0] and abs(counts[0] - 1000) < 140
+    pairs = compiled(lambda p: p.multinomial(2))(weights.expand(4000, 4))
+    assert (pairs.sort().values == torch.tensor([0, 2])).all() and abs((pairs[:, 0] == 0).sum() - 1000) < 140
 
 
 #: Each takes a 3 by 3 matrix and two indices. The second number is the least index that it allows.

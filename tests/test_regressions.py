@@ -299,3 +299,13 @@ def test_a_long_sum_of_a_view_of_a_difference_is_not_taken_for_a_variance(view, 
     config["inner"] = 2
     lines = "d = x - x.T * 2", f"return xp.sum({view}, axis=-1),"
     run_case(case({"x": ("float32", ("A", "A"))}, *lines, sizes={"A": 19}), backend, compiling=False)
+
+
+def test_a_constant_mask_that_ends_in_zeros_is_stored_whole():
+    """gcc 12.2 with AVX-512 spoiled that of this strided convolution's gradient, when it optimised."""
+
+    def loss(x, w):
+        return tdsl.nn.conv2d(x, w, stride=2).sum() + (tdsl.nn.conv2d(x, w) ** 2).sum()
+
+    x, w = (torch.arange(math.prod(n)).cos().reshape(n) for n in ((2, 16, 8, 8), (16, 16, 1, 1)))
+    tdsl.testing.verify(tdsl.jit(tdsl.grad(loss), tune="off"), x, w, backend="cpu")

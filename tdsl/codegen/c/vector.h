@@ -174,9 +174,17 @@ INLINE vf from_float8_e4m3fn(vi x) {
 }
 INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16)); }
 
+/* Never move a vector by memcpy, which takes it for one wide integer. gcc 12 can crash on choosing between that
+ * and 0, and stores a constant whose upper words are 0 as if its lower ones went on repeating. */
+#define UNALIGNED(name, type) typedef type name __attribute__((aligned(1)))
+
 /* Masked moves write nothing and never fault in the lanes that are off, and load 0 there. */
-#define READ_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(&x, p, sizeof x); else EACH(l) x[l] = m[l] ? p[l] : 0
-#define WRITE_LANES(x, p, m) if (all_lanes(m)) __builtin_memcpy(p, &x, sizeof x); else EACH(l) if (m[l]) p[l] = x[l]
+#define READ_LANES(x, p, m) \
+  UNALIGNED(whole, __typeof__(x)); \
+  if (all_lanes(m)) x = *(const whole *)p; else EACH(l) x[l] = m[l] ? p[l] : 0
+#define WRITE_LANES(x, p, m) \
+  UNALIGNED(whole, __typeof__(x)); \
+  if (all_lanes(m)) *(whole *)p = x; else EACH(l) if (m[l]) p[l] = x[l]
 #define BYTES(p, x) (*(char(*)[sizeof x])(p))
 #if W == 16
 #define READ_MASKED(move, x, p, m) __asm__(move " %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(BYTES(p, x)), "Yk"(bits_of(m)))
@@ -217,10 +225,9 @@ INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16));
 #define GATHER_32 GATHER_LANES
 #endif
 
-/* memcpy would load a vector as one wide integer, and gcc 12 can crash on choosing between that and 0. */
 #define MEMORY(name, element, stored, held, read, write, gather) \
   typedef element name##_t; \
-  typedef stored name##_unaligned __attribute__((aligned(1))); \
+  UNALIGNED(name##_unaligned, stored); \
   INLINE held load_##name(const element *p) { return unpack_##name(*(const name##_unaligned *)p); } \
   INLINE held load_if_##name(const element *p, vi m) { stored x = {0}; read(x, p, m); return unpack_##name(x); } \
   INLINE held load_one_##name(const element *p) { return unpack_##name((stored)REPEAT(*p)); } \
@@ -229,7 +236,7 @@ INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16));
     gather(x, p, at, m); \
     return unpack_##name(x); \
   } \
-  INLINE void store_##name(element *p, held v) { stored x = pack_##name(v); __builtin_memcpy(p, &x, sizeof x); } \
+  INLINE void store_##name(element *p, held v) { *(name##_unaligned *)p = pack_##name(v); } \
   INLINE void store_if_##name(element *p, held v, vi m) { stored x = pack_##name(v); write(x, p, m); } \
   INLINE void store_one_##name(element *p, held v) { *p = pack_##name(v)[0]; } \
   INLINE void scatter_##name(element *p, vindex at, held v, vi m) { \

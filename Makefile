@@ -54,6 +54,8 @@ bench: $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.run --json benchmarks/figures.json --plot benchmarks/figures.png
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.first_calls
+	$(BIN)/python -m benchmarks.sorting
+	$(BIN)/python -m benchmarks.per_sample
 
 # PyTorch's operator samples, against each function that has a twin there. ARGS=--help lists the options.
 samples: $(VENV)/with-test

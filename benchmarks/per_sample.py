@@ -49,13 +49,13 @@ MODELS = {
 }
 
 
-def medians(calls, seconds, clock):
+def medians(calls, seconds):
     times, end = [[] for _ in calls], time.perf_counter() + seconds
     while len(times[0]) < 3 or time.perf_counter() < end:
         for call, own in zip(calls, times):
-            start = clock()
+            start = time.perf_counter()
             call()
-            own.append(clock() - start)
+            own.append(time.perf_counter() - start)
     return [statistics.median(own[1:]) for own in times]
 
 
@@ -63,9 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--seconds", type=float, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
     options = parser.parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
     tasks = {
         "clipped sum": (example.clipped_sum, clipped_sum, 1.0),
         "all gradients": (tdsl.jit(example.per_sample_gradients), per_sample_gradients),
@@ -75,7 +73,7 @@ def main():
         for task, (ours, theirs, *rest) in tasks.items():
             calls = [partial(f, model, *args, *rest) for f, model in zip((ours, theirs), models)]
             torch.testing.assert_close(calls[0](), calls[1](), rtol=1e-3, atol=1e-3)
-            own, other = medians(calls, options.seconds, clock)
+            own, other = medians(calls, options.seconds)
             times = f"tdsl {own * 1e3:7.2f} ms  torch.func {other * 1e3:7.2f} ms"
             print(f"{name:11} {task:14} {times}  {other / own:5.2f}x")
 

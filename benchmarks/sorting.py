@@ -23,12 +23,12 @@ def _sort(x):
     return tdsl.sort(x), tdsl.argsort(x)
 
 
-def _seconds(function, x, clock):
+def _seconds(function, x):
     """Of one call, among as many as fit in 10 ms."""
-    start = clock()
+    start = time.perf_counter()
     for calls in itertools.count(1):
         function(x)
-        if (spent := clock() - start) > 0.01:
+        if (spent := time.perf_counter() - start) > 0.01:
             return spent / calls
 
 
@@ -44,19 +44,19 @@ def ratio(x, count, options):
     specs = (getattr(tdsl, str(x.dtype).removeprefix("torch."))[tdsl.dims("B N")],)
     ours = tdsl.jit(ours, specs=specs if options.symbolic else None, tune=options.tune)
     assert torch.equal(ours(x)[0], theirs(x)[0])
-    timed = partial(_seconds, x=x, clock=time.process_time if options.cpu_time else time.perf_counter)
-    return statistics.median(timed(theirs) / timed(ours) for _ in range(options.turns))
+    return statistics.median(_seconds(theirs, x) / _seconds(ours, x) for _ in range(options.turns))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", nargs="+", default=["1x50000", "1x1000000", "64x50000", "8192x64"])
+    parser.add_argument(
+        "--shapes", nargs="+", default=["1x50000", "1x1000000", "64x50000", "2048x2048", "8192x64"]
+    )
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float16", "bfloat16"])
     parser.add_argument("--data", nargs="+", default=list(DATA), choices=list(DATA))
     parser.add_argument("--counts", nargs="+", default=COUNTS, help="values of k; `sort` stands for a sort")
     parser.add_argument("--symbolic", action="store_true", help="trace with symbolic sizes")
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
-    parser.add_argument("--tune", default="quick", choices=["off", "quick", "full"])
+    parser.add_argument("--tune", default="off", choices=["off", "quick", "full"])
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)

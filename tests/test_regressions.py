@@ -221,6 +221,17 @@ def test_float64_is_rounded_to_float16_only_once(backend, device):
         np.testing.assert_array_equal(found.cpu(), x.astype(np.float16))
 
 
+def test_float64_is_rounded_to_bfloat16_only_once(backend, device):
+    x = torch.tensor([1 + 2**-8 + 2**-40, 1 + 3 * 2**-8 - 2**-40, 1 + 2**-8], dtype=torch.float64)
+    found = tdsl.jit(lambda x: x.astype(tdsl.bfloat16), backend=backend)(x.to(device))
+    assert found.tolist() == [1 + 2**-7, 1 + 2**-7, 1]
+
+
+def test_finite_differences_see_no_slope_in_a_floats_bits():
+    cleared = "xp.bitcast(xp.bitcast(x, xp.int64) & -4, xp.float64)"
+    run_case(case({"x": ("float64", (3, 4))}, f"return x * {cleared},", order=1), "numpy")
+
+
 def test_an_axis_that_is_a_multiple_of_its_tile_may_be_empty(backend, device, config):
     config["inner"] = 16
     total = tdsl.jit(lambda x: tdsl.sum(x + 1), specs=[tdsl.float32[A, 16]], backend=backend)

@@ -65,7 +65,8 @@ def _widen(graph: Graph, inputs: Sequence[Node]) -> tuple[list[_Forms], tuple[No
 def _widen_node(node: Node, args: list[_Forms]) -> _Forms:
     dtype, wide_dtype = node.dtype, dtypes.widened(node.dtype)
     if node.op in ("convert", "astype"):
-        twice = node.op == "astype" and (args[0].wide.dtype, dtype) == (dtypes.float64, dtypes.float16)
+        to_half = node.op == "astype" and dtype in (dtypes.float16, dtypes.bfloat16)
+        twice = to_half and args[0].wide.dtype is dtypes.float64
         forms = _from_wide(_to_odd(args[0].wide) if twice else prims.convert(args[0].wide, wide_dtype), dtype)
         if node.op == "convert":
             return forms

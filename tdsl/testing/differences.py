@@ -122,7 +122,7 @@ class _Frozen:
     def __call__(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
         rounds = node.op == "astype" and node.dtype.is_float and node.args[0].dtype.is_float
         # Steps that are much finer than the difference taken would look like a slope.
-        truncates = node.op == "astype" and node.dtype.kind == "int"
+        truncates = node.op in ("astype", "bitcast") and node.dtype.kind == "int"
         if not (rounds or truncates or node.op in ("floor", "ceil", "round") or "frozen" in node.params):
             return value
         self.visits[node] += 1

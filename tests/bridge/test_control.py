@@ -51,6 +51,9 @@ def test_control_flow_needs_no_library_call(function, dynamic):
 
 @pytest.mark.parametrize("function", [branching, halving, decayed])
 def test_from_torch_compiles_it_too(backend, device, function):
+    if function is decayed and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 scans pointwise only on a GPU")
+
     class Model(torch.nn.Module):
         def forward(self, x):
             return function(x)

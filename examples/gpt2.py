@@ -144,7 +144,7 @@ def load(model=MODEL, dtype=torch.float32, device="cpu"):
     """The weights, and the number of heads."""
     from safetensors.torch import load_file
 
-    config = json.loads(Path(find(model, "config.json")).read_text(encoding="utf-8"))
+    config = json.loads(Path(find(model, "config.json")).read_bytes())
     needed = {"model_type": "gpt2", "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5}
     for name, value in needed.items():
         if config.get(name, value) != value:

@@ -241,7 +241,7 @@ def find(model, name):
 
 def load_config(model=MODEL):
     """The configuration, and the number of blocks."""
-    config = json.loads(Path(find(model, "config.json")).read_text(encoding="utf-8"))
+    config = json.loads(Path(find(model, "config.json")).read_bytes())
     config |= config.get("rope_parameters", {})
     needed = {"model_type": "llama", "hidden_act": "silu", "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
     needed |= {"rope_scaling": None, "rope_type": "default", "attention_bias": False, "mlp_bias": False}

@@ -13,12 +13,13 @@ import torch
 
 from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
-from tdsl.codegen.loops import LoopGeometry
+from tdsl.codegen.held import HeldGeometry
+from tdsl.codegen.loops import LoopGeometry, loop_geometry
 from tdsl.codegen.target import Target
 from tdsl.ir import Graph, Hints, Size, Sizes, Sym, control, sizes
 from tdsl.ir.dtypes import to_numpy, to_torch
 from tdsl.ir.errors import CompileError
-from tdsl.ir.hints import ByHints, nominal
+from tdsl.ir.hints import CPU, GPU, ByHints, Rates, nominal
 from tdsl.ir.kernel import Flow, Kernel, Repeat
 from tdsl.ir.reference import Evaluator
 from tdsl.passes import pipeline
@@ -33,7 +34,7 @@ from tdsl.runtime.settings import Settings
 from tdsl.runtime.storage import Storage
 
 #: The scans that could each be one kernel.
-Loops = dict[Repeat, LoopGeometry]
+Loops = dict[Repeat, HeldGeometry | LoopGeometry]
 
 
 class _Arrangement(NamedTuple):
@@ -84,13 +85,14 @@ class Program:
                 "old value is read afterwards, or because a 16-bit sum must be made in float32"
             )
         allowed = flow.loops if "fuse" not in self.settings.disable else []
-        return flow, {loop: LoopGeometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
+        found = {loop: loop_geometry(kernel) for loop in allowed if (kernel := loop.as_kernel())}
+        return flow, {loop: geometry for loop, geometry in found.items() if geometry}
 
     def _arranged(self, values: Sizes, target: Target) -> _Arrangement:
         with self._lock:
-            flow, loops = self._flows.get(values, self._fused)
-            chosen = frozenset(loop for loop, geometry in loops.items() if geometry.suits(Hints(values)))
-            if (key := (flow, chosen, target)) not in self._arrangements:
+            flow, loops = self._flows.get(values, self._fused, self.rates(target))
+            chosen = {loop: isinstance(x, HeldGeometry) for loop, x in loops.items() if x.suits(Hints(values))}
+            if (key := (flow, frozenset(chosen), target)) not in self._arrangements:
                 self._arrangements[key] = self._arrange(Storage(fold_loops(flow, chosen)), target)
             return self._arrangements[key]
 
@@ -136,6 +138,10 @@ class Program:
         """The distinct kernels that a call with these sizes runs."""
         self.check(values)
         return self._arranged(values, target).spaces
+
+    def rates(self, target: Target) -> Rates:
+        """What the passes weigh their choices by. The fuzzer has its own, for which small values are large."""
+        return GPU if target.is_gpu else CPU
 
     def tuner(self, backend: Backend) -> Tuner:
         """What picks and builds each kernel's config. The fuzzer has one of its own."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from tdsl.autotune.model import moved_bytes
 from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
-from tdsl.ir import Location, Sizes, Sym, sizes
+from tdsl.ir import Location, Size, Sizes, Sym, sizes
 from tdsl.ir.kernel import Kernel
 from tdsl.ir.tile import Launch
 from tdsl.passes import pipeline
@@ -49,6 +50,8 @@ class Plan:
     assumed: tuple[Sym, ...]  # sizes that were not given, and have a nominal value
     #: Writes a plan as a module. It knows the function's arguments and results, which a graph does not.
     exporter: Callable[[Plan, Path], None] | None = None
+    #: Those of the arguments whose strides no kernel takes, which a call copies first.
+    copied_bytes: int = 0
 
     @cached_property
     def steps(self) -> list[Draft]:
@@ -67,7 +70,7 @@ class Plan:
                 self.backend.source(launch),
                 dict(step.config),
                 step.space.kernel.locations,
-                sizes.byte_count(launch.buffers, self.sizes),
+                self._moved(launch, self.storage.runs[step.space.kernel]),
                 launch,
                 step,
             )
@@ -75,11 +78,21 @@ class Plan:
             for launch in step.schedule.launches
         ]
 
+    def _moved(self, launch: Launch, runs: Size) -> int:
+        """A loop's step counts each time, but only for the part of each buffer that it can touch."""
+        if runs == 1:
+            return sizes.byte_count(launch.buffers, self.sizes)
+        return sizes.evaluate(runs, self.sizes) * moved_bytes(launch, self.sizes)
+
     @property
     def bytes_moved(self) -> int:
-        """Each kernel's distinct inputs and outputs, summed."""
-        viewed = (view.memory for call in self.storage.calls for view in call.views)
-        return sum(kernel.bytes_moved for kernel in self.kernels) + sizes.byte_count(viewed, self.sizes)
+        """The distinct inputs and outputs of each launch and library call, and both sides of each copy."""
+        calls = (
+            sizes.evaluate(self.storage.runs[call], self.sizes) * sizes.byte_count([view.memory], self.sizes)
+            for call in self.storage.calls
+            for view in call.views
+        )
+        return sum(kernel.bytes_moved for kernel in self.kernels) + sum(calls) + 2 * self.copied_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -109,7 +122,7 @@ class Plan:
             yield f"\n[{number}] {kernel.name}: {fused.family}, {_bytes(kernel.bytes_moved)}, {config}"
             yield from (f"    {place}  {place.text}".rstrip() for place in kernel.locations)
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
-            if kernel.step.schedule.call:
+            if kernel.launch in kernel.step.schedule.calls:
                 yield "    runs on the vendor's GEMM, which was faster"
         for call in self.storage.calls:
             yield f"\nlibrary call: {call.name}\n    {call.node.location}  {call.node.location.text}".rstrip()

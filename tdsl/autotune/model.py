@@ -76,7 +76,7 @@ def _launch_seconds(launch: Launch, sizes: Sizes, target: Target) -> float:
     extents = {axis: max(evaluate(axis.extent, sizes), 1) for axis in launch.axes}
     midway = {**sizes, **{s: (n - 1) // 2 for axis, n in extents.items() for s in (axis.index, axis.start)}}
     loops = [loop for loop in walk(launch.body) if isinstance(loop, Loop)]
-    midway |= {s: evaluate(launch.usual[s], sizes) for loop in loops for s in loop.gathered}
+    midway |= {s: evaluate(launch.usual[s], midway) for loop in loops for s in loop.gathered}
     trips = {x: max(math.ceil(evaluate(x.hi - x.lo, midway) / x.axis.tile), 1) for x in loops}
 
     def filled(axis: Axis) -> float:

@@ -65,7 +65,7 @@ class Sampler:
             raise TooLarge
         if node in self.whole:  # such as an input, whose own operation belongs to another kernel
             return self.whole[node][index]
-        if node.primitive.pointwise:
+        if node.primitive.pointwise or op == "barrier":
             operands = []
             for arg in args:
                 operands.append((yield arg, index))

@@ -150,7 +150,7 @@ class Search:
         self.seen.add(identity(one))
         self.one_run = self._predicted(one)
         gemm = {**untuned.config, "split": 1, "vendor": 1}
-        is_gemm = self.space.admits(gemm) and self.space.schedule(gemm, self.sizes).call
+        is_gemm = self.space.admits(gemm) and self.space.schedule(gemm, self.sizes).calls
         for config in [*starts, gemm] if is_gemm else starts:
             self._offer(config, lambda _: 0.0)
         unexpanded, timed, patience, last_round = [first], 1, _PATIENCE, 0.0

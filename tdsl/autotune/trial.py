@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -121,7 +122,7 @@ class Trial:
         """Signed floats show a misplaced term in a contraction; elsewhere positive ones suit log and sqrt.
 
         Integers are distinct as far as they can be, and within the axes that they may index. Offsets make
-        even groups.
+        even groups, and the lengths and numbers in attention's masks leave most of the keys.
         """
         if tensor.itemsize == 1 and node.dtype.is_float:  # torch draws none of these
             return tensor.copy_(self._fill(tensor.float(), node, start))
@@ -140,6 +141,10 @@ class Trial:
                 ends = torch.arange(start + 1, start + 1 + len(tensor), device=tensor.device)
                 return tensor.copy_(ends * evaluate(row_count(product), self.sizes) // (start + len(tensor)))
         indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
+        picking = ancestors([x for n in indexed for x in n.args[1:]], follow=lambda x: () if x in self.kernel.inputs else x.args)
+        if self.kernel.family == "attend" and node not in picking:
+            keys = cast(Node, cast(Fused, self.kernel).contraction).args[0].shape[-1]
+            return tensor.fill_(min(evaluate(keys, self.sizes) * 3 // 4, torch.iinfo(tensor.dtype).max))
         extents = [evaluate(n.args[0].shape[axis], self.sizes) for n in indexed for axis in n["axes"]]
         domain = self.kernel.extents if isinstance(self.kernel, Fused) else ()
         limit = min(extents, default=max((evaluate(n, self.sizes) for n in domain), default=1)) or 1
@@ -164,16 +169,18 @@ class Trial:
         private = max(binary.scratch_bytes for binary in built.binaries) * self.backend.target.units
         memory = [_poison(self._empty(-(-private // 4), dtypes.float32)), *given.values()]
         context = self.backend.stream() if self.backend.target.is_gpu else memory[0].data_ptr()
-        steps = [
-            (run, [given[b].item() if b.by_value else given[b].data_ptr() for b in launch.buffers])
-            for launch, run in zip(schedule.launches, built.bind(self.sizes))
-        ]
-        call = schedule.call and library.bind(schedule.call, self.sizes, self.backend.device)
-        viewed = [given[view.memory].data_ptr() for view in schedule.call.views] if schedule.call else []
+        steps = []
+        for launch, run in zip(schedule.launches, built.bind(self.sizes)):
+            call = schedule.calls.get(launch)
+            viewed = [given[view.memory].data_ptr() for view in call.views] if call else []
+            declines = call and partial(library.bind(call, self.sizes, self.backend.device), *viewed)
+            arguments = [given[b].item() if b.by_value else given[b].data_ptr() for b in launch.buffers]
+            steps.append((declines, run, arguments))
 
         def run_all(keep_alive: object = memory) -> None:
-            for run, arguments in steps if not call or call(*viewed) else ():
-                run(context, *arguments)
+            for declines, run, arguments in steps:
+                if not declines or declines():
+                    run(context, *arguments)
 
         if self._long is None:  # the same for all, so that they are timed alike
             target = self.backend.target

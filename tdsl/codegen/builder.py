@@ -43,6 +43,8 @@ class Builder:
         self._changing: Container[Buffer] = ()
         self._clock: tuple[Axis, ...] = ()
         self._open: list[Axis] = []  # the loops being built
+        #: An axis of one element, which makes a matrix of a dot's first operand if that is a vector.
+        self.lone_row: list[Axis] = []
 
     def most(self, size: Size) -> float:
         return sizes.interval(size, self.bounds)[1]
@@ -51,11 +53,11 @@ class Builder:
         """Whether `axis` can be whole. One with no tail is not masked, so it must never be empty."""
         return self.most(axis.extent) <= axis.tile and (axis.has_tail or sizes.at_most(1, axis.extent))
 
-    def axis(self, name: str, extent: Size, tile: int) -> Axis:
-        """A new axis, ordered after those made before it."""
+    def axis(self, name: str, extent: Size, tile: int, like: Axis | None = None) -> Axis:
+        """A new axis, ordered after those made before it, unless it takes the place of one that it is `like`."""
         taken = {axis.name for axis in self.axes}
         name = next(n for n in (name, *(f"{name}{i}" for i in range(1, len(taken) + 2))) if n not in taken)
-        axis = Axis(name, extent, tile, len(self.axes))
+        axis = Axis(name, extent, tile, like.order if like else len(self.axes))
         self.axes.append(axis)
         self._axis_of[axis.index] = self._axis_of[axis.start] = axis
         return axis
@@ -80,22 +82,23 @@ class Builder:
     def const(self, number: Any, dtype: DType) -> Value:
         return self._value("const", (), dtype, {"bool": bool, "int": int, "float": float}[dtype.kind](number))
 
-    def _expression(self, op: str, expression: Size, dtype: DType) -> Value:
-        used = sorted(sizes.symbols(expression), key=str)
+    def expression(self, op: str, expression: Size, given: Mapping[Sym, Value] | None = None) -> Value:
+        """An `index` or a `test`. `given` has other values for gathered symbols than they first had."""
+        if op == "test" and (sizes.nonnegative(expression) or sizes.nonnegative(-1 - expression)):
+            return self.const(sizes.nonnegative(expression), dtypes.bool)
+        used, dtype = sorted(sizes.symbols(expression), key=str), dtypes.bool if op == "test" else dtypes.int64
         gathered = tuple(s for s in used if s in self._gathered)
         scope = [self._axis_of[s] for s in used if s in self._axis_of]
         varying = [axis for axis in scope if axis.index in used]
-        args = [self._gathered[s] for s in gathered]
+        args = [(given or {}).get(s) or self._gathered[s] for s in gathered]
         return self._value(op, args, dtype, (expression, gathered), adds=varying, scope=scope)
 
     def index(self, expression: Size) -> Value:
-        return self._expression("index", expression, dtypes.int64)
+        return self.expression("index", expression)
 
     def test(self, expression: Size) -> Value:
         """Whether `expression >= 0`."""
-        if sizes.nonnegative(expression) or sizes.nonnegative(-1 - expression):
-            return self.const(sizes.nonnegative(expression), dtypes.bool)
-        return self._expression("test", expression, dtypes.bool)
+        return self.expression("test", expression)
 
     def all_of(self, *conditions: Value | None) -> Value | None:
         """None stands for true."""
@@ -144,15 +147,35 @@ class Builder:
         self._gathered[symbol], self._usual[symbol] = self.convert(value, dtypes.int64), usual
         return symbol
 
+    def named(self, expression: Size, most: Size) -> Size:
+        """A bound for an expression in `0..most`, so that those made from it stay short."""
+        if isinstance(expression, int) or expression.kind == "symbol":
+            return expression
+        return self.as_bound(self.index(expression), most, sizes.substitute(expression, self._usual))
+
     def op(self, name: str, *args: Value) -> Value:
         dtype = dtypes.bool if ELEMENTWISE[name].compares else args[-1].dtype
         if name == "where" and args[0].op == "const":
             return args[1] if args[0].param else args[2]
+        if name in ("and", "or", "not") and dtype is dtypes.bool:
+            for known, other in zip(args, args[::-1]):
+                if known.op == "const" and name == "not":
+                    return self.const(not known.param, dtype)
+                if known.op == "const":
+                    return other if known.param == (name == "and") else known
         return self._fold_index(name, args) or self._value(name, args, dtype)
 
-    def weight(self, x: Value) -> Value:
-        """exp(x) in attention, where x is a rounded score and the hot loop has no instruction to spare."""
-        return self._value("exp", (x,), x.dtype, "weight")
+    def exp2(self, x: Value) -> Value:
+        return self._value("exp", (x,), x.dtype, "binary")
+
+    def again(self, old: Value, args: Sequence[Value]) -> Value:
+        """A load, conversion or elementwise operation, on other arguments."""
+        if old.op in ELEMENTWISE and old.param is None:
+            return self.op(old.op, *args)
+        if old.op != "load":
+            return self._value(old.op, args, old.dtype, old.param)
+        args = [args[0], *filter(None, [self.all_of(*args[1:])])]
+        return self._value("load", args, old.dtype, old.param, scope=old.scope & {*self._clock})
 
     def _fold_index(self, name: str, args: Sequence[Value]) -> Value | None:
         """Arithmetic on positions stays an expression, which beats int64 lanes and can be analysed."""
@@ -230,6 +253,7 @@ class Builder:
         A dot of integers would saturate, so it takes only an `acc` that is promised to stay `in_range`.
         """
         rows, columns = ([axis for axis in x.axes if axis not in inner] for x in (a, b))
+        rows = rows or self.lone_row
         axes = [*rows, *_ordered(inner), *columns]
         fits = (
             len(rows) == len(columns) == 1 and len(set(axes)) == len(axes) == 3 and set(acc.axes) <= set(axes)
@@ -241,14 +265,14 @@ class Builder:
                 total = self._integer_dot(*narrow, acc if in_range else self.const(0, dtypes.int32), m, k, n)
                 return total if in_range else self._added(acc, self.convert(total, acc.dtype))
             if acc.dtype.is_float and not (dots >= GPU_DOT and acc.dtype is dtypes.float64):
-                return self._dot(*(narrow or (a, b)), acc, m, k, n)
+                return self.dot(*(narrow or (a, b)), acc, m, k, n)
         terms = self.op("mul", self.convert(a, acc.dtype), self.convert(b, acc.dtype))
         return self._added(acc, self.reduce("sum", terms, inner))
 
     def _added(self, acc: Value, total: Value) -> Value:
         return total if acc.op == "const" and acc.param == 0 else self.op("add", acc, total)
 
-    def _dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
+    def dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
         return self._value("dot", (a, b, acc), acc.dtype, (m, k, n), adds=(m, n), drops=[k])
 
     def _integer_dot(self, a: Value, b: Value, acc: Value, m: Axis, k: Axis, n: Axis) -> Value:
@@ -259,7 +283,7 @@ class Builder:
                 operands[side] = self.convert(self.op("xor", x, self.const(128, x.dtype)), dtypes.int8)
                 others = self.reduce("sum", self.convert(operands[1 - side], acc.dtype), [k])
                 acc = self._added(acc, self.op("mul", others, self.const(128, acc.dtype)))
-        return self._dot(operands[0], operands[1], acc, m, k, n)
+        return self.dot(operands[0], operands[1], acc, m, k, n)
 
     def store(
         self,
@@ -287,6 +311,7 @@ class Builder:
         inits: Sequence[Value] = (),
         carried: Sequence[Iterable[Axis]] = (),
         span: tuple[Size, Size] | None = None,
+        given: Mapping[Sym, Value] | None = None,
     ) -> list[Value]:
         """Runs `step`, which may store, for each tile of `axis`. Each carry varies over its `carried`."""
         lo, hi = span or (0, axis.extent)
@@ -296,7 +321,7 @@ class Builder:
         ]
         with self._block(axis) as body:
             updates = tuple(step(carries))
-        gathered = {s: value for s, value in self._gathered.items() if s in sizes.symbols(lo, hi)}
+        gathered = given or {s: value for s, value in self._gathered.items() if s in sizes.symbols(lo, hi)}
         loop = Loop(axis, lo, hi, tuple(carries), tuple(inits), updates, tuple(body), gathered)
         bounding = {self._axis_of[s] for s in sizes.symbols(lo, hi) if s in self._axis_of}
         bounding.update(*(value.scope for value in gathered.values()))

@@ -78,15 +78,20 @@ class Cascade:
     kept: Sequence[Axis]
     take: Callable[[Partials | None], Partials]
 
-    def run(self, steps: Mapping[Axis, int], spans: Spans, stretch: float) -> Partials:
-        """Loops over the axes of `steps`, outermost first. A stretch has at most `stretch` tiles."""
+    def run(
+        self, steps: Mapping[Axis, int], spans: Spans, stretch: float, before: Partials | None = None
+    ) -> Partials:
+        """Loops over the axes of `steps`, outermost first. A stretch has at most `stretch` tiles.
+
+        One that has no end may go on from the states `before` it.
+        """
         drifting = [fold for fold in self.folds if fold.drifts]
         later = math.inf if all(fold.widens for fold in drifting) else _MERGED
         levels = _levels(steps, stretch if drifting else math.inf, later)
-        states = self._level(levels, spans)
+        states = self._level(levels, spans, before)
         return {fold: fold.narrowed(state) for fold, state in states.items()}
 
-    def _level(self, levels: Sequence[_Level], spans: Spans) -> Partials:
+    def _level(self, levels: Sequence[_Level], spans: Spans, before: Partials | None = None) -> Partials:
         *inner, level = levels
         if not level.loops:
             return self.take(None)
@@ -98,7 +103,7 @@ class Cascade:
             return {fold: fold.joined(states[fold], fold.widened(new[fold])) for fold in self.folds}
 
         empty = {fold: fold.widened(fold.empty()) if inner else fold.empty() for fold in self.folds}
-        return self._loops(level.loops, step, empty, spans)
+        return self._loops(level.loops, step, before or empty, spans)
 
     def _loops(
         self,
@@ -116,7 +121,9 @@ class Cascade:
             along = self.build.axis("stretch", sizes.ceildiv(axis.extent, length), 1)
             span, start = (0, sizes.ceildiv(hi - lo, length)), lo + along.index * length
             inside[axis] = start, sizes.minimum(start + length, hi)
+        return self.loop(along, span, states, lambda now: self._loops(loops[1:], step, now, inside))
 
+    def loop(self, axis: Axis, span: Span, states: Partials, step: Callable[[Partials], Partials]) -> Partials:
         def flat(states: Partials) -> Partial:
             return [value for fold in self.folds for value in states[fold]]
 
@@ -125,7 +132,7 @@ class Cascade:
             return {fold: [next(values) for _ in states[fold]] for fold in self.folds}
 
         def body(now: Partial) -> Partial:
-            return flat(self._loops(loops[1:], step, shared_out(now), inside))
+            return flat(step(shared_out(now)))
 
         carried = [axes for fold in self.folds for axes in fold.carried(self.kept)]
-        return shared_out(self.build.loop(along, body, flat(states), carried, span))
+        return shared_out(self.build.loop(axis, body, flat(states), carried, span))

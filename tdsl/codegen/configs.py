@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import cast
 
 from tdsl.codegen import groups, guess_cpu, guess_gpu
 from tdsl.codegen.bundles import schedule_bundle
-from tdsl.codegen.gemm import as_gemm
+from tdsl.codegen.gemm import as_gemm, taken_apart
 from tdsl.codegen.geometry import Geometry
-from tdsl.codegen.loops import LoopGeometry, schedule_loop
-from tdsl.codegen.schedule import Config, Schedule, schedule
+from tdsl.codegen.held import HeldGeometry, schedule_held
+from tdsl.codegen.loops import LoopGeometry, loop_geometry, schedule_loop
+from tdsl.codegen.lower import kernel_buffers
+from tdsl.codegen.schedule import Schedule, schedule
 from tdsl.codegen.target import Target
+from tdsl.codegen.tiling import Bounds, Config
 from tdsl.ir import Hints, Node, Sizes, bucket, dtypes
 from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Aliases, Bundle, Fused, FusedLoop, Kernel
 from tdsl.ir.sizes import product, total
+from tdsl.ir.tile import Buffer
+
+AnyGeometry = Geometry | LoopGeometry | HeldGeometry
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
 #: it, or stored configs would no longer be admitted.
@@ -39,16 +45,16 @@ class Space:
         self.aliases = aliases
         self.guards = guards if target.is_gpu else 0  # a CPU's host skips the launch
         self.tf32 = tf32 and kernel.family in ("contract", "attend", "loop")
-        self._geometries: dict[tuple[int, ...], Geometry | LoopGeometry] = {}
+        self._geometries: dict[tuple[int, ...], AnyGeometry] = {}
 
     @cached_property
-    def geometry(self) -> Geometry | LoopGeometry:
+    def geometry(self) -> AnyGeometry:
         """For nominal sizes."""
         if isinstance(kernel := self.kernel, Bundle):
             geometry = Geometry(kernel.typical)
             geometry.work = geometry.cost * total(product(x.kernel.extents) for x in kernel.members)
             return geometry
-        return LoopGeometry(kernel) if isinstance(kernel, FusedLoop) else Geometry(cast(Fused, kernel))
+        return (isinstance(kernel, FusedLoop) and loop_geometry(kernel)) or Geometry(cast(Fused, kernel))
 
     @cached_property
     def _forms(self) -> Mapping[Fused, Geometry]:
@@ -58,7 +64,7 @@ class Space:
     def own(self, sizes: Sizes) -> Sizes:
         return {symbol: sizes[symbol] for symbol in self.kernel.symbols}
 
-    def _hinted(self, sizes: Sizes) -> Geometry | LoopGeometry:
+    def _hinted(self, sizes: Sizes) -> AnyGeometry:
         key = tuple(bucket(sizes[symbol]) for symbol in self.kernel.symbols)
         if key not in self._geometries:
             self._geometries[key] = self.geometry.hinted(Hints(sizes)) if key else self.geometry
@@ -76,16 +82,17 @@ class Space:
         turn           1 puts attention's rows in a CPU's lanes
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
-        vendor         1 calls the vendor's GEMM, if the launch would do nothing but multiply
+        vendor         1 calls the vendor's GEMM, with the work that was fused on it in launches of its own
         """
         gpu = self.target.is_gpu
         largest = 16384 if gpu else 65536
         choices: dict[str, tuple[int, ...]] = {"warps": (1, 2, 4, 8, 16)} if gpu else {"prefetch": (0, 1)}
-        if isinstance(self.geometry, LoopGeometry):
-            products = self.geometry.products
-            choices |= {"dot": (0, 1) if products and all(map(self._has_dots, products)) else (0,)}
-            choices |= {"rows": _powers(1, 1024), "inner": _powers(256, largest)}
-            stages = (1,) if self.geometry.products else (1, 2, 4, 8)
+        if not isinstance(self.geometry, Geometry):
+            products = self.geometry.products if isinstance(self.geometry, LoopGeometry) else []
+            contracts = any(stage.contraction for stage in self.geometry.kernel.loop.stages)
+            choices |= {"dot": (0, 1) if contracts and all(map(self._has_dots, products)) else (0,)}
+            choices |= {"rows": _powers(1, 1024), "inner": _powers(4, largest)}
+            stages = (1,) if products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := self.geometry.kernel.contraction) is not None:
             choices |= {"dot": (0, 1) if self._has_dots(self.geometry) else (0,), "split": _powers(1, 64)}
@@ -134,17 +141,36 @@ class Space:
         bounds = {s: (s.range[0], bucket(sizes[s])) for s in self.kernel.symbols if bounded}
         if isinstance(self.kernel, Bundle):
             made = schedule_bundle(self.kernel, self._forms, config, self.target, bounds)
-        elif isinstance(geometry := self._hinted(sizes), LoopGeometry):
+        elif isinstance(geometry := self._hinted(sizes), HeldGeometry):
+            made = schedule_held(geometry, config, self.target, bounds)
+        elif isinstance(geometry, LoopGeometry):
             made = schedule_loop(geometry, config, self.target, bounds, self.tf32)
         else:
-            made = schedule(geometry, config, self.target, bounds, self.tf32)
-            made = replace(made, call=as_gemm(geometry.kernel, made)) if config.get("vendor") else made
-        if guess_gpu.has_float8(self.target) and any(
-            node.dtype.is_float8 for node in self.kernel.graph.nodes
-        ):
-            made = replace(
-                made, launches=tuple(replace(x, options={**x.options, "float8": 1}) for x in made.launches)
-            )
+            apart = config.get("vendor") and not self.guards and self._by_vendor(config, sizes, bounds)
+            made = apart or schedule(geometry, config, self.target, bounds, self.tf32)
+        if guess_gpu.has_float8(self.target) and any(x.dtype.is_float8 for x in self.kernel.graph.nodes):
+            made = made.with_launches(lambda x: replace(x, options={**x.options, "float8": 1}))
         outputs = made.buffers[len(self.kernel.inputs) :]
         pairs = {(outputs[output], made.buffers[read]) for output, read in self.aliases}
-        return replace(made, launches=tuple(x.aliasing(pairs) for x in made.launches)).guarded(self.guards)
+        return made.with_launches(lambda x: x.aliasing(pairs)).guarded(self.guards)
+
+    def _by_vendor(self, config: Config, sizes: Sizes, bounds: Bounds) -> Schedule | None:
+        """`config` is for the launches that run if the GEMM declines."""
+        kernel = cast(Fused, self.kernel)
+        buffers = kernel_buffers(kernel)
+        own = tuple(buffers.values())
+
+        @cache
+        def scheduled(part: Fused) -> Schedule:
+            buffers.update({x: Buffer("between", x.dtype, x.size) for x in (*part.inputs, *part.outputs) if x not in buffers})
+            space = Space(part, self.target, self.tf32)
+            tiles = config if part.contraction else space.guess(sizes)
+            return schedule(cast(Geometry, space._hinted(sizes)), tiles, self.target, bounds, space.tf32, buffers)
+
+        parts = taken_apart(kernel, Hints(sizes), bool(self.aliases), lambda x: bool(as_gemm(x, scheduled(x))))
+        if parts is None:
+            return None
+        launches = {part: scheduled(part).launches[0] for part in parts}
+        calls = {x: call for part, x in launches.items() if (call := as_gemm(part, scheduled(part)))}
+        scratch = (buffers[x] for part in parts for x in part.outputs if x not in kernel.outputs)
+        return Schedule(tuple(launches.values()), own, tuple(scratch), calls)

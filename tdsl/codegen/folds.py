@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from tdsl.codegen import weights as quick
 from tdsl.codegen.builder import GPU_DOT
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
@@ -97,12 +98,12 @@ class Fold:
         finite = self.build.op("lt", self.build.op("abs", peak), self.number(math.inf))
         return self.build.op("where", finite, peak, self.number(0))
 
-    def exp(self, x: Value) -> Value:
-        return self.build.op("exp", x)
+    def exp(self, x: Value, shift: Value) -> Value:
+        return self.build.op("exp", self.build.op("sub", x, shift))
 
     def rescaled(self, weight: Value, old: Value, new: Value) -> Value:
         """weight * exp(old - new)"""
-        factor = self.exp(self.build.op("sub", old, new))
+        factor = self.exp(old, new)
         return factor if weight is self.number(1) else self.build.op("mul", weight, factor)
 
 
@@ -150,11 +151,22 @@ class Attention(Fold):
     def empty(self) -> Partial:
         return [self.number(-math.inf), self.number(0), self.number(0)]
 
-    def exp(self, x: Value) -> Value:
-        return self.build.weight(x)
+    def exp(self, x: Value, shift: Value) -> Value:
+        if not self.lowering.quick_weights:
+            return super().exp(x, shift)
+        return quick.weight(self.build, self.build.op("sub", x, shift), narrow=False)
+
+    def scores(self) -> Value:
+        return self.lowering.factors(self.node)[0]
+
+    def weights(self, shift: Value) -> Value:
+        return self.exp(self.scores(), shift)
+
+    def statistics(self, peak: Value, total: Value) -> dict[str, Value]:
+        return {"peak": self.shift(peak), "log_total": self.build.op("log", total)}
 
     def carried(self, outer: Sequence[Axis]) -> list[Sequence[Axis]]:
-        rows = [axis for axis in outer if axis in self.lowering.factors(self.node)[0].scope]
+        rows = [axis for axis in outer if axis in self.scores().scope]
         return [rows, rows, outer]
 
     def skip_when(self) -> tuple[Value, float] | None:
@@ -162,10 +174,10 @@ class Attention(Fold):
 
     def advance(self, state: Partial | None) -> Partial:
         build = self.build
-        scores, values, *scales = self.lowering.factors(self.node)
-        peak = build.reduce("max", scores, self.inner)
+        _, values, *scales = self.lowering.factors(self.node)
+        peak = build.reduce("max", self.scores(), self.inner)
         peak = peak if state is None else build.op("maximum", state[0], peak)
-        weights = self.rescaled(self.number(1), scores, self.shift(peak))
+        weights = self.weights(self.shift(peak))
         total, acc = build.reduce("sum", weights, self.inner), self.number(0)
         if state is not None:
             total = build.op("add", self.rescaled(state[1], state[0], self.shift(peak)), total)
@@ -185,13 +197,42 @@ class Attention(Fold):
 
     def finish(self, state: Partial) -> Value:
         build, (peak, total, acc) = self.build, state
-        parts = {"peak": self.shift(peak), "log_total": build.op("log", total)}
+        parts = self.statistics(peak, total)
         for node in self.lowering.kernel.layouts:
             if node.op == "attend_statistic":
                 self.lowering.known[node] = parts[node["part"]]
         some = build.test(self.node.args[0].shape[-1] - 1)  # with no keys at all, the result is an empty sum
         some = build.op("ne", total, self.number(0)) if self.node.args[2:] else some
         return build.op("div", acc, build.op("where", some, total, self.number(1)))
+
+
+class _NarrowAttention(Attention):
+    """On a GPU, for 16-bit operands. The state's peak has yet to be scaled."""
+
+    @cached_property
+    def unscaled(self) -> tuple[Value, float]:
+        return quick.unscaled(self.build, self.lowering.factors(self.node)[0])
+
+    def scores(self) -> Value:
+        return self.unscaled[0]
+
+    def rate_and_base(self, peak: Value) -> tuple[Value, Value]:
+        return quick.rate_and_base(self.build, peak, self.unscaled[1])
+
+    def exp(self, x: Value, shift: Value) -> Value:
+        """From one peak to another."""
+        return self.build.exp2(self.build.op("sub", *(self.rate_and_base(peak)[1] for peak in (x, shift))))
+
+    def weights(self, shift: Value) -> Value:
+        rate, base = self.rate_and_base(shift)
+        return self.build.exp2(self.build.op("fma", self.scores(), rate, self.build.op("neg", base)))
+
+    def statistics(self, peak: Value, total: Value) -> dict[str, Value]:
+        op, peak = self.build.op, self.shift(peak)
+        rate, base = self.rate_and_base(peak)
+        lost = op("fma", peak, rate, op("neg", base))  # by which each weight's exponent is too large
+        log_total = op("fma", lost, self.number(-math.log(2)), op("log", total))
+        return {"peak": op("mul", peak, self.number(self.unscaled[1])), "log_total": log_total}
 
 
 class _Centred(Fold):
@@ -291,7 +332,9 @@ def _one_sweep_form(node: Node, geometry: Geometry) -> type[Fold] | None:
     return SumOfSquares if rounded else None
 
 
-def plan_sweeps(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> list[dict[Node, type[Fold]]]:
+def plan_sweeps(
+    geometry: Geometry, lowering: Lowering, nodes: Sequence[Node], streaming: bool
+) -> list[dict[Node, type[Fold]]]:
     """Sorts reductions, given in order, into the fewest sweeps over their rows."""
     kernel = geometry.kernel
     numbers: dict[Node, int] = {}
@@ -305,6 +348,7 @@ def plan_sweeps(geometry: Geometry, nodes: Sequence[Node], streaming: bool) -> l
     for node in nodes:
         form = {"contract": Product, "attend": Attention}.get(node.op, Fold)
         form = IntegerProduct if form is Product and geometry.bytes and not geometry.bytes.is_float else form
+        form = _NarrowAttention if form is Attention and lowering.narrow_scores else form
         number = first_sweep_after(node.args)
         shorter = _one_sweep_form(node, geometry) if streaming else None
         if shorter and first_sweep_after(shorter.reads(node)) < number:

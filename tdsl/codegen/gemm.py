@@ -1,14 +1,19 @@
-"""Finds the contractions with nothing fused into them, for which the vendor's GEMM is a candidate."""
+"""Takes a contraction's kernel apart, so that the vendor's GEMM can do the multiplying.
+
+What was fused on an operand becomes a kernel before it, and what was fused on the result one after it.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tdsl.codegen.cascade import is_stretch
 from tdsl.codegen.geometry import slope
 from tdsl.codegen.schedule import Schedule
-from tdsl.ir import sizes
-from tdsl.ir.kernel import Fused, LibraryCall, Strided
+from tdsl.ir import Graph, Hints, Node, ancestors, sizes
+from tdsl.ir.kernel import Family, Fused, LibraryCall, Strided
+from tdsl.ir.shaping import squeezed
 from tdsl.ir.tile import Axis, Buffer, Loop, Value, walk
 
 
@@ -25,9 +30,9 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
     loads = dot.args[:2]
     if stored.op not in ("dot", "result") or store.valid is not None or store.mode != "set":
         return None
-    if any(x.op != "load" or len(x.args) > 1 or x.dtype is not store.buffer.dtype for x in loads):
+    if any(x.op != "load" or len(x.args) > 1 or x.dtype.is_byte for x in loads):
         return None
-    if store.buffer.dtype.is_byte:
+    if store.buffer.dtype not in (loads[0].dtype, dot.dtype):
         return None
     m, k, n = dot.param
     others = [a for a in launch.axes if a not in dot.param and a.extent != 1 and not is_stretch(a)]
@@ -51,3 +56,58 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
     if None in found or kernel.contraction is None:
         return None
     return LibraryCall(replace(kernel.contraction, params={"tf32": launch.tf32}), tuple(filter(None, found)))
+
+
+def _part(
+    family: Family, kernel: Fused, outputs: Sequence[Node], stored: Sequence[Node], layouts: Mapping[Node, tuple[int, ...]]
+) -> Fused:
+    """The kernel, over the same domain, that makes `outputs` from the inputs and from what is `stored`."""
+    given = (*kernel.inputs, *stored)
+    nodes = ancestors(outputs, stop=given.__contains__)
+    inputs = tuple(x for x in given if any(x in node.args for node in nodes))
+    own = {node: layouts[node] for node in nodes if node in layouts}
+    return Fused(family, Graph(inputs, tuple(outputs)), kernel.extents, (), own, {})
+
+
+def _operand(kernel: Fused, x: Node, hints: Hints) -> Fused | None:
+    """The map that stores an operand, unless that would be larger than its sources, as windows are."""
+    extents = tuple(squeezed(x.shape))
+    part = replace(_part("map", kernel, [x], (), {x: tuple(range(len(extents)))}), extents=extents)
+    sources = sum(hints(node.size) * node.dtype.itemsize for node in part.inputs)
+    return part if x not in kernel.inputs and hints(x.size) * x.dtype.itemsize <= sources else None
+
+
+def _result(kernel: Fused, product: Node, in_place: bool) -> tuple[Node, tuple[int, ...]]:
+    """What the GEMM writes, with its layout: the product, or what all its readers round and move it to."""
+    chain = [product]
+    while len(users := kernel.graph.users[chain[-1]]) == 1 and chain[-1] not in kernel.outputs:
+        rounds = users[0].op == "convert" and users[0].dtype is product.args[0].dtype
+        if not (rounds or users[0].op in ("reshape", "permute")) or (in_place and users[0] in kernel.outputs):
+            break
+        chain += users
+    last = next(x for x in reversed(chain) if x in kernel.layouts)
+    following = chain[chain.index(last) + 1 :]
+    return following[0] if following and following[0].op == "convert" else last, kernel.layouts[last]
+
+
+def taken_apart(
+    kernel: Fused, hints: Hints, in_place: bool, multiplies: Callable[[Fused], bool]
+) -> list[Fused] | None:
+    """Kernels that do the same in turn, of which each contraction only `multiplies`, if there are such.
+
+    Where the kernel works `in_place`, no GEMM may write an output, for the rest has yet to read its memory.
+    """
+    parts: list[Fused] = []
+    results = dict(_result(kernel, product, in_place) for product in kernel.contractions)
+    for product, result in zip(kernel.contractions, results):
+        maps = [part for x in product.args if (part := _operand(kernel, x, hints))]
+        for before in ([], *([one] for one in maps), maps):
+            stored = [part.outputs[0] for part in before]
+            bare = _part("contract", kernel, [result], stored, {**kernel.layouts, **results})
+            if multiplies(bare) and not (in_place and result in kernel.outputs):
+                parts += [*(x for x in before if all(x.outputs != y.outputs for y in parts)), bare]
+                break
+        else:
+            return None
+    rest = [node for node in kernel.outputs if node not in results]
+    return [*parts, _part("map", kernel, rest, list(results), kernel.layouts)] if rest else parts

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Container, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 
@@ -66,6 +67,8 @@ class Geometry:
         #: The dtype of a contraction's second operand, if both come from 8 bits.
         self.bytes: DType | None = None
         for node in sorted(kernel.layouts, key=lambda node: node.serial):
+            if node in kernel.addends:
+                continue
             if node.primitive.contraction:
                 operands = lowering.grouped_factors(node) if is_grouped(node) else lowering.factors(node)
                 narrow = build.as_bytes(*operands) if node.op != "attend" else None
@@ -92,7 +95,7 @@ class Geometry:
         self.work = self.cost * sizes.product(self.extents)
         accesses = [(v.args[0], v.dtype.itemsize, False) for v in values if v.op == "load"]
         accesses += [(s.offset, s.value.dtype.itemsize, True) for s in items if isinstance(s, Store)]
-        self._accesses = accesses
+        self._accesses, self._loads = accesses, [v for v in values if v.op == "load"]
         singles = self._singles(Hints({}))
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
         offsets = [offset.param[0] for offset, _, _ in accesses]
@@ -101,6 +104,14 @@ class Geometry:
         self._order(_merge([*singles.values()], axes, expressions, kernel, apart))
         #: Whether some access spans the domain; if none does, the arithmetic outweighs the traffic.
         self.dense = any(len(offset.axes) == len(singles) for offset, _, _ in accesses)
+        streamed = (x for x in lowering.operands if not x.scope.isdisjoint(self.inner))
+        #: Whether a contraction's operands go from memory to its tiles as they are.
+        self.direct = all(x.op == "load" or _is_padded_load(x) for x in streamed)
+        #: Whether each of a contraction's operands lies along an axis that has whole vectors and no mask.
+        masked = {axis for value in values if value.op == "test" for axis in value.axes}
+        long = [a for a in axes if a not in masked and sizes.exact_quotient(a.extent, 8) is not None]
+        operands_ = [x.args[0] for x in self._loads if len(x.axes) > 1 and not x.scope.isdisjoint(self.inner)]
+        self.in_vectors = all(any(slope(x.param[0], a.index) == 1 for a in long) for x in operands_)
         slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)
         strides = [stride for stride in slopes if stride is not None]
         edges = [run.extent for run in self.runs if run.contiguous]
@@ -125,9 +136,24 @@ class Geometry:
     def of(self, *roles: str) -> list[Run]:
         return [run for run in self.runs if run.role in roles]
 
+    def streamed_bytes(self, tiles: Mapping[str, int]) -> int:
+        """What one turn of a contraction's loop loads, with these tiles for each role. A head's is "n"."""
+        roles = dict(zip(self.axes, self.roles))
+        ways: dict[tuple[object, bool], int] = defaultdict(int)
+        for load in (load for load in self._loads if not load.scope.isdisjoint(self.inner)):
+            spanned = {roles.get(axis, "n") for axis in load.axes}
+            by_depth = not roles.keys() >= {*load.axes}
+            ways[load.param, by_depth] += load.dtype.itemsize * math.prod(tiles.get(x, 1) for x in spanned)
+        # What attention's gradient reads both ways is loaded once.
+        return sum(max(ways[buffer, False], ways[buffer, True]) for buffer in {buffer for buffer, _ in ways})
+
     def count(self, values: Sizes, *roles: str) -> int:
         """The points along all the axes with these roles."""
         return math.prod(sizes.evaluate(run.extent, values) for run in self.of(*roles))
+
+
+def _is_padded_load(x: Value) -> bool:
+    return x.op == "where" and x.args[1].op == "load" and x.args[2].op == "const"
 
 
 def _roles(kernel: Fused) -> tuple[list[Size], list[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tdsl.codegen.geometry import Geometry
+from tdsl.codegen.held import HeldGeometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
@@ -15,7 +16,12 @@ from tdsl.ir.sizes import evaluate
 _WORTH_SPLITTING = 1 << 18
 
 
-def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots: bool) -> Config:
+def guess(geometry: Geometry | LoopGeometry | HeldGeometry, sizes: Sizes, target: Target, dots: bool) -> Config:
+    if isinstance(geometry, HeldGeometry):
+        free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
+        inner = min(bucket(summed), 2048)
+        rows = min(max(free // target.units, 2), 2048 // inner if summed > 1 else 512)
+        return {"rows": rows, "inner": inner, "prefetch": 1}
     if isinstance(geometry, LoopGeometry):
         rows = evaluate(geometry.extents[-1], sizes) if geometry.extents else 1
         each = math.prod(evaluate(extent, sizes) for extent in geometry.extents) // target.units

@@ -5,20 +5,30 @@ A schedule trims a tile to a fixed size, but not to a symbolic one: that is done
 
 from __future__ import annotations
 
+import math
+
 from tdsl.codegen.geometry import Geometry
+from tdsl.codegen.held import HeldGeometry
 from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
 from tdsl.ir import DType, Sizes, bucket, dtypes
+from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import evaluate, product
 
 #: The elements that one program works through in about the time of a second launch.
 _WORTH_SPLITTING = 1 << 16
+#: The terms from which a contraction's loop outweighs what comes after it.
+_DEEP = 512
 
 
-def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
+def guess(
+    geometry: Geometry | LoopGeometry | HeldGeometry, sizes: Sizes, target: Target, dots: bool, tf32: bool
+) -> Config:
+    if isinstance(geometry, HeldGeometry):
+        return _held(geometry, sizes, target)
     if isinstance(geometry, LoopGeometry):
         return _loop(geometry, target)
     if geometry.kernel.family == "attend":
@@ -31,6 +41,15 @@ def guess(geometry: Geometry | LoopGeometry, sizes: Sizes, target: Target, dots:
 def has_float8(target: Target) -> bool:
     """Whether it has instructions for our 8-bit floats. Those of cuda:89 lose digits all along a sum."""
     return target.name.startswith("cuda") and int(target.name.removeprefix("cuda:")) >= 90
+
+
+def has_wgmma(target: Target) -> bool:
+    return target.name == "cuda:90"
+
+
+def _enough(target: Target) -> int:
+    """The programs that keep a GPU busy, as 128 do its 132 multiprocessors."""
+    return target.units * 3 // 4
 
 
 def _tiles(count: int, tile: int) -> int:
@@ -94,9 +113,31 @@ def _reduction(geometry: Geometry, sizes: Sizes, target: Target) -> Config:
     return {"outer": outer, "lane": outer, "inner": inner, "split": split, "warps": warps}
 
 
-def _stages(tile_bytes: int, most: int, target: Target) -> int:
-    """As many tiles in flight as shared memory holds."""
-    return max(min(target.shared_bytes // tile_bytes, 2 if target.name.startswith("hip") else most), 1)
+def _fitting(geometry: Geometry, config: Config, held: int, target: Target) -> Config:
+    """`config` with fewer tiles in flight, and then with smaller ones, until shared memory holds them.
+
+    Beside what the loop loads, each row of a tile needs `held` bytes there.
+    """
+    config = {**config, "stages": min(config["stages"], 2 if target.name.startswith("hip") else 5)}
+    staged = 0 if geometry.direct else _operand_type(geometry.kernel).itemsize
+
+    def needed() -> int:
+        m, n, k = (config[name] for name in "mnk")
+        loaded = geometry.streamed_bytes({"m": m, "n": n, "inner": k})
+        return config["stages"] * loaded + m * held + staged * k * (n if held else m + n)
+
+    for name, least in (("stages", 2), ("k", 32), ("m", 64), ("k", 16), ("stages", 1), ("m", 16), ("n", 16)):
+        while config[name] > least and needed() > target.shared_bytes:
+            config[name] = config[name] - 1 if name == "stages" else config[name] // 2
+    return config
+
+
+def _is_ragged(geometry: Geometry) -> bool:
+    """Windows and odd rows are loaded element by element, through registers, so their tiles are smaller."""
+    runs, nodes = geometry.runs, geometry.kernel.nodes
+    if any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in nodes):
+        return not geometry.in_vectors
+    return any(run.contiguous and isinstance(run.extent, int) and run.extent % 8 for run in runs)
 
 
 def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, tf32: bool) -> Config:
@@ -105,36 +146,46 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
     if not dots or min(m, n) < (2 if dtype.on_tensor_cores else 4):
         return _products(geometry, batch, m, n, k, target)
-    # Windows and odd rows are loaded element by element, through registers, so their tiles must be smaller.
-    ragged = any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in kernel.nodes)
-    ragged |= any(run.contiguous and isinstance(run.extent, int) and run.extent % 8 for run in geometry.runs)
+    ragged, sums = _is_ragged(geometry), len(kernel.contractions) - len(kernel.addends)
     # Where the result is stored along m, the schedule computes its transpose.
     turned = [any(run.stored for run in geometry.of(role)) for role in ("m", "n")] == [True, False]
     m, n = (n, m) if turned else (m, n)
     widest = 128 if dtype.on_tensor_cores or tf32 else 64
     rows, columns = (min(max(bucket(size), 16), widest) for size in (m, n))
 
-    def programs() -> int:
+    def programs(rows: int, columns: int) -> int:
         return batch * _tiles(m, rows) * _tiles(n, columns)
 
+    def turns(tile: tuple[int, int]) -> int:
+        return _tiles(programs(*tile), target.units) * math.prod(tile)
+
     # Hopper's matrix instruction takes 64 rows.
-    while programs() < target.units and (rows > 64 or columns > 32):
+    # A long sum is better shared among programs than cut in small tiles, unless it only waits for memory.
+    shares = max(k // (4 * _DEEP), 1) if min(m, n) > 16 and not kernel.addends else 1
+    while programs(rows, columns) * shares < _enough(target) and (rows > 64 or columns > 16 + 16 * (rows > 16)):
         rows, columns = (
-            (rows // 2, columns) if rows > max(columns, 64) or columns <= 32 else (rows, columns // 2)
+            (rows // 2, columns) if rows > max(columns, 64) or columns <= 16 else (rows, columns // 2)
         )
+    # Twice the sums for each thread halve the instructions between the dots, if nothing else needs registers.
+    roomy = dtype.itemsize == 2 and geometry.direct and not ragged and target.name.startswith("cuda")
+    roomy &= sums == 1 and not any(map(is_grouped, kernel.nodes)) and k >= _DEEP
+    if roomy and rows == columns == 128 and target.shared_bytes >= 3 * 384 * 128:
+        doubled = min((128, 256), (256, 128), key=turns)
+        rows, columns = doubled if turns(doubled) <= 1.1 * turns((rows, columns)) else (rows, columns)
     depth = 32 if ragged or dtype.itemsize > 2 else 64 if rows * columns > 2048 else 128
+    depth = 256 if rows * columns <= 512 and depth == 128 and geometry.direct else depth
     depth = min(128 if dtype.is_byte and not ragged else depth, max(bucket(k), 16))
-    return {
+    few = programs(rows, columns) < (_enough(target) if min(m, n) > 16 else target.units // 4)
+    config = {
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
         "k": depth,
-        "split": _split(programs(), k * 32, target),
-        "warps": 8 if rows * columns > (4096 if ragged else 8192) else 4,
-        "stages": _stages(
-            (rows + columns) * depth * dtype.itemsize, 4 if rows * columns <= 8192 else 3, target
-        ),
+        "split": _split(programs(rows, columns), k * 32, target) if few and not kernel.addends else 1,
+        "warps": 8 if rows * columns * sums > (16384 if roomy else 4096 if ragged else 8192) else 4,
+        "stages": 4 if rows * columns * sums <= 8192 else 3,
         "group": 8,
     }
+    return _fitting(geometry, config, 0, target)
 
 
 def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Target) -> Config:
@@ -159,30 +210,50 @@ def _products(geometry: Geometry, batch: int, m: int, n: int, k: int, target: Ta
 def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> Config:
     kernel = geometry.kernel
     batch, m, n, k = (max(geometry.count(sizes, role), 1) for role in ("batch", "m", "n", "inner"))
-    width, half = min(bucket(n), 128), _operand_type(kernel).on_tensor_cores
-    depths = (product(x.args[0].shape[-x["inner"] :]) for x in kernel.nodes if is_transient(x))
-    head = {"n": width, "d": min(bucket(max((evaluate(d, sizes) for d in depths), default=1)), 128)}
-    if m < 8 or not dots:
+    dtype, forward = _operand_type(kernel), any(node.op == "attend" for node in kernel.layouts)
+    half, on_cuda = dtype.on_tensor_cores, target.name.startswith("cuda")
+    widest = 256 if half and on_cuda else 128
+    depths = [evaluate(product(x.args[0].shape[-x["inner"] :]), sizes) for x in kernel.nodes if is_transient(x)]
+    width = min(bucket(n), widest)
+    head = {"n": width, "d": min(bucket(max(depths, default=1)), widest)}
+    if not dots or (m < 8 and not half):
         split = _split(batch * m, k * width, target)
         return {"dot": 0, "m": 1, "k": 4096 // max(width, 32), "split": split, "warps": 4, **head}
-    forward = any(node.op == "attend" for node in kernel.layouts)
     if not half:  # without tensor cores a thread holds whole rows of both operands
         rows, keys, warps = (32, 32 if forward else 16, 4 if width <= 64 else 8)
     elif forward:
-        rows = 128 if batch * _tiles(m, 128) >= 2 * target.units else min(max(bucket(m), 16), 64)
-        keys, warps = 64, 8 if rows == 128 else 4
+        rows = 128 if batch * _tiles(m, 128) >= target.units and m > 64 else min(max(bucket(m), 16), 64)
+        keys = 128 if rows == 128 and width <= 128 and has_wgmma(target) else 64
+        warps = 8 if rows == 128 else 4
+    elif has_wgmma(target):
+        rows, keys, warps = (128, 64, 8) if batch * _tiles(m, 128) >= target.units else (64, 64, 4)
     else:
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
-    stages = _stages(4 * keys * width * (2 if half else 4), 3 if half or keys * width <= 1024 else 2, target)
-    return {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, **head}
+    # Decoding waits for memory, and the programs share only the keys that there are so far.
+    programs = batch * _tiles(m, rows)
+    split = min(bucket(target.units // programs + 1), bucket(k) // (4 * keys)) if programs < _enough(target) else 1
+    stages = 3 if half or keys * width <= 1024 else 2
+    config = {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, "split": max(split, 1), **head}
+    return _fitting(geometry, config, max(len(depths), 1) * head["d"] * dtype.itemsize, target)
+
+
+def _held(geometry: HeldGeometry, sizes: Sizes, target: Target) -> Config:
+    """Steps wait on memory, not on each other, so small programs load several steps ahead.
+
+    A warp to each program needs no barrier for its sums.
+    """
+    free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
+    whole = bucket(evaluate(product(geometry.extents[axis] for axis in geometry.whole), sizes))
+    elements = max(min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, 8 * target.warp_size), whole)
+    inner = min(bucket(summed), elements)
+    stages = 2 if geometry.kernel.loop.body.loops else 8 if elements <= 1024 else 4
+    return {"rows": elements // inner, "inner": inner, "warps": _warps(elements, 16, target), "stages": stages}
 
 
 def _loop(geometry: LoopGeometry, target: Target) -> Config:
     if not geometry.products:
-        # Steps wait on memory, not on each other, so small programs load several steps ahead.
-        narrowest = min((node.dtype.itemsize for node in geometry.kernel.inputs if node.ndim), default=4)
         if all(len(stage.runs) == len(geometry.rows) for stage in geometry.stages):
-            return {"rows": target.warp_size * 16 // max(narrowest, 2), "warps": 1, "stages": 8}
+            return {"rows": 8 * target.warp_size, "warps": 1}
         return {"rows": 1, "inner": 1024, "warps": 4}
     batch = [(stage, rows[n]) for rows in geometry.rows[-1:] for n, stage in enumerate(geometry.stages)]
     shared_weights = any(stage.roles[axis] in ("m", "n") for stage, axis in batch)

@@ -1,4 +1,4 @@
-"""Runs a whole scan as one kernel.
+"""Runs a whole scan as one kernel, where its state cannot stay on chip as `held.py` has it.
 
 The grid covers the axes along which the steps never mix their data, usually the batch. Each program
 runs every step for its own rows, and the step's kernels become stages with a barrier after each.
@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import Partial
 from tdsl.codegen.geometry import Geometry
+from tdsl.codegen.held import HeldGeometry
 from tdsl.codegen.lower import kernel_buffers
-from tdsl.codegen.schedule import Bounds, Schedule, launch_options
+from tdsl.codegen.schedule import Schedule, launch_options
 from tdsl.codegen.stage import Stage
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, fitted, tile_runs
+from tdsl.codegen.tiling import Bounds, Config, fitted, tile_runs
 from tdsl.ir import Hints, Node, Sizes, bucket, sizes
-from tdsl.ir.kernel import FusedLoop
-from tdsl.ir.tile import Axis, Buffer
+from tdsl.ir.kernel import FusedLoop, Repeat
+from tdsl.ir.recurrence import as_recurrence
+from tdsl.ir.tile import Buffer
 
 _CACHED_BYTES = 1 << 20  # weights that each program can read again at every step
 _SMALL_STEP = 1 << 17  # work that one program does in about the time of a launch
@@ -99,6 +101,13 @@ class LoopGeometry:
         return hints(self.step_work) <= _SMALL_STEP * (8 * rows if rows >= 2 and cached else 1)
 
 
+def loop_geometry(kernel: FusedLoop) -> HeldGeometry | LoopGeometry | None:
+    """None if one kernel cannot run it."""
+    if step := as_recurrence(kernel.loop.outputs[0].args[0]):
+        return HeldGeometry(kernel, step)
+    return None if any(isinstance(step, Repeat) for step in kernel.loop.body.steps) else LoopGeometry(kernel)
+
+
 def _stage_config(stage: Geometry, config: Config, rows: int, target: Target) -> Config:
     budget = max(config["inner"] // rows, 16)
     if stage.kernel.contraction is None:
@@ -132,7 +141,7 @@ def schedule_loop(
         shared = {(rows[number],): axis for rows, axis in zip(geometry.rows, grid)}
         given = {run: shared[run.axes] for run in part.runs if run.axes in shared}
         settings = _stage_config(part, config, grid[-1].tile if grid else 1, target)
-        tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()})
+        tiles = tile_runs(part, settings, target, {run: axis.tile for run, axis in given.items()}, bounds)
         made = Stage(build, part, buffers, tiles, settings, target, tf32, given)
         made.lowering.known[counter] = build.index(
             kernel.length - 1 - time.index if loop.reverse else time.index
@@ -147,41 +156,9 @@ def schedule_loop(
 
     stages = [stage(number, part) for number, part in enumerate(geometry.stages)]
     first, last = len(loop.starts), len(stages) - len(kernel.ends)
-    if _stays_in_registers(geometry):
-        _carry_in_registers(stages[:last], geometry, grid, time)
-        build.barrier()
-    else:
-        run(stages[:first])
-        build.loop(time, lambda _: run(stages[first:last]))
+    run(stages[:first])
+    build.loop(time, lambda _: run(stages[first:last]))
     build.changing({every[place] for place in geometry.written}, [])
     run(stages[last:])
     launch = build.finish(kernel.name, grid, [*every.values()], kernel.symbols, launch_options(config), tf32)
     return Schedule((launch,), tuple(own.values()), tuple(scratch.values()))
-
-
-def _stays_in_registers(geometry: LoopGeometry) -> bool:
-    """Whether the step is elementwise work on carries that span the grid and nothing more."""
-    loop = geometry.loop
-    if len(loop.stages) != 1 or any(len(stage.runs) != len(geometry.rows) for stage in geometry.stages):
-        return False
-    return loop.stages[0].family == "map" and all(
-        node.op != "scatter" for node in loop.body.outputs[: len(loop.starts)]
-    )
-
-
-def _carry_in_registers(
-    stages: Sequence[Stage], geometry: LoopGeometry, grid: Sequence[Axis], time: Axis
-) -> None:
-    *starts, stage = stages
-    body, count = geometry.loop.body, len(starts)
-    olds, news = body.inputs[1 : 1 + count], body.outputs[:count]
-
-    def step(carries: Partial) -> Partial:
-        stage.lowering.known.update(zip(olds, carries))
-        stage.store([node for node in stage.kernel.outputs if node not in news])
-        return [old if new in olds else stage.lowering.member(new) for old, new in zip(carries, news)]
-
-    inits = [start.lowering.member(start.kernel.outputs[0]) for start in starts]
-    for start, last in zip(starts, stage.build.loop(time, step, inits, [grid] * count)):
-        start.lowering.known[start.kernel.outputs[0]] = last
-        start.store(start.kernel.outputs)

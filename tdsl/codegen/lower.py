@@ -7,14 +7,17 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 
+from tdsl.codegen import weights
 from tdsl.codegen.builder import Builder
 from tdsl.ir import Node, Shape, Size, ancestors, dtypes, prims, shaping, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
+from tdsl.ir.formulas import constant_of
 from tdsl.ir.kernel import Fused, Kernel
 from tdsl.ir.rules import Rules
 from tdsl.ir.shaping import replaced, squeezed, unsqueezed
 from tdsl.ir.tile import Axis, Buffer, Value
 
+_WIDEST_CAP = 128
 #: A rule takes a `Lowering`, a node, an index into it and where that is valid, and gives the element.
 lowering_rule: Rules[Callable[..., Value] | None] = Rules("lowering", lambda x: not (x.marker or x.library))
 # The schedules and the planner see to these.
@@ -63,9 +66,12 @@ class Lowering:
         self.first_row: Size = 0
         #: Each element of an input that is read, and of an output that is written.
         self.accesses: list[tuple[Node, Shape]] = []
+        #: Those of the contractions that come from memory.
+        self.operands: list[Value] = []
         #: For transient contractions: the tile of an axis that they sum over, and the least tile of a dot.
         self.depth: Callable[[Size], int] = lambda extent: 2
         self.dots = 0
+        self.on_gpu = False
         self._inputs = set(kernel.inputs)
         self._values: dict[tuple[Node, Shape, Value | None], Value] = {}
         #: Positions that have only one possible value, each with the size of its axis.
@@ -117,7 +123,9 @@ class Lowering:
         k = tuple(self.positions[len(self.kernel.extents) :]) if k is None else k
         rows = node.args[0].ndim - len(k)
         left, right = (*index[:rows], *k), (*index[: node["batch"]], *k, *index[rows:])
-        return [self.value(arg, right if n == 1 else left) for n, arg in enumerate(node.args)]
+        found = [self.value(arg, right if n == 1 else left) for n, arg in enumerate(node.args)]
+        self.operands += (x for x, arg in zip(found[:2], node.args) if not self._holds_scores(arg))
+        return found
 
     def grouped_factors(self, node: Node, valid: Value | None = None) -> list[Value]:
         """Those of `group` at the current point. The rows that a sum runs over count from `first_row`."""
@@ -127,15 +135,16 @@ class Lowering:
         return [self.value(node.args[0], (m, k), valid), self.value(node.args[1], right, valid)]
 
     @lowering_rule("contract")
-    def _transient(self, node: Node, index: Shape, valid: Value | None) -> Value:
+    def _by_itself(self, node: Node, index: Shape, valid: Value | None, start: Value | None = None) -> Value:
+        """A transient contraction or an addend, which has its own axis to sum over."""
         build, shape = self.builder, node.args[0].shape[node.args[0].ndim - node["inner"] :]
         extent = sizes.product(shape)
         axis = build.axis("d", extent, self.depth(extent))
         a, b = self.factors(node, index, self._unflattened(axis.index, shape))
-        zero = build.const(0, node.dtype)
+        zero = start or build.const(0, node.dtype)
         if build.covers(axis):
             return build.product(a, b, zero, [axis], self.dots)
-        carried = [other for other in (*a.scope, *b.scope) if other is not axis]
+        carried = [other for other in (*a.scope, *b.scope, *zero.axes) if other is not axis]
         return build.loop(
             axis, lambda acc: [build.product(a, b, acc[0], [axis], self.dots)], [zero], [carried]
         )[0]
@@ -145,8 +154,10 @@ class Lowering:
         if node not in self.known:
             # In order, so that recursion goes no deeper than one anchor's expression.
             for needed in self.kernel.members_behind(node, self.known):
+                if needed in self.kernel.addends and needed is not node:
+                    continue
                 index = self.index(self.kernel.layouts[needed], needed.shape)
-                self.known[needed] = self._compute(needed, index, self._existing(needed, index, None))
+                self.known[needed] = self.compute(needed, index, self._existing(needed, index, None))
         return self.known[node]
 
     def value(self, node: Node, index: Shape, valid: Value | None = None) -> Value:
@@ -164,10 +175,10 @@ class Lowering:
                     self.buffers[node], shaping.flatten(index, node.shape), valid
                 )
             else:
-                self._values[key] = self._compute(node, index, valid)
+                self._values[key] = self.compute(node, index, valid)
         return self._values[key]
 
-    def _compute(self, node: Node, index: Shape, valid: Value | None) -> Value:
+    def compute(self, node: Node, index: Shape, valid: Value | None) -> Value:
         outer, self.builder.location = self.builder.location, node.location
         rule = lowering_rule[node.primitive]
         assert rule is not None
@@ -198,6 +209,8 @@ class Lowering:
     @lowering_rule("convert", "bitcast", *ELEMENTWISE)
     def _pointwise(self, node: Node, index: Shape, valid: Value | None) -> Value:
         build = self.builder
+        if node.op == "add" and node.args[1] in self.kernel.addends:  # which goes on in the same registers
+            return self._by_itself(node.args[1], index, valid, self.value(node.args[0], index, valid))
         test = self.value(node.args[0], index, valid)
         if node.op == "where" and test.op == "test" and not test.scope:
             # The sizes alone decide, and where they say no, what it would read may never have been stored.
@@ -206,14 +219,35 @@ class Lowering:
         args = [self.value(arg, index, valid) for arg in node.args]
         if node.op in ("convert", "bitcast"):
             return (build.convert if node.op == "convert" else build.bitcast)(args[0], node.dtype)
-        if node.op == "exp" and self.kernel.family == "attend" and self._of_scores(node):
-            return build.weight(args[0])
+        if node.op == "exp" and self.quick_weights and self._holds_scores(node):
+            return weights.weight(build, args[0], self.narrow_scores)
+        if node.op == "tanh" and self.narrow_scores and self._holds_scores(node) and self._is_cap(node):
+            return weights.capped(build, args[0])
         return build.op(node.op, *args)
 
-    def _of_scores(self, node: Node) -> bool:
+    @property
+    def quick_weights(self) -> bool:
+        """Whether attention's weights are computed as `weights.py` has it."""
+        product = self.kernel.contraction
+        return self.on_gpu and self.kernel.family == "attend" and bool(product and product.dtype.itemsize == 4)
+
+    @property
+    def narrow_scores(self) -> bool:
+        products = [node for node in self.kernel.nodes if node.primitive.contraction]
+        return self.quick_weights and all(node.args[1].dtype.is_narrow for node in products)
+
+    def _is_cap(self, node: Node) -> bool:
+        """Whether it is only added to numbers or multiplied by modest ones, so that a tiny error stays so."""
+        users = self.kernel.graph.users[node]
+        others = [constant_of(x) for user in users for x in user.args if x is not node]
+        plain = all(user.op in ("add", "sub", "mul", "fma") for user in users)
+        return plain and all(x is not None and abs(x) <= _WIDEST_CAP for x in others)
+
+    def _holds_scores(self, node: Node) -> bool:
         """Whether this kernel computes `node` from attention's scores, as its gradient does the weights."""
         stored = {*self._inputs, *self.kernel.layouts}
-        return any(map(prims.is_transient, ancestors([node], stop=stored.__contains__)))
+        behind = ancestors([node], stop=stored.__contains__) if self.kernel.family == "attend" else []
+        return any(map(prims.is_transient, behind))
 
     @lowering_rule("permute", "broadcast", "slice", "reshape", "barrier")
     def _viewed(self, node: Node, index: Shape, valid: Value | None) -> Value:
@@ -226,7 +260,7 @@ class Lowering:
             position = node["start"] + index[node["axis"]] * node["step"] + index[-1] * node["skew"]
             index = replaced(index, node["axis"], position)
         else:
-            index = _reshaped(index, node.shape, x.shape, self._unflattened)
+            index = reshaped(index, node.shape, x.shape, self._unflattened)
         return self.value(x, index, valid)
 
     def _padded(self, node: Node, index: Shape) -> tuple[Shape, Value | None]:
@@ -319,7 +353,7 @@ class Lowering:
             build.store(buffer, self.offset(layout), self.member(node), axes, valid)
 
 
-def _reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Size, Shape], Shape]) -> Shape:
+def reshaped(index: Shape, shape: Shape, target: Shape, unflatten: Callable[[Size, Shape], Shape]) -> Shape:
     """The index into `target` of the same element. Axes that both shapes share at either end pass through."""
     pairs, wanted = squeezed(shape, zip(index, shape)), squeezed(target)
     head: list[Size] = []

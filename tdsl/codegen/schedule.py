@@ -8,23 +8,22 @@ partial results through scratch: sharing a row among programs, and reducing acro
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.cascade import Cascade, Partials
 from tdsl.codegen.folds import Fold, Partial
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import kernel_buffers
-from tdsl.codegen.stage import Stage, advanced, share
+from tdsl.codegen.rewriting import cut_whole_axes
+from tdsl.codegen.routes import Listing, share
+from tdsl.codegen.stage import Stage, advanced
 from tdsl.codegen.target import Target
-from tdsl.codegen.tiling import Config, Tiles, share_out, tile_runs
-from tdsl.ir import Node, Size, Sym, dtypes, shaping, sizes
+from tdsl.codegen.tiling import Bounds, Config, Tiles, share_out, tile_runs
+from tdsl.ir import Node, Size, dtypes, shaping, sizes
 from tdsl.ir.kernel import LibraryCall
-from tdsl.ir.sizes import Interval
 from tdsl.ir.tile import Axis, Buffer, Launch
-
-Bounds = Mapping[Sym, Interval]
 
 
 @dataclass(frozen=True)
@@ -34,16 +33,21 @@ class Schedule:
     launches: tuple[Launch, ...]
     buffers: tuple[Buffer, ...]
     scratch: tuple[Buffer, ...] = ()
-    #: Runs in place of the launches, unless its routine declines.
-    call: LibraryCall | None = None
+    #: Each runs in place of its launch, unless its routine declines.
+    calls: Mapping[Launch, LibraryCall] = field(default_factory=dict)
     #: Further buffers, which each launch has as its guards.
     guards: tuple[Buffer, ...] = ()
+
+    def with_launches(self, change: Callable[[Launch], Launch]) -> Schedule:
+        launches = {old: change(old) for old in self.launches}
+        calls = {launches[old]: call for old, call in self.calls.items()}
+        return replace(self, launches=tuple(launches.values()), calls=calls)
 
     def guarded(self, count: int) -> Schedule:
         """The vendor's routine cannot read a guard, so it is left out."""
         guards = tuple(Buffer("taken", dtypes.bool, 1) for _ in range(count))
         launches = (replace(x, buffers=(*x.buffers, *guards), guards=guards) for x in self.launches)
-        return Schedule(tuple(launches), self.buffers, self.scratch, None, guards) if count else self
+        return Schedule(tuple(launches), self.buffers, self.scratch, {}, guards) if count else self
 
 
 def launch_options(config: Config) -> dict[str, int]:
@@ -61,12 +65,12 @@ class _Scheduler:
     target: Target
     bounds: Bounds
     tf32: bool
+    buffers: Mapping[Node, Buffer]
 
     def __post_init__(self) -> None:
         self.kernel = self.geometry.kernel
-        self.buffers = kernel_buffers(self.kernel)
         self.partials: dict[Node, list[Buffer]] = {}
-        self.tiles = tile_runs(self.geometry, self.config, self.target, {})
+        self.tiles = tile_runs(self.geometry, self.config, self.target, {}, self.bounds)
         self.split = self.config.get("split", 1) if self.geometry.of("inner") else 1
 
     @property
@@ -82,6 +86,8 @@ class _Scheduler:
 
     def finish(self, stage: Stage, grid: Sequence[Axis], suffix: str = "") -> Launch:
         buffers, options = [*self.buffers.values(), *self.scratch], launch_options(self.config)
+        if self.target.is_gpu and self.kernel.family == "attend":
+            cut_whole_axes(stage.build, [axis for run, axis in stage.axes.items() if run.role != "n"])
         return stage.build.finish(
             self.kernel.name + suffix, grid, buffers, self.kernel.symbols, options, self.tf32
         )
@@ -108,13 +114,31 @@ class _Scheduler:
         if self.split > 1:
             return self.with_shared_rows()
         stage, _ = self.stage()
+        surveys = self.survey(stage)
         stage.run()
-        return [self.finish(stage, stage.outer)]
+        return [*surveys, self.finish(stage, stage.outer)]
+
+    def survey(self, stage: Stage) -> list[Launch]:
+        """The launch that lists for `stage` the tiles that its mask leaves, if that is worth one."""
+        if (axes := stage.surveyed()) is None:
+            return []
+        size = sizes.product(axis.tiles for axis in axes) * (stage.looped[-1].tiles + 2)
+        (table,) = self.partials[stage.kernel.inputs[0]] = [Buffer("tiles", dtypes.int32, size)]
+
+        def listing(axes: Sequence[Axis]) -> Listing:
+            numbers = tuple(axis.start // axis.tile for axis in axes)
+            return Listing(table, shaping.flatten(numbers, tuple(axis.tiles for axis in axes)))
+
+        before, _ = self.stage(sharing=stage.part is not None)
+        grid = before.surveyed() or []
+        before.router(before.folds(before.sweeps[0])).survey(listing(grid))
+        stage.listing = listing(axes)
+        return [replace(self.finish(before, grid, "_survey"), options={"warps": self.config.get("warps", 1)})]
 
     def with_shared_rows(self) -> list[Launch]:
         """Each sweep is a launch, whose programs leave their partial states for the next one to merge."""
         stage, part = self.stage(sharing=True)
-        launches = []
+        launches = self.survey(stage)
         for number, forms in enumerate(stage.sweeps, 1):
             for fold, state in stage.run_sweep(forms).items():
                 for buffer, value in zip(self.allocate(fold, state, stage.outer), state):
@@ -188,8 +212,8 @@ class _Scheduler:
         ]
 
 
-def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool) -> Schedule:
-    """`bounds` encloses the sizes of the calls that the launches will serve."""
-    scheduler = _Scheduler(geometry, config, target, bounds, tf32)
+def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool, buffers: Mapping[Node, Buffer] | None = None) -> Schedule:
+    """`bounds` encloses the sizes of the calls that the launches will serve. `buffers` may be another's."""
+    scheduler = _Scheduler(geometry, config, target, bounds, tf32, buffers or kernel_buffers(geometry.kernel))
     launches = scheduler.launches()
     return Schedule(tuple(launches), tuple(scheduler.buffers.values()), tuple(scheduler.scratch))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tdsl.codegen import groups, skipping
+from tdsl.codegen import groups
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.cascade import Cascade, Partials, Span, Spans, most_steps
 from tdsl.codegen.folds import Fold, Partial, plan_sweeps
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
+from tdsl.codegen.routes import Listing, Route, Router, share
+from tdsl.codegen.skipping import Mask, is_shared
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
 from tdsl.ir import Node, Size, shaping, sizes
@@ -19,11 +21,8 @@ from tdsl.ir.tile import Axis, Buffer, Value
 
 Sweep = Mapping[Node, type[Fold]]
 
-
-def share(axis: Axis, part: Axis) -> Span:
-    """The tiles of `axis` that fall to one of several programs."""
-    chunk = sizes.ceildiv(axis.tiles, part.extent) * axis.tile
-    return part.index * chunk, sizes.minimum((part.index + 1) * chunk, axis.extent)
+#: A loop over fewer tiles would not repay a survey of its mask.
+_WORTH_SURVEYING = 6
 
 
 def advanced(folds: Sequence[Fold], states: Partials | None) -> Partials:
@@ -65,8 +64,12 @@ class Stage:
             for n, position in zip(run.axes, shaping.unflatten(axis.index, extents)):
                 positions[n] = position
         self.lowering = Lowering(self.kernel, build, buffers, positions)
-        self.lowering.dots = least_dot(config, target)
-        self.lowering.depth = lambda extent: fitted(config.get("d", 16), extent, target, self.lowering.dots)
+        self.lowering.dots, self.lowering.on_gpu = least_dot(config, target), target.is_gpu
+        build.lone_row = [axis for run, axis in self.axes.items() if not run.axes]
+        #: The survey of the mask, if a launch before this one has made it.
+        self.listing: Listing | None = None
+        depth = config.get("d") or config.get("k", 16)
+        self.lowering.depth = lambda extent: fitted(depth, extent, target, self.lowering.dots)
         self.outer = [axis for run, axis in self.axes.items() if run.role != "inner"]
         self.inner = [axis for run, axis in self.axes.items() if run.role == "inner"]
         self.grouped = self.kernel.contraction is not None and is_grouped(self.kernel.contraction)
@@ -74,11 +77,12 @@ class Stage:
 
         members = sorted(self.kernel.layouts, key=lambda node: node.serial)
         reductions = [node for node in members if node.op == "reduce" or node.primitive.contraction]
+        reductions = [node for node in reductions if node not in self.kernel.addends]
         #: Reductions over the outer axes, and the outputs that wait for them.
         self.across = [node for node in reductions if node in self.kernel.across]
         self.late = [x for x in self.kernel.outputs if self.kernel.across & {*self.kernel.members_behind(x)}]
         self.sweeps = plan_sweeps(
-            geometry, [x for x in reductions if x not in self.across], bool(self.looped)
+            geometry, self.lowering, [x for x in reductions if x not in self.across], bool(self.looped)
         )
 
     def uncovered(self, axes: Sequence[Axis]) -> list[Axis]:
@@ -111,15 +115,49 @@ class Stage:
         return self._sweep(folds, self._spans())
 
     def _sweep(self, folds: Sequence[Fold], spans: dict[Axis, Span]) -> Partials:
-        def take(states: Partials | None) -> Partials:
-            return advanced(folds, states)
-
         if not self.looped:
-            return take(None)
+            return advanced(folds, None)
+        router, states = self.router(folds, spans), None
+        *others, (_, count) = self.steps(self.looped, self.part).items()
+        for route in router.by_listing(self.listing) if self.listing else router.by_limits():
+            steps, inside = {**dict(others), route.axis: count}, {**spans, route.axis: route.span}
+            states = self._along(route, folds).run(steps, inside, self.stretch(folds), states)
+        assert states is not None
+        return states
+
+    def router(self, folds: Sequence[Fold], spans: Spans | None = None) -> Router:
         last = self.looped[-1]
-        spans[last] = skipping.span(last, [fold.skip_when() for fold in folds], *spans[last])
-        steps = self.steps(self.looped, self.part)
-        return Cascade(self.build, folds, self.outer, take).run(steps, spans, self.stretch(folds))
+        mask = Mask(self.build, last, [fold.skip_when() for fold in folds])
+        if self.part and mask.limits and last is self.looped[0]:  # the programs share what the mask leaves
+            span = share(last, self.part, mask.span(0, last.extent))
+        else:
+            span = mask.span(*(spans or self._spans())[last])
+        peels = self.kernel.family == "attend" and math.isinf(self.stretch(folds))
+        return Router(mask, span, peels, [axis for run, axis in self.axes.items() if run.role == "m"])
+
+    def _along(self, route: Route, folds: Sequence[Fold]) -> Cascade:
+        def take(states: Partials | None) -> Partials:
+            return {fold: [*map(route.rewrite, state)] for fold, state in advanced(folds, states).items()}
+
+        def take_at_start(states: Partials | None) -> Partials:
+            assert route.start is not None
+            states = states or {fold: fold.empty() for fold in folds}
+            return cascade.loop(route.tiled, (route.start, route.start + 1), states, take)
+
+        cascade = Cascade(self.build, folds, self.outer, take if route.start is None else take_at_start)
+        return cascade
+
+    def surveyed(self) -> list[Axis] | None:
+        """The axes along which the mask's lists differ, if it is worth making them."""
+        if self.kernel.family != "attend" or not self.looped:
+            return None
+        last, router = self.looped[-1], self.router(self.folds(self.sweeps[0]))
+        tests = (x for x in router.mask.irregular if not x.value.dtype.is_float or is_shared(x, self.outer))
+        scope = {axis for need in router.mask.needs for axis in need.value.scope} - {last}
+        if not any(tests) or most_steps(self.build, last) < _WORTH_SURVEYING:
+            return None
+        shared = [self.part] if self.part else []
+        return [*shared, *(a for a in self.axes.values() if a in scope)] if scope <= {*self.axes.values()} else None
 
     def steps(self, axes: Sequence[Axis], part: Axis | None) -> dict[Axis, int]:
         """The most tiles that a program visits along each axis, if those of `part` share the first."""
@@ -144,7 +182,7 @@ class Stage:
         # Checks come first, since they read what an update in place would overwrite.
         for node in sorted(nodes, key=lambda node: node.op != "require"):
             layout = set(self.kernel.layouts[node])
-            axes = [axis for run, axis in self.axes.items() if layout & set(run.axes)]
+            axes = [axis for run, axis in self.axes.items() if layout & set(run.axes) or not run.axes]
             # Where several programs compute the same value, the first stores it.
             once = [self.build.test(-axis.start) for axis in self.uncovered(self.outer) if axis not in axes]
             first = once if node.op == "attend_statistic" else []

@@ -8,12 +8,16 @@ from functools import reduce
 from tdsl.codegen.builder import BYTE_DOT, GPU_DOT
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.target import Target
-from tdsl.ir import Size, bucket, sizes
+from tdsl.ir import Size, Sym, bucket, sizes
+from tdsl.ir.sizes import Interval
 
 Config = Mapping[str, int]
+Bounds = Mapping[Sym, Interval]
 #: In the order of a program's axes.
 Tiles = dict[Run, int]
 
+#: Stands in for a single query, so that its products are dots.
+_LONE_ROW = Run((), 1, "m", 0, 0, False)
 _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
 
 
@@ -39,16 +43,19 @@ def share_out(runs: Sequence[Run], budget: int, target: Target, first: int | Non
     return tiles
 
 
-def _joined(runs: Sequence[Run], keep_long: bool) -> list[Run]:
+def _joined(runs: Sequence[Run], keep_long: bool, bounds: Bounds) -> list[Run]:
     """The runs of one side of a contraction, the last of which is to be tiled."""
     count = len(runs)
     if keep_long:
-        lengths = (sizes.interval(sizes.product(run.extent for run in runs[-n:]))[1] for n in range(1, count))
+        extents = (sizes.product(run.extent for run in runs[-n:]) for n in range(1, count))
+        lengths = (sizes.interval(extent, bounds)[1] for extent in extents)
         count = next((n for n, length in enumerate(lengths, 1) if length >= _LONG_RUN), count)
     return [*runs[:-count], reduce(Run.then, runs[-count:])] if runs else []
 
 
-def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping[Run, int]) -> Tiles:
+def tile_runs(
+    geometry: Geometry, config: Config, target: Target, given: Mapping[Run, int], bounds: Bounds
+) -> Tiles:
     """The runs in `given` have those tiles already, and stay as they are."""
     kernel = geometry.kernel
 
@@ -65,10 +72,13 @@ def tile_runs(geometry: Geometry, config: Config, target: Target, given: Mapping
         return {run: tiles[run] for run in order}
 
     # Attention keeps its positions apart from its heads, so that masks can be told from them.
+    attends = kernel.family == "attend"
     sides = {
-        role: _joined(free(role), kernel.family == "attend" or not target.is_gpu)
+        role: _joined(free(role), attends or not target.is_gpu, bounds if attends else {})
         for role in ("m", "inner", "n")
     }
+    if attends and config["dot"] and target.is_gpu and not geometry.of("m") and not given:
+        sides["m"] = [_LONE_ROW]
     for run in (run for run, tile in given.items() if tile > 1 and run.role in sides):
         sides[run.role].append(run)
     m, k, n = (runs[-1] if runs else None for runs in sides.values())

@@ -14,7 +14,7 @@ from tdsl.function.functorch import Compile, Sized, Transformable, is_transforme
 from tdsl.function.orders import Orders, permuted, restored
 from tdsl.ir import Graph, Hints, Node, Sizes, control, prims
 from tdsl.ir.errors import DTypeError, TraceError
-from tdsl.ir.hints import ByHints
+from tdsl.ir.hints import GPU, ByHints, Rates
 from tdsl.passes.gradients import refusals
 from tdsl.passes.partition import partition
 
@@ -34,6 +34,7 @@ class Differentiable:
     #: Where the graph takes its inputs in these `orders`, the same function for contiguous ones.
     plain: Differentiable | None = None
     orders: Orders = ()
+    rates: Rates = GPU
     _programs: ByHints[tuple[Program, Program]] = field(default_factory=ByHints)
 
     @cached_property
@@ -74,13 +75,13 @@ class Differentiable:
 
     def programs(self, sizes: Sizes) -> tuple[Program, Program]:
         """The forward and the backward. What passes between them may depend on the sizes."""
-        return self._programs.get(sizes, self._parted)
+        return self._programs.get(sizes, self._parted, self.rates)
 
     def _parted(self, hints: Hints) -> tuple[Program, Program]:
         from tdsl.passes import pipeline  # which `import tdsl` need not wait for
 
         joint = pipeline.optimise(self._joint, hints, self.disable, last="expand_gradients")
-        forward, backward = partition(joint, len(self.graph.inputs), len(self.graph.outputs))
+        forward, backward = partition(joint, len(self.graph.inputs), len(self.graph.outputs), hints)
         return self.compile(forward, ""), self.compile(backward, "_backward")
 
     @cached_property
@@ -88,9 +89,8 @@ class Differentiable:
         """(inputs, cotangents) -> gradients, itself differentiable, for `create_graph=True`."""
         joint, count = self._joint, len(self.graph.inputs)
         graph = replace(joint, outputs=joint.outputs[len(self.graph.outputs) :])
-        return Differentiable(
-            graph, (*self.wanted, *range(count, len(graph.inputs))), self.compile, self.disable
-        )
+        wanted = (*self.wanted, *range(count, len(graph.inputs)))
+        return Differentiable(graph, wanted, self.compile, self.disable, rates=self.rates)
 
     def bind(self, sizes: Sizes, device: torch.device) -> Executable:
         """Like `Program.bind`, but the results have a `grad_fn`."""

@@ -20,6 +20,7 @@ from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
 from tdsl.ir import Graph, dtypes, here
 from tdsl.ir.errors import ConfigError, TraceError, suggestion
+from tdsl.ir.hints import GPU
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
 from tdsl.runtime import forks
@@ -163,6 +164,9 @@ class Definition:
             traced.programs.setdefault(key, self._compiled(reordered(traced.whole, orders), "", donated))
         return traced.programs[key]
 
+    #: What is saved for a backward is chosen before the device is known, and by these.
+    saving_rates = GPU
+
     def differentiable(self, traced: Traced, wanted: tuple[int, ...], orders: Orders = ()) -> Differentiable:
         """A trace's forward and backward programs, when the inputs at `wanted` require grad."""
         if (key := (orders, wanted)) not in traced.gradients:
@@ -170,7 +174,7 @@ class Definition:
                 reordered(traced.whole, orders),
                 self.differentiable(traced, wanted) if orders else None,
             )
-            made = Differentiable(graph, wanted, self._compiled, self.settings.disable, plain, orders)
+            made = Differentiable(graph, wanted, self._compiled, self.settings.disable, plain, orders, self.saving_rates)
             traced.gradients.setdefault(key, made)
         return traced.gradients[key]
 

@@ -9,7 +9,6 @@ import inspect
 import keyword
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -248,7 +247,7 @@ class _Module:
     def work(self) -> Iterator[str]:
         """Where we have a kernel it runs, and never the vendor's GEMM, which depends on torch's settings."""
         schedules = {
-            x.space.kernel: replace(x.space.schedule(x.config, self.plan.sizes, bounded=False), call=None)
+            x.space.kernel: x.space.schedule({**x.config, "vendor": 0}, self.plan.sizes, bounded=False)
             for x in self.plan.steps
         }
         return host.printed(host.host_program(self.storage, schedules, for_gpu=True), self.spell)

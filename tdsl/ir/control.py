@@ -300,6 +300,16 @@ saved = _same("saved", marker=True)
 #: A value that no rewrite takes for its argument, so that what is computed from it is computed again.
 barrier = _same("barrier", inline=True)
 
+
+def stored(x: Node) -> Node:
+    """`x` in memory of its own, with its axes in this order."""
+    return replace(barrier(x), params={"stored": True})
+
+
+def is_stored(node: Node) -> bool:
+    return "stored" in node.params
+
+
 _marker = partial(primitive, marker=True)
 _checkpoint = _marker("checkpoint", lambda node, *x: [_alike(node["body"].inputs, x)], result=_output)(None)
 _custom_vjp = _marker("custom_vjp", lambda *_: [], result=lambda node, index: _type(node.args[index]))(None)

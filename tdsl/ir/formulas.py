@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tdsl.ir import dtypes
+from tdsl.ir import dtypes, sizes
 from tdsl.ir import primitives as prims
 from tdsl.ir.graph import Node
 from tdsl.ir.shaping import squeezed
@@ -85,6 +85,15 @@ def constant_of(x: Node) -> float | None:
     while x.primitive.view and x.op != "pad":
         (x,) = x.args
     return x["value"] if x.op == "const" else None
+
+
+def axis_before(view: Node, axis: int) -> int | None:
+    """Which axis of its argument a permute or reshape shows at `axis`."""
+    if view.op == "permute":
+        return int(view["order"][axis])
+    place = view.shape[axis], sizes.product(view.shape[axis + 1 :])
+    shape = view.args[0].shape
+    return next((n for n, size in enumerate(shape) if (size, sizes.product(shape[n + 1 :])) == place), None)
 
 
 def counted_axis(index: Node) -> int | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tdsl.ir import sizes
 from tdsl.ir.sizes import Interval, Size, Sizes, Sym
@@ -22,8 +22,23 @@ def nominal(symbol: Sym) -> int:
     return int(min(max(1024, least), most))
 
 
+class Rates(NamedTuple):
+    """What things cost on one kind of target, roughly. A plan made for one is right on any other."""
+
+    additions: float  # those that take as long as storing or loading a byte
+    launch: int  # the bytes that take as long as a further kernel
+    tile: int  # a contraction computes an operand once for so many rows or columns of the other
+    room: int  # the bytes beyond which a value is made a part at a time, if it can be
+    tensor_cores: bool  # contractions want operands that lie along their tiles, and have room for two sums
+
+
+CPU = Rates(additions=1.5, launch=1 << 14, tile=512, room=128 << 20, tensor_cores=False)
+GPU = Rates(additions=10, launch=4 << 20, tile=128, room=576 << 20, tensor_cores=True)
+
+
 class Hints:
-    def __init__(self, values: Sizes) -> None:
+    def __init__(self, values: Sizes, rates: Rates = CPU) -> None:
+        self.rates = rates
         self.buckets = {symbol: bucket(size) for symbol, size in values.items()}
         self.answers: dict[tuple[Any, ...], bool] = {}
 
@@ -52,9 +67,9 @@ class ByHints(Generic[T]):
     def __init__(self) -> None:
         self._made: list[tuple[Hints, T]] = []
 
-    def get(self, values: Sizes, make: Callable[[Hints], T]) -> T:
-        hints = Hints(values)
-        for old, made in self._made:
+    def get(self, values: Sizes, make: Callable[[Hints], T], rates: Rates = CPU) -> T:
+        hints = Hints(values, rates)
+        for old, made in (pair for pair in self._made if pair[0].rates == rates):
             if all(question(hints, *about) == answer for (question, *about), answer in old.answers.items()):
                 return made
         self._made.append((hints, made := make(hints)))

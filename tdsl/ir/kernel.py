@@ -90,6 +90,12 @@ def _structure(graph: Graph, neutral: Mapping[Sym, Size]) -> list[object]:
     return rows
 
 
+def are_twins(a: Node, b: Node) -> bool:
+    """Whether two contractions are alike and have an operand in common, so that one loop can load it."""
+    alike = (a.op, a.params, a.type, a.args[0].type) == (b.op, b.params, b.type, b.args[0].type)
+    return alike and (a.args[0] is b.args[0] or a.args[1] is b.args[1])
+
+
 @dataclass(frozen=True, eq=False)
 class Fused(Kernel):
     """A piece of the graph that runs over one domain.
@@ -120,7 +126,17 @@ class Fused(Kernel):
 
     @cached_property
     def contraction(self) -> Node | None:
-        return next((node for node in self.layouts if node.primitive.contraction), None)
+        return next(iter(self.contractions), None)
+
+    @cached_property
+    def contractions(self) -> list[Node]:
+        return [node for node in self.nodes if node in self.layouts and node.primitive.contraction]
+
+    @cached_property
+    def addends(self) -> list[Node]:
+        """The contractions that have loops of their own, after the first's. The others share that one."""
+        later = self.contractions[1:] if self.family == "contract" else []
+        return [node for node in later if not are_twins(self.contractions[0], node)]
 
     def members_behind(self, node: Node, known: Container[Node] = ()) -> list[Node]:
         """`node`, and the nodes with a layout that it needs, in order, as far back as those `known`."""
@@ -154,7 +170,7 @@ class Bundle(Kernel):
 
 @dataclass(frozen=True, eq=False)
 class FusedLoop(Kernel):
-    """A whole scan, which goes on to run its `ends`, each of which converts a carry."""
+    """A whole scan, which goes on to run its `ends`, each of which converts or views one of its results."""
 
     loop: Repeat
     ends: tuple[Fused, ...] = ()
@@ -224,7 +240,7 @@ class Repeat:
     @property
     def stages(self) -> tuple[Fused, ...]:
         each = (
-            [x.kernel for x in step.members] if isinstance(step, Bundle) else [step]
+            [x.kernel for x in step.members] if isinstance(step, Bundle) else getattr(step, "stages", [step])
             for step in self.body.steps
         )
         return tuple(stage for stages in each for stage in stages if isinstance(stage, Fused))
@@ -241,12 +257,12 @@ class Repeat:
         routines = any(isinstance(step, LibraryCall) and step.node.op == "call_torch" for step in steps)
         return self.conditional and not self.waits and not routines
 
-    def as_kernel(self, ends: tuple[Fused, ...] = ()) -> FusedLoop | None:
-        """The whole scan as one kernel, unless it holds a check, groups or another kind of step."""
+    def as_kernel(self, ends: tuple[Fused, ...] = (), unread: Container[Node] = ()) -> FusedLoop | None:
+        """The whole scan as one kernel, unless it holds a check, groups or a library call."""
         unfit = any(x.op == "require" or is_grouped(x) for stage in self.stages for x in stage.layouts)
-        if unfit or self.conditional or not all(isinstance(x, Fused | Bundle) for x in self.body.steps):
+        if unfit or self.conditional or any(isinstance(x, LibraryCall) for x in self.body.steps):
             return None
-        outputs = (*self.outputs, *(end.outputs[0] for end in ends))
+        outputs = (*(x for x in self.outputs if x not in unread), *(end.outputs[0] for end in ends))
         return FusedLoop("loop", Graph(self.inputs, outputs), self, ends)
 
 

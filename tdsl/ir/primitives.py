@@ -209,6 +209,12 @@ def pad_axis(
     return Node(_pad, (x,), replaced(x.shape, axis, size), x.dtype, {**params, **filled})
 
 
+def extended(x: Node, size: Size) -> Node:
+    """`x` with zeros after it, up to a `size` that is promised to drop nothing."""
+    padded = pad_axis(x, 0, 0, size)
+    return x if padded is x else replace(padded, params={**padded.params, "whole": True})
+
+
 @primitive("pad", _resized, **VIEW, along=True)
 def _pad(node: Any, x: np.ndarray) -> Any:
     out = np.full(node.shape, node["value"], x.dtype)

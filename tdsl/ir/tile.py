@@ -85,7 +85,7 @@ class Value:
     convert   x                 rounds to nearest even; a float to an int truncates
     bitcast   x
     (an elementwise op)         never on narrow floats, but for `where`
-    exp       x                 "weight" for one of attention's, which may round x once more
+    exp       x                 on a GPU, "binary" for 2 ** x
     reduce    x                 (kind, axes); x is broadcast to any of these that it lacks
     prefix    x                 (kind, axis): the inclusive running sum or product within the tile
     dot       a, b, acc         (m, k, n): acc + the sum over k of a * b; a varies over at most m
@@ -142,6 +142,7 @@ class Loop:
     The bounds are expressions over sizes, the `start` of other axes, and the symbols in `gathered`, which
     stand for integers that have no axes. Each carry begins as its init and becomes its update, all at
     once, after the body; both are broadcast to the carry's axes.
+    Where gathered bounds are 1 apart, it only says which tile is the current one.
     A loop with a body is a statement; one without is emitted when a `result` of it is first needed.
     """
 
@@ -153,6 +154,10 @@ class Loop:
     updates: tuple[Value, ...] = ()
     body: tuple[Statement, ...] = ()
     gathered: Mapping[Sym, Value] = field(default_factory=dict)
+
+    @property
+    def is_single(self) -> bool:
+        return bool(self.gathered) and self.hi - self.lo == 1
 
 
 @dataclass(frozen=True)

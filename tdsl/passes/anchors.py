@@ -6,12 +6,13 @@ another kernel reads it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tdsl.ir import Graph, Hints, Node, Size
+from tdsl.ir import Graph, Hints, Node, Size, ancestors, control
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import is_transient
+from tdsl.ir.shaping import squeezed
 from tdsl.ir.sizes import product
 from tdsl.passes.unpacking import unpacking
 
@@ -23,7 +24,7 @@ _SHORT = 32  # terms of a reduction that is computed wherever it is read
 
 
 def _is_free(node: Node) -> bool:
-    return node.primitive.view or node.op == "barrier"
+    return node.primitive.view or (node.op == "barrier" and not control.is_stored(node))
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -47,15 +48,16 @@ class _Cost:
     transient: bool = False  # whether it holds a contraction
     inline: bool = False  # whether it can be computed wherever it is read
     reduces: bool = False  # whether it holds a short reduction
+    traffic: int = 0  # the bytes of its loads, however often it reads one anchor
 
     @property
     def bytes(self) -> int:
         return sum(node.dtype.itemsize for node in self.loads)
 
 
-def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
-    """Without `fuse`, every operation is one."""
-    anchors = {*graph.inputs, *graph.outputs, *graph.effects}
+def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] = ()) -> set[Node]:
+    """Those `given` and more. Without `fuse`, every operation is one."""
+    anchors = {*graph.inputs, *graph.outputs, *graph.effects, *given}
     readers = _count_readers(graph)
     streamed = _streamed(graph) if fuse else set()
     unpacked = unpacking(graph) if fuse else set()
@@ -70,6 +72,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
             frozenset({node}),
             node.op not in ("input", "pick", "concat") and not runs_alone(node),
             frozenset({node}),
+            traffic=node.dtype.itemsize,
         )
 
     def stays_inline(node: Node) -> bool:
@@ -93,7 +96,26 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints) -> set[Node]:
         for view in reversed(views):
             expressions[view] = _measure(view, [read(view.args[0])], hints)
 
+    def repeated_in(product: Node, position: int) -> Node | None:
+        """The value that this operand only moves, if computing it for each tile is dearer than storing it."""
+        x = product.args[position]
+        while x not in anchors and (_is_free(x) or x.op == "gather"):
+            x = x.args[0]
+        if x in anchors or stays_inline(x) or not expressions[x].traffic:
+            return None
+        cost, reads = expressions[x], _reads(product, position)
+        facts = x.size, x.dtype.itemsize, cost.work, cost.traffic, cost.follows
+        return x if hints.ask(_worth_storing, *reads, *facts) else None
+
+    def anchor_operand(arg: Node, x: Node) -> None:
+        anchors.add(x)
+        for move in ancestors([arg], stop=anchors.__contains__):
+            expressions[move] = _measure(move, [read(other) for other in move.args], hints)
+
     for node in graph.nodes[len(graph.inputs) :]:
+        for position, arg in enumerate(node.args[:2] if node.primitive.contraction and fuse else ()):
+            if x := repeated_in(node, position):
+                anchor_operand(arg, x)
         for position, arg in enumerate(stored_arguments(node)):
             if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
@@ -162,10 +184,23 @@ def start_source(start: Node) -> tuple[Node, ...]:
     return start.args if start.op in ("const", "convert") else (start,)
 
 
+def sequence_views(x: Node) -> list[Node]:
+    """What a loop reads for one of its xs, and then the views of that through which it does.
+
+    Those are the ones that would need a copy: no kernel can store them as it computes their source.
+    """
+    chain = [x]
+    while chain[0].primitive.view and chain[0].params.get("order", [chain[0].ndim - 1])[-1] == chain[0].ndim - 1:
+        chain.insert(0, chain[0].args[0])
+    pads = (place - 1 for place, view in enumerate(chain) if place and view.op == "pad")
+    return chain[0 if chain[0].op in ("input", "pick") else next(pads, -1) :]
+
+
 def stored_arguments(node: Node) -> list[Node]:
-    carries = node.params.get("carries", 0)
-    starts, rest = node.args[:carries], node.args[carries:]
-    return [*(source for start in starts for source in start_source(start)), *rest]
+    if node.op != "scan":
+        return list(node.args)
+    starts, xs, consts = control.scan_parts(node, node.args)
+    return [*(x for start in starts for x in start_source(start)), *(sequence_views(x)[0] for x in xs), *consts]
 
 
 def _needs_buffer(node: Node, position: int, arg: _Cost) -> bool:
@@ -189,6 +224,25 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
     return False
 
 
+def _reads(node: Node, position: int) -> tuple[Size, Size]:
+    """The elements of a contraction's operand, and the rows or columns of the other that each meets."""
+    (a, b), (batch, inner) = node.args[:2], (node["batch"], node["inner"])
+    if position == 1:
+        return b.size, product(a.shape[batch : a.ndim - inner])
+    held = is_transient(node)  # attention keeps its queries on chip
+    return a.size, 1 if held else product(b.shape[batch + inner :]) if node.op == "contract" else 1
+
+
+def _worth_storing(
+    hints: Hints, read: Size, others: Size, size: Size, itemsize: int, work: int, traffic: int, follows: bool
+) -> bool:
+    """Both sides are in bytes: what the tiles do beyond loading a stored value, and what storing it takes."""
+    rates, tiles = hints.rates, -(-hints(others) // hints.rates.tile)
+    repeated = hints(read) * tiles * (work / rates.additions + max(traffic - itemsize, 0))
+    once = work / rates.additions + (itemsize if follows else traffic + itemsize)
+    return repeated > hints(size) * once + rates.launch * (not follows)
+
+
 def _at_most(hints: Hints, size: Size, limit: int) -> bool:
     return hints.range(size)[1] <= limit
 
@@ -210,13 +264,16 @@ def _measure(node: Node, args: list[_Cost], hints: Hints) -> _Cost:
     # A short reduction over windows or broadcasts counts as elementwise work.
     terms = int(node.primitive.inline) if node.op != "reduce" or loads else _terms(node, hints)
     operations = (max(terms, 1) + 3) // 4 * (1 + sum(arg.operations for arg in args))
+    traffic = sum(arg.traffic for arg in args[: 1 if node.op == "gather" else None])
+    traffic *= node.op != "broadcast" or len(squeezed(node.args[0].shape)) > 1
     return _Cost(
         operations=operations,
-        inline=terms > 0 and (node.op != "reduce" or operations <= 4 * _LARGEST),
+        inline=terms > 0 and not control.is_stored(node) and (node.op != "reduce" or operations <= 4 * _LARGEST),
         work=max(terms, 1) * (own + sum(arg.work for arg in args)),
         loads=loads,
         follows=not (node.primitive.along or node.op == "gather") and any(arg.follows for arg in args),
         sources=frozenset().union(*(arg.sources for arg in args)),
         reduces=node.op == "reduce" or any(arg.reduces for arg in args),
+        traffic=traffic,
         transient=is_transient(node) or any(arg.transient for arg in args),
     )

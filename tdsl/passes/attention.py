@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from tdsl.ir import Graph, Node, control, prims, sizes
+from tdsl.ir import Graph, Node, control, prims
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.formulas import constant_of, op, transposed
+from tdsl.ir.formulas import axis_before, constant_of, op, transposed
 from tdsl.ir.shaping import squeezed
 
 _LOG_SUM_EXP = "log-sum-exp"
@@ -119,15 +119,6 @@ def _tests_infinity(condition: Node, x: Node) -> bool:
     return condition.args[0].op == "abs" and condition.args[0].args[0] is x
 
 
-def _axis_before(view: Node, axis: int) -> int | None:
-    """Which axis of its argument a permute or reshape shows at `axis`."""
-    if view.op == "permute":
-        return int(view["order"][axis])
-    place = view.shape[axis], sizes.product(view.shape[axis + 1 :])
-    shape = view.args[0].shape
-    return next((n for n, size in enumerate(shape) if (size, sizes.product(shape[n + 1 :])) == place), None)
-
-
 @dataclass(frozen=True)
 class _Match:
     product: Node
@@ -162,7 +153,7 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
     while axis is not None and (weights.op in ("permute", "reshape") or _is_spare_cast(weights, product)):
         if weights.op not in _CASTS:
             views.insert(0, weights)
-            axis = _axis_before(weights, axis)
+            axis = axis_before(weights, axis)
         (weights,) = weights.args
     if axis is None or control.is_runtime(*weights.shape, *product.shape):
         return None

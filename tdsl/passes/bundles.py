@@ -18,6 +18,8 @@ def _length(step: Step) -> Size | None:
     """The number of elements, if the kernel runs straight through its buffers, but for scalars."""
     if not isinstance(step, Fused) or step.family != "map":
         return None
+    if all(node.op == "reshape" for node in step.nodes) and step.inputs[0].op == "pick":
+        return None  # its loop may yet store it
     length = sizes.product(step.extents)
     flat = all(
         node.primitive.pointwise

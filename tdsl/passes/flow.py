@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tdsl.ir import Graph, Hints, Node, at, control, dtypes, prims
-from tdsl.ir.kernel import Bundle, Flow, Fused, FusedLoop, LibraryCall, Repeat, Step, Strided
+from tdsl.ir.kernel import Bundle, Flow, Fused, LibraryCall, Repeat, Step, Strided
 from tdsl.ir.rules import PRIMITIVES
 from tdsl.ir.shaping import strides
-from tdsl.passes.anchors import start_source
+from tdsl.passes.anchors import sequence_views, start_source
 from tdsl.passes.fuse import fuse
 
 
@@ -148,10 +149,10 @@ def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
         state = [
             control.placeholder(node, "carry" if i < len(starts) else "ys") for i, node in enumerate(outputs)
         ]
-        reads = [
-            replace(node) if node.op == "input" else control.placeholder(node) for node in (*xs, *consts)
-        ]
-        slices = [prims.gather(x, [0], [step]) for x in reads[: len(xs)]]
+        stored = [*(sequence_views(x)[0] for x in xs), *consts]
+        reads = [replace(node) if node.op == "input" else control.placeholder(node) for node in stored]
+        viewed = (reduce(lambda y, view: view.on(y), sequence_views(x)[1:], read) for x, read in zip(xs, reads))
+        slices = [prims.gather(x, [0], [step]) for x in viewed]
         results, effects = control.inline(body, [*state[: len(starts)], *slices, *reads[len(xs) :]])
         stacks = zip(state[len(starts) :], results[len(starts) :])
         updated = [
@@ -166,30 +167,38 @@ def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
         scan["reverse"],
         control.is_conditional(scan),
         tuple(_copying(x, start_source(x)) for x in starts),
-        (*xs, *consts),
+        tuple(stored),
         tuple(outputs),
     )
 
 
-def fold_loops(flow: Flow, chosen: Container[Repeat]) -> Flow:
-    """Runs each of the `chosen` scans as one kernel, which also rounds the last values of its carries."""
-    steps: list[Step] = []
-    made: dict[Node, int] = {}  # the last value of each of their carries, and the position of its scan
-    for step in flow.steps:
-        if isinstance(step, Repeat):
-            made |= dict.fromkeys(step.outputs[: len(step.starts)] if step in chosen else (), len(steps))
-            steps.append(
-                (step in chosen and step.as_kernel()) or replace(step, body=fold_loops(step.body, chosen))
-            )
-        elif (
-            isinstance(step, Fused)
-            and [x.op for x in step.nodes] == ["convert"]
-            and step.inputs[0] in made
-            and step.outputs[0] not in flow.reused
-        ):
-            folded = steps[made[step.inputs[0]]]
-            assert isinstance(folded, FusedLoop)
-            steps[made[step.inputs[0]]] = folded.loop.as_kernel((*folded.ends, step)) or folded
-        else:
-            steps.append(step)
-    return replace(flow, steps=tuple(steps))
+def _copied_result(step: Step, views: bool) -> bool:
+    """Whether it only converts its one input, or with `views` also reorders it or leaves some of it out."""
+    if not isinstance(step, Fused) or len(step.inputs) != 1 or len(step.outputs) != 1:
+        return False
+    moves = [x for x in step.nodes if x.op in ("reshape", "permute") or (x.op == "slice" and (x["step"], x["skew"]) == (1, 0))]
+    rest = [x.op for x in step.nodes if x not in moves]
+    return rest in ([], ["convert"]) if views else rest == ["convert"] and not moves
+
+
+def fold_loops(flow: Flow, chosen: Mapping[Repeat, bool]) -> Flow:
+    """Runs each of the `chosen` scans as one kernel, which also rounds the last values of its carries.
+
+    One whose state is held on chip, for which `chosen` is true, stores any result as the next copy would.
+    """
+    ends: dict[Repeat, tuple[Fused, ...]] = {}
+    for loop in (step for step in flow.steps if isinstance(step, Repeat) and step in chosen):
+        results = loop.outputs if chosen[loop] else loop.outputs[: len(loop.starts)]
+        copies = (x for x in flow.steps if isinstance(x, Fused) and _copied_result(x, chosen[loop]))
+        ends[loop] = tuple(x for x in copies if x.inputs[0] in results and x.outputs[0] not in flow.reused)
+    folded = {end for own in ends.values() for end in own}
+    read = {*flow.outputs, *flow.reused.values(), *(x for step in flow.steps if step not in folded for x in step.inputs)}
+
+    def changed(step: Step) -> Step:
+        if not isinstance(step, Repeat):
+            return step
+        unread = [x for x in step.outputs[len(step.starts) :] if x not in read and chosen.get(step)]
+        kernel = step.as_kernel(ends[step], unread) if step in chosen else None
+        return kernel or replace(step, body=fold_loops(step.body, chosen))
+
+    return replace(flow, steps=tuple(changed(step) for step in flow.steps if step not in folded))

@@ -8,48 +8,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tdsl.ir import Graph, Hints, Node
-from tdsl.ir.kernel import Bundle, Fused
+from tdsl.ir.kernel import Bundle, Fused, are_twins
 from tdsl.ir.primitives import is_transient
-from tdsl.passes import families, joins, layouts
+from tdsl.passes import families, joins, layouts, products
 from tdsl.passes.anchors import find_anchors, runs_alone, stored_arguments
+from tdsl.passes.boundaries import Group, cheapen_boundaries
 from tdsl.passes.layouts import Layout, Matching, joined, leaves
 
 _MOST_OPERATIONS = 600
 _MOST_BUFFERS = 48
 _NEIGHBOURS = 3  # earlier readers of a value with which a new reader tries to share its loads
 _ALONE = {"scan": "loop", "concat": "concat of many parts"}
-
-
-@dataclass(eq=False)
-class _Group:
-    domain: Layout
-    members: dict[Node, Layout]
-    reads: list[tuple[Node, Layout | None]]
-    operations: int
-    position: int  # groups run in this order
-    reduced: dict[Node, Layout] = field(default_factory=dict)  # for each reduction and cumulation
-    sources: dict[Node, set[Node]] = field(default_factory=dict)  # what each member reads
-    refusals: dict[Node, str] = field(default_factory=dict)
-
-    @property
-    def overwritten(self) -> list[Node]:
-        return [node.args[0] for node in self.members if node.op == "scatter"]
-
-    @property
-    def needs(self) -> list[Node]:
-        needed = (*(source for source, _ in self.reads), *self.overwritten)
-        return [node for node in dict.fromkeys(needed) if node not in self.members]
-
-    @property
-    def contractions(self) -> list[Node]:
-        return [node for node in self.members if node.primitive.contraction]
-
-    @property
-    def alone(self) -> Node | None:
-        return next((node for node in self.members if runs_alone(node) or node.op == "concat"), None)
 
 
 def fuse(
@@ -61,15 +33,19 @@ def fuse(
         if node in fuser.anchors:
             fuser.add(node)
     groups = sorted(set(fuser.groups.values()), key=lambda group: group.position)
+    if enabled:
+        groups = cheapen_boundaries(graph, groups, hints)
     stored = {*graph.outputs, *graph.effects, *(node for group in groups for node in group.needs)}
     return [_step(group, stored) for group in groups]
 
 
 class _Fuser:
     def __init__(self, graph: Graph, donated: Collection[Node], hints: Hints, enabled: bool) -> None:
-        self.anchors = find_anchors(graph, enabled, hints)
+        self.sums = products.summed(graph) if enabled and hints.rates.tensor_cores else {}
+        self.anchors = find_anchors(graph, enabled, hints, self.sums.values())
+        self.hints = hints
         self.enabled = enabled
-        self.groups: dict[Node, _Group] = {}
+        self.groups: dict[Node, Group] = {}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.reused = {*donated, *(node.args[0] for node in graph.nodes if node.op == "scatter")}
 
@@ -91,13 +67,13 @@ class _Fuser:
                 if refusal and other in producers:
                     self.groups[node].refusals[other] = refusal
 
-    def _single(self, node: Node) -> _Group:
+    def _single(self, node: Node) -> Group:
         position = len(self.groups)
         if runs_alone(node):
-            return _Group((), {node: ()}, [(x, None) for x in stored_arguments(node)], 0, position)
+            return Group((), {node: ()}, [(x, None) for x in stored_arguments(node)], 0, position)
         if node.op == "concat":
             parts, operations = layouts.reads(((x, None) for x in node.args[::-1]), self.anchors.__contains__)
-            return _Group((), {node: ()}, parts, operations, position)
+            return Group((), {node: ()}, parts, operations, position)
         spanned = {"reduce": 0, "scatter": 1}.get(node.op)
         axes = layouts.fresh(node.shape if spanned is None else node.args[spanned].shape)
         domain = layout = joined(axes)
@@ -113,9 +89,9 @@ class _Fuser:
             starts = [(arg, joined(axes[: arg.ndim])) for arg in node.args[1:]]
         reads, operations = layouts.reads(starts, self.anchors.__contains__)
         sources = {node: {source for source, _ in reads}}
-        return _Group(domain, {node: layout}, reads, operations, position, reduced, sources)
+        return Group(domain, {node: layout}, reads, operations, position, reduced, sources)
 
-    def _share_scores(self, host: _Group, guest: _Group) -> list[tuple[Layout, Layout, Node]]:
+    def _share_scores(self, host: Group, guest: Group) -> list[tuple[Layout, Layout, Node]]:
         """Two contractions of the same shape over the same transient one can run side by side."""
 
         def scores(node: Node) -> set[tuple[Node, tuple[int, ...]]]:
@@ -137,7 +113,18 @@ class _Fuser:
             and scores(a) & scores(b)
         ]
 
-    def _merge(self, host: _Group, guest: _Group) -> str | None:
+    def _share_operand(self, host: Group, guest: Group) -> list[tuple[Layout, Layout, Node]]:
+        """So can two on tensor cores that have an operand in common, and need nothing of each other."""
+        pair = [*host.contractions, *guest.contractions]
+        if not (host.contractions and guest.contractions and self.hints.rates.tensor_cores) or len(pair) > 2:
+            return []
+        if not all(products.is_plain(node) and node not in self.sums for node in pair) or not are_twins(*pair):
+            return []
+        operands = layouts.reads([(x, None) for node in pair for x in node.args], self.anchors.__contains__)[0]
+        apart = not any(source in host.members or source in guest.members for source, _ in operands)
+        return [(host.members[pair[0]], guest.members[pair[1]], pair[0])] if apart else []
+
+    def _merge(self, host: Group, guest: Group) -> str | None:
         """Moves `guest` into `host`, or says why not."""
         if not self.enabled:
             return "fusion is disabled"
@@ -149,10 +136,12 @@ class _Fuser:
         touched = {*host.members, *guest.members, *(source for source, _ in host.reads + guest.reads)}
         if not touched.isdisjoint(host.overwritten + guest.overwritten):
             return "it would be overwritten while it is read"
-        twins = self._share_scores(host, guest)
-        if host.contractions and guest.contractions and not twins:
+        twins = self._share_scores(host, guest) or self._share_operand(host, guest)
+        totals = {self.sums.get(node) for node in (*host.contractions, *guest.contractions)}
+        added = len(totals) == 1 and totals <= {*host.members, *guest.members}
+        if host.contractions and guest.contractions and not (twins or added):
             return "each contraction needs a kernel"
-        matching = _match_domains(host, guest, twins)
+        matching = _match_domains(host, guest, twins, self.hints.rates.tensor_cores)
         if isinstance(matching, str):
             return matching
         domain = max(leaves(host.domain), leaves(guest.domain, matching), key=len)
@@ -174,7 +163,7 @@ class _Fuser:
         self.groups.update(dict.fromkeys(guest.members, host))
         return None
 
-    def _position(self, early: _Group, late: _Group) -> int | None:
+    def _position(self, early: Group, late: Group) -> int | None:
         """The place of either group, if the other can move there."""
         before = {self.groups.get(node) for node in late.needs}
         # Memory that `late` may overwrite must first be read by everything else that needs it.
@@ -187,8 +176,13 @@ class _Fuser:
         return None
 
 
-def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout, Node]]) -> Matching | str:
-    """Which axes of the host each axis of the guest is, or why there is no such matching."""
+def _match_domains(
+    host: Group, guest: Group, twins: list[tuple[Layout, Layout, Node]], checks: bool
+) -> Matching | str:
+    """Which axes of the host each axis of the guest is, or why there is no such matching.
+
+    With `checks`, two kernels that check indices are worth merging for the launch alone.
+    """
     links: list[tuple[Layout | None, Layout | None, Node]] = [*twins]
     links += [(host.members[source], at, source) for source, at in guest.reads if source in host.members]
     links += [(at, guest.members[source], source) for source, at in host.reads if source in guest.members]
@@ -212,6 +206,7 @@ def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout
                 matching = found
                 spanned = len(leaves(ours or ()))
                 shares |= spanned == min(len(leaves(g.domain, matching)) for g in (host, guest))
+    shares |= checks and all(any(node.op == "require" for node in group.members) for group in (host, guest))
     if not links and (not shares or host.contractions or guest.contractions):
         return "they share nothing"
     ours, theirs = leaves(host.domain), leaves(guest.domain, matching)
@@ -220,7 +215,7 @@ def _match_domains(host: _Group, guest: _Group, twins: list[tuple[Layout, Layout
     return "their shapes differ" if found is None else found
 
 
-def _step(group: _Group, stored: set[Node]) -> Fused | Bundle | Node:
+def _step(group: Group, stored: set[Node]) -> Fused | Bundle | Node:
     if group.alone and group.alone.op != "concat":
         return group.alone
     kernel = joins.joined(group.alone, tuple(group.needs)) if group.alone else _kernel(group, stored)
@@ -228,7 +223,7 @@ def _step(group: _Group, stored: set[Node]) -> Fused | Bundle | Node:
     return replace(kernel, refusals=tuple(refusals))
 
 
-def _kernel(group: _Group, stored: set[Node]) -> Fused:
+def _kernel(group: Group, stored: set[Node]) -> Fused:
     domain = leaves(group.domain)
     inputs = tuple(group.needs)
     outputs = tuple(sorted((node for node in group.members if node in stored), key=lambda node: node.serial))

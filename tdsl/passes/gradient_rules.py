@@ -220,6 +220,8 @@ def _pad(node: Node, g: Node) -> Cotangents:
     """A slice, after padding `g` as far as the elements that the pad dropped."""
     (x,) = node.args
     axis, start, step, skew = node["axis"], node["start"], node["step"], node["skew"]
+    if "whole" in node.params:
+        return [prims.slice_axis(g, axis, start, x.shape[axis])]
     lowest = highest = start
     for stride, count in ((step, x.shape[axis]), (skew, x.shape[-1])):
         if isinstance(stride, int) and stride < 0:
@@ -384,6 +386,11 @@ def _attention_weights(attention: Node) -> Node:
     return op("exp", op("minimum", scores, 1))
 
 
+def _as_operand(x: Node) -> Node:
+    """`x` rounded before its views, as for a contraction, so that one stored copy serves both."""
+    return x.on(_as_operand(x.args[0])) if x.op in ("reshape", "permute") else prims.as_stored(x)
+
+
 @gradient_rule("attend")
 def _attend(node: Node, g: Node) -> Cotangents:
     scores, values, *scales = node.args
@@ -394,7 +401,8 @@ def _attend(node: Node, g: Node) -> Cotangents:
     applied = weights
     for scale in scales:
         applied, by_weights = (op("mul", x, prims.convert(scale, x.dtype)) for x in (weights, by_applied))
-    expected = prims.convert(prims.reduce("sum", scaled(g, node), range(keys, node.ndim)), scores.dtype)
+    terms = scaled(_as_operand(g), node)  # as in the product whose mean this is
+    expected = prims.convert(prims.reduce("sum", terms, range(keys, node.ndim)), scores.dtype)
     turned = transposed(prims.convert(applied, g.dtype), batch, keys - batch)
     return [
         op("mul", weights, op("sub", by_weights, unreduce(expected, [keys], scores.shape))),

@@ -121,3 +121,11 @@ def operands(node: Node, layout: Layout | None) -> list[tuple[Node, Layout | Non
     if node.op == "broadcast":
         return [(x, joined(shaping.squeezed(x.shape, groups)))]
     return [(x, None), *((index, joined(groups[: index.ndim])) for index in indices)]
+
+
+def shown(layout: Layout | None, node: Node) -> Layout | None:
+    """Where a permute, a reshape or elementwise work has the elements of its argument at `layout`."""
+    if layout is None or node.op != "permute":
+        return layout
+    groups = regroup(layout, node.args[0].shape)
+    return None if groups is None else joined(groups[axis] for axis in node["order"])

@@ -11,14 +11,17 @@ from tdsl.ir import Graph, Hints, control
 from tdsl.ir.errors import ConfigError, suggestion
 from tdsl.ir.kernel import Flow
 from tdsl.ir.verifier import verify_graph
-from tdsl.passes import grouped, simplify  # noqa: F401 (the first only adds rules)
+from tdsl.passes import products, simplify
 from tdsl.passes.attention import recognise_attention
 from tdsl.passes.branches import flatten_conds
 from tdsl.passes.bundles import bundle_maps
+from tdsl.passes.channels import lay_out_windows
 from tdsl.passes.flow import plan_flow
 from tdsl.passes.gradients import expand_gradients
 from tdsl.passes.hoist import hoist_loops
 from tdsl.passes.loops import prune_loops
+from tdsl.passes.replay import replay_scans
+from tdsl.passes.rows import chunk_rows
 from tdsl.passes.runtime_sizes import pad_runtime_sizes
 from tdsl.passes.sorting import lower_sorts
 from tdsl.passes.unpacking import keep_packed
@@ -46,6 +49,7 @@ class Pass:
 
 PASSES = [
     Pass("recognise_attention", recognise_attention, nested=True),
+    Pass("replay_scans", replay_scans, hinted=True),
     Pass("expand_gradients", expand_gradients, optional=False, hinted=True),
     Pass("flatten_conds", flatten_conds, optional=False, hinted=True),
     # After gradients, so that their reductions and contractions are masked too.
@@ -58,6 +62,10 @@ PASSES = [
     Pass("lower_sorts", lower_sorts, hinted=True, nested=True),
     Pass("prune_loops", prune_loops),
     Pass("simplify", simplify.simplify, nested=True),
+    Pass("merge_sums", products.merge_sums, nested=True),
+    Pass("share_heads", products.share_heads, hinted=True, nested=True),
+    Pass("lay_out_windows", lay_out_windows, hinted=True, nested=True),
+    Pass("chunk_rows", chunk_rows, hinted=True),
     Pass("form_fma", simplify.form_fma, nested=True),
 ]
 

@@ -53,12 +53,11 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule], for_gpu
             made = schedules[step]
             places: dict[Owner, Owner] = dict(zip(made.buffers, owners((*step.inputs, *step.outputs))))
             places.update(zip(made.guards, owners(storage.guards[step])))
-            work = [
-                Instruction("launch", (step, x), [places.get(b, b) for b in x.buffers]) for x in made.launches
-            ]
-            if call := made.call:
-                work = [Instruction("call", call, [places[view.memory] for view in call.views], work)]
-            yield from work
+            for launch in made.launches:
+                work = Instruction("launch", (step, launch), [places.get(b, b) for b in launch.buffers])
+                if call := made.calls.get(launch):
+                    work = Instruction("call", call, [places.get(x.memory, x.memory) for x in call.views], [work])
+                yield work
 
     def used(instructions: Iterable[Instruction]) -> list[Owner]:
         return [x for one in instructions for x in (*one.places, *used(one.body))]

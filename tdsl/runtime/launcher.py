@@ -29,7 +29,8 @@ Executable = Callable[..., tuple[torch.Tensor, ...]]
 def _wiring(schedule: Schedule) -> object:
     """All of a schedule that the launcher's source depends on."""
     buffers = (*schedule.buffers, *schedule.scratch, *schedule.guards)
-    viewed = schedule.call and tuple(buffers.index(view.memory) for view in schedule.call.views)
+    calls = ((schedule.launches.index(launch), call.views) for launch, call in schedule.calls.items())
+    viewed = tuple((place, *(buffers.index(view.memory) for view in views)) for place, views in calls)
     return viewed, tuple(tuple(map(buffers.index, launch.buffers)) for launch in schedule.launches)
 
 
@@ -86,7 +87,7 @@ class Launcher:
         # A user's routine may call a jitted function, which would take the thread's block too.
         nests = any(call.node.op == "call_torch" for call in self.storage.calls)
         source = "torch" if on_gpu else "pool" if nests or offsets[-1] > blocks.THREAD_KEEPS else "thread"
-        calls = [*self.storage.calls, *(schedule.call for schedule in schedules if schedule.call)]
+        calls = [*self.storage.calls, *(call for schedule in schedules for call in schedule.calls.values())]
         form = on_gpu, source if offsets[-1] else None, large, len(offsets)
         if (key := (*map(_wiring, schedules), form)) not in self.factories:
             scope: dict[str, Any] = {"torch": torch, "reserve": blocks.own.reserve, "fail": self._fail}

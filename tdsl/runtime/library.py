@@ -62,14 +62,16 @@ def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bo
     if a.itemsize == 4 and not tf32 and flags.fp32_precision not in ("none", "ieee"):
         return True  # the user has told torch to round float32 operands
     multiply, add_to = (torch.mm, torch.addmm) if a.ndim == 2 else (torch.bmm, torch.baddbmm)
-    if a.itemsize == 2:  # by default torch lets cuBLAS add partial sums in 16 bits
+    if a.dtype != out.dtype and not a.is_cuda:  # only cuBLAS writes the sums of 16-bit products as they are
+        multiply(a.to(out.dtype), b.to(out.dtype), out=out)
+    elif a.itemsize == 2:  # by default torch lets cuBLAS add partial sums in 16 bits
         cuda = torch.backends.cuda.matmul
         with _switching:
             raised = [name for name in _SLOPPY_SUMS if getattr(cuda, name)]
             try:
                 for name in raised:
                     setattr(cuda, name, False)
-                multiply(a, b, out=out)
+                multiply(a, b, *[out.dtype] * (a.dtype != out.dtype), out=out)
             finally:
                 for name in raised:
                     setattr(cuda, name, True)

@@ -78,10 +78,9 @@ class _RandomTuner(Tuner):
         one = self._drawn(space, sizes)
         gemm = {**one.config, "dot": 1, "m": 16, "n": 16, "k": 16, "split": 1, "vendor": 1}
         if self.choices.vendor and self.backend.native and space.admits(gemm):
-            one = other if (other := draft(space, gemm, sizes)).schedule.call else one
+            one = other if (other := draft(space, gemm, sizes)).schedule.calls else one
         if self.choices.seed % 8 == 7:
-            launches = tuple(replace(launch, wide=True) for launch in one.schedule.launches)
-            return replace(one, schedule=replace(one.schedule, launches=launches))
+            return replace(one, schedule=one.schedule.with_launches(lambda x: replace(x, wide=True)))
         return one
 
 

@@ -150,4 +150,4 @@ def test_a_stored_choice_of_the_vendors_gemm_holds_for_any_depth(target, dtype, 
     (kernel,) = plan.kernels
     config = {**kernel.config, "k": k, "split": 1, "vendor": 1}
     assert kernel.step.space.admits(config)
-    assert bool(kernel.step.space.schedule(config, plan.sizes, bounded=False).call) == bool(config["dot"])
+    assert bool(kernel.step.space.schedule(config, plan.sizes, bounded=False).calls) == bool(config["dot"])

@@ -28,6 +28,8 @@ class Expr:
     number: float | None = None
     #: An index, which may be narrower than its int64.
     narrow: bool = False
+    #: For an offset: a scalar that is still to be added.
+    shift: str = ""
     #: The axes in whose tails it is known to be 0.
     zero_tails: frozenset[Axis] = frozenset()
 

@@ -16,7 +16,7 @@ from tdsl.codegen.builder import BYTE_DOT
 from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton import helpers
-from tdsl.codegen.triton.expressions import ATOM, SUM, Axes, Expr
+from tdsl.codegen.triton.expressions import ATOM, PRODUCT, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, assigned_at, identifier
 from tdsl.codegen.triton.neighbours import side_by_side
 from tdsl.codegen.triton.scopes import Indexer, Scope
@@ -216,7 +216,9 @@ class _TritonPrinter:
         """The pointers over `axes` and any mask, for an offset and perhaps a test of where it is valid."""
         index, *valid = (self.get(value, scope) for value in at)
         text = self.buffers[buffer]
-        if index.number != 0:
+        if index.shift:
+            text = f"{text} + {index.shift} + {index.over(axes).bound(PRODUCT)}"
+        elif index.number != 0:
             text = f"{text} + {index.over(axes).bound(SUM)}"
         pointer = Expr(text, axes if index.axes else (), SUM)
         if index.axes != axes:
@@ -243,7 +245,7 @@ class _TritonPrinter:
         self.need((u if r is None else r.args[0] for u, r in zip(loop.updates, deferred)), inner)
         self.advance(loop, deferred, inner)
         where = next((self.where(update) for update in loop.updates), None)
-        for line in [*starts, header, *_indented(inner.lines or ["pass"])]:
+        for line in [*starts, header, *(inner.lines if loop.is_single else _indented(inner.lines or ["pass"]))]:
             scope.write(line, where)
         scope.commented = None
         for position, (carry, init, reduce) in enumerate(zip(loop.carries, loop.inits, deferred)):
@@ -326,8 +328,15 @@ class _TritonPrinter:
                 continue
             x = self.expression(value, home)
             if not self.inlined(value, x):
-                x = home.assign(self.names.fresh(self.stem(value)), x, self.where(value))
+                x = self.assigned(value, x, home)
             home.known[value] = x
+
+    def assigned(self, value: Value, x: Expr, scope: Scope) -> Expr:
+        """Whole axes that are alike share a name, so a tile that is read along each is loaded once."""
+        steady = value.op == "index" or (value.op == "load" and value.param not in self.launch.written)
+        if not (steady and x.text in scope.known):
+            scope.known[x.text] = scope.assign(self.names.fresh(self.stem(value)), x, self.where(value))
+        return replace(x, text=scope.known[x.text].text, binding=ATOM)
 
     def load_together(self, loads: Sequence[Value], scope: Scope) -> None:
         """One wide load, with a last dimension for the neighbours, which is halved until they are apart."""
@@ -389,10 +398,11 @@ class _TritonPrinter:
             case "index" | "test":
                 size, symbols = value.param
                 gathered = {symbol: self.get(arg, scope) for symbol, arg in zip(symbols, args)}
-                x = (self.indexer.size if op == "index" else self.indexer.test)(size, scope, gathered)
-                return replace(
-                    self.filled(x, value.dtype, value.axes), narrow=op == "index", zero_tails=frozenset()
-                )
+                only_loaded = all(getattr(user, "op", "") == "load" for user in self.users[value])
+                spell = self.indexer.offset if only_loaded else self.indexer.size
+                x = (spell if op == "index" else self.indexer.test)(self.indexer.by_tiles(size), scope, gathered)
+                filled = self.filled(x, value.dtype, value.axes)
+                return replace(filled, narrow=op == "index", shift=x.shift, zero_tails=frozenset())
             case "load":
                 self.unsettled.add(value)
                 pointer, mask = self.access(value.param, args, value.axes, scope)
@@ -413,8 +423,8 @@ class _TritonPrinter:
                     x = ex.prefix(kind, dtypes.float64, ex.cast(x, dtypes.float64), axis)
                     return ex.cast(x, value.dtype)
                 return ex.prefix(kind, value.dtype, x, axis)  # the tail comes last, and so affects nothing
-            case "exp" if value.param == "weight":
-                return ex.call("tl.exp", self.operand(args[0], scope))
+            case "exp" if value.param == "binary":
+                return ex.call("tl.exp2", self.operand(args[0], scope))
             case "dot":
                 return self.dot(value, scope)
             case "result":

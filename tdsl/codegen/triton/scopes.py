@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from tdsl.codegen.geometry import slope
 from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton.expressions import ATOM, BITWISE, COMPARISON, PRODUCT, SUM, Axes, Expr
 from tdsl.codegen.triton.names import Names, comment
@@ -71,9 +72,16 @@ class Indexer:
             isinstance(item, Barrier) or (isinstance(item, Value) and item.op == "dot")
             for item in walk(launch.body)
         )
+        #: For each tiled axis that a loop of dots runs along: the position within the tile.
+        self.lanes = {
+            axis: sizes.symbol(f"{axis.name} lane", 0, axis.tile - 1, "index")
+            for axis in self.looped
+            if axis.tile > 1 and any(value.op == "dot" and axis in value.param for value in launch.values)
+        }
+        self.owners |= {lane: axis for axis, lane in self.lanes.items()}
         self.widening = ".to(tl.int64)" if launch.wide else ""
         self.variables: dict[tuple[Axis, str], str] = {}
-        pending = [value.param[0] for value in launch.values if value.op in ("index", "test")]
+        pending = [self.by_tiles(value.param[0]) for value in launch.values if value.op in ("index", "test")]
         pending += (bound for loop in loops for bound in (loop.lo, loop.hi))
         self.uses: Counter[Sym] = Counter()
         while pending:
@@ -160,6 +168,8 @@ class Indexer:
         counter = self._variable(axis, "_start" if axis.tile > 1 else "", scope)
         scope.known[axis.start] = Expr(counter)
         lo, hi = (self.size(bound, parent, gathered).text for bound in (loop.lo, loop.hi))
+        if loop.is_single:
+            return f"{counter} = {lo}", scope
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
         stages = self.launch.options.get("stages", 1) if self.loads_may_run_ahead else 1
@@ -173,10 +183,19 @@ class Indexer:
             if axis.tile == 1:
                 return Expr("0")
             start = scope.known.get(axis.start)
-            text = f"tl.arange(0, {self.blocks[axis]}){self.widening}"
-            text = text if start is None else f"{start} + {text}"
-            scope.known[axis.index] = scope.assign(self._variable(axis, "", scope), Expr(text, (axis,)))
+            if start is None:
+                scope.known[axis.index] = Expr(self._whole(axis, scope).text, (axis,))
+            else:
+                text = f"{start} + tl.arange(0, {self.blocks[axis]}){self.widening}"
+                scope.known[axis.index] = scope.assign(self._variable(axis, "", scope), Expr(text, (axis,)))
         return scope.known[axis.index]
+
+    def _whole(self, axis: Axis, scope: Scope) -> Expr:
+        """The positions within a tile. Axes that are alike share them."""
+        if (key := (axis.tile, axis.extent)) not in scope.known:
+            name = self.names.fresh(f"{axis.name}_lane") if axis in self.lanes else self._variable(axis, "", scope)
+            scope.known[key] = scope.assign(name, Expr(f"tl.arange(0, {self.blocks[axis]}){self.widening}"))
+        return scope.known[key]
 
     def mask(self, axes: Axes, scope: Scope, *also: Expr) -> Expr | None:
         """Where all of `axes` are inside their extents and `also` hold; None for everywhere."""
@@ -188,13 +207,38 @@ class Indexer:
                     inside = ex.infix(
                         self.position(axis, home), "<", self.size(axis.extent, home), COMPARISON
                     )
-                    home.known[axis] = home.assign(self._variable(axis, "_mask", home), inside)
+                    if inside.text not in home.known:
+                        home.known[inside.text] = home.assign(self._variable(axis, "_mask", home), inside)
+                    home.known[axis] = Expr(home.known[inside.text].text, (axis,))
                 parts.append(home.known[axis])
         parts += also
         if len(parts) < 2:
             return parts[0] if parts else None
         spanned = ex.union(*(part.axes for part in parts))
         return Expr(" & ".join(part.over(spanned).bound(ATOM) for part in parts), spanned, BITWISE)
+
+    def by_tiles(self, size: Size) -> Size:
+        """`size`, with the divisions that come out alike all over a tile made once, of its start."""
+        whole: dict[Sym, Size] = {}
+        for atom in (x for part in sizes.parts(size) for x in sizes.atoms(part) if x.kind in ("floordiv", "mod")):
+            position, divisor = atom.operands
+            for axis in self.lanes:
+                if position == axis.index and sizes.exact_quotient(divisor, axis.tile) is not None:
+                    within = axis.start % divisor + axis.index - axis.start
+                    whole[atom] = within if atom.kind == "mod" else axis.start // divisor
+        return sizes.substitute(size, whole) if whole else size
+
+    def offset(self, size: Size, scope: Scope, gathered: Mapping[Sym, Expr]) -> Expr:
+        """In a loop of dots, as a tile that stays and a scalar that moves. LLVM would move each address."""
+        axis = scope.axis
+        step = slope(size, axis.index) if axis in self.lanes else None
+        if axis is None or step is None or step == 0:
+            return self.size(size, scope, gathered)
+        size = sizes.substitute(size, {axis.index: axis.start + self.lanes[axis]})
+        spans = {s for s, x in gathered.items() if x.axes} | {a.index for a in self.blocks} | {self.lanes[axis]}
+        moving = sizes.total(c * sizes.product(xs) for c, xs in sizes.terms(size) if not sizes.symbols(*xs) & spans)
+        shift = self.size(moving, scope, gathered)
+        return replace(self.size(size - moving, scope, gathered), shift=shift.bound(PRODUCT))
 
     def size(self, size: Size, scope: Scope, gathered: Mapping[Sym, Expr] | None = None) -> Expr:
         """`gathered` gives the symbols that stand for loaded integers."""
@@ -215,6 +259,8 @@ class Indexer:
             axis = self.owners[atom]
             if atom == axis.index:
                 return self.position(axis, scope)
+            if atom == self.lanes.get(axis):
+                return Expr(self._whole(axis, scope.home(())).text, (axis,))
             return scope.home((axis,)).known.get(atom, Expr("0"))
         if atom.kind == "symbol":
             return Expr(self.symbols[atom])

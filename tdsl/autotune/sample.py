@@ -10,7 +10,7 @@ import numpy as np
 
 from tdsl.ir import Graph, Node, Sizes, dtypes, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
-from tdsl.ir.primitives import COMBINERS, identity_of
+from tdsl.ir.primitives import COMBINERS, identity_of, statistic
 from tdsl.ir.reference import Evaluator
 from tdsl.ir.shaping import replaced, squeezed, unsqueezed
 
@@ -105,7 +105,7 @@ class Sampler:
             weights = np.exp(scores - peak)
             total = _reduced("sum", node, weights, keys, index)
             if op == "attend_statistic":
-                return peak if node["part"] == "peak" else np.log(total)
+                return statistic(node["part"], peak, total)
             total = np.where(total == 0, 1, total) if len(args) > 2 else total
             values = yield args[1], (*index[:batch], row[-1], *index[rows:])
             scale = (yield args[2], row) if len(args) > 2 else 1

@@ -197,7 +197,9 @@ class Attention(Fold):
 
     def finish(self, state: Partial) -> Value:
         build, (peak, total, acc) = self.build, state
-        parts = self.statistics(peak, total)
+        parts, is_empty = self.statistics(peak, total), build.op("eq", total, self.number(0))
+        logarithm = build.op("where", is_empty, self.number(0), parts["log_total"])
+        parts["log_sum"] = build.op("add", parts["peak"], logarithm)
         for node in self.lowering.kernel.layouts:
             if node.op == "attend_statistic":
                 self.lowering.known[node] = parts[node["part"]]

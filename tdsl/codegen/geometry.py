@@ -107,6 +107,10 @@ class Geometry:
         streamed = (x for x in lowering.operands if not x.scope.isdisjoint(self.inner))
         #: Whether a contraction's operands go from memory to its tiles as they are.
         self.direct = all(x.op == "load" or _is_padded_load(x) for x in streamed)
+        #: What is loaded for each of its results, once it has them.
+        self.epilogue_bytes = sum(
+            x.dtype.itemsize for x in self._loads if {"m", "n"} <= {r for a, r in zip(axes, roles) if a in x.axes} and x.scope.isdisjoint(self.inner)
+        )
         #: Whether each of a contraction's operands lies along an axis that has whole vectors and no mask.
         masked = {axis for value in values if value.op == "test" for axis in value.axes}
         long = [a for a in axes if a not in masked and sizes.exact_quotient(a.extent, 8) is not None]

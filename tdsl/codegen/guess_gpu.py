@@ -10,6 +10,7 @@ import math
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.held import HeldGeometry
 from tdsl.codegen.loops import LoopGeometry
+from tdsl.codegen.rewriting import piece_sizes
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
 from tdsl.ir import DType, Sizes, bucket, dtypes
@@ -168,11 +169,14 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         )
     # Twice the sums for each thread halve the instructions between the dots, if nothing else needs registers.
     roomy = dtype.itemsize == 2 and geometry.direct and not ragged and target.name.startswith("cuda")
-    roomy &= sums == 1 and not any(map(is_grouped, kernel.nodes)) and k >= _DEEP
+    roomy &= not any(map(is_grouped, kernel.nodes)) and k >= _DEEP
+    deepens = roomy and geometry.epilogue_bytes > 4 and has_wgmma(target)
+    roomy &= sums == 1 and geometry.epilogue_bytes <= 4
     if roomy and rows == columns == 128 and target.shared_bytes >= 3 * 384 * 128:
         doubled = min((128, 256), (256, 128), key=turns)
         rows, columns = doubled if turns(doubled) <= 1.1 * turns((rows, columns)) else (rows, columns)
     depth = 32 if ragged or dtype.itemsize > 2 else 64 if rows * columns > 2048 else 128
+    depth = 128 if deepens and sums == 1 else depth
     depth = 256 if rows * columns <= 512 and depth == 128 and geometry.direct else depth
     depth = min(128 if dtype.is_byte and not ragged else depth, max(bucket(k), 16))
     few = programs(rows, columns) < (_enough(target) if min(m, n) > 16 else target.units // 4)
@@ -226,7 +230,10 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
         keys = 128 if rows == 128 and width <= 128 and has_wgmma(target) else 64
         warps = 8 if rows == 128 else 4
     elif has_wgmma(target):
-        rows, keys, warps = (128, 64, 8) if batch * _tiles(m, 128) >= target.units else (64, 64, 4)
+        # A thread's registers hold 128 sums, beside two tiles of scores.
+        sums = len(kernel.contractions) * (sum(piece_sizes(n)) or width)
+        rows = 128 if batch * _tiles(m, 128) >= target.units and sums <= 256 else 64
+        keys, warps = 128 if sums <= 96 else 64, 8 if rows == 128 or sums > 256 else 4
     else:
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
     # Decoding waits for memory, and the programs share only the keys that there are so far.
@@ -244,10 +251,11 @@ def _held(geometry: HeldGeometry, sizes: Sizes, target: Target) -> Config:
     """
     free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
     whole = bucket(evaluate(product(geometry.extents[axis] for axis in geometry.whole), sizes))
-    elements = max(min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, 8 * target.warp_size), whole)
+    each = 4 if len(geometry.kernel.loop.body.loops) > 1 else 8  # a gradient holds a chunk's history as well
+    elements = max(min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, each * target.warp_size), whole)
     inner = min(bucket(summed), elements)
     stages = 2 if geometry.kernel.loop.body.loops else 8 if elements <= 1024 else 4
-    return {"rows": elements // inner, "inner": inner, "warps": _warps(elements, 16, target), "stages": stages}
+    return {"rows": elements // inner, "inner": inner, "warps": _warps(elements, each, target), "stages": stages}
 
 
 def _loop(geometry: LoopGeometry, target: Target) -> Config:

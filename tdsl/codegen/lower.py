@@ -223,6 +223,8 @@ class Lowering:
             return weights.weight(build, args[0], self.narrow_scores)
         if node.op == "tanh" and self.narrow_scores and self._holds_scores(node) and self._is_cap(node):
             return weights.capped(build, args[0])
+        if node.op == "mul" and self.narrow_scores and self._holds_scores(node):
+            return weights.scaled_once(build, build.op("mul", *args))
         return build.op(node.op, *args)
 
     @property
@@ -233,7 +235,7 @@ class Lowering:
 
     @property
     def narrow_scores(self) -> bool:
-        products = [node for node in self.kernel.nodes if node.primitive.contraction]
+        products = (node for node in self.kernel.nodes if node.primitive.contraction)
         return self.quick_weights and all(node.args[1].dtype.is_narrow for node in products)
 
     def _is_cap(self, node: Node) -> bool:

@@ -16,6 +16,7 @@ Bounds = Mapping[Sym, Interval]
 #: In the order of a program's axes.
 Tiles = dict[Run, int]
 
+_LONG_LOOP = 512  # terms for which a GPU gladly starts its pipeline again, rather than divide in the loop
 #: Stands in for a single query, so that its products are dots.
 _LONE_ROW = Run((), 1, "m", 0, 0, False)
 _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
@@ -43,13 +44,13 @@ def share_out(runs: Sequence[Run], budget: int, target: Target, first: int | Non
     return tiles
 
 
-def _joined(runs: Sequence[Run], keep_long: bool, bounds: Bounds) -> list[Run]:
-    """The runs of one side of a contraction, the last of which is to be tiled."""
+def _joined(runs: Sequence[Run], long: int | None, bounds: Bounds) -> list[Run]:
+    """The runs of one side of a contraction. The last is to be tiled, and takes in others until it is `long`."""
     count = len(runs)
-    if keep_long:
+    if long:
         extents = (sizes.product(run.extent for run in runs[-n:]) for n in range(1, count))
         lengths = (sizes.interval(extent, bounds)[1] for extent in extents)
-        count = next((n for n, length in enumerate(lengths, 1) if length >= _LONG_RUN), count)
+        count = next((n for n, length in enumerate(lengths, 1) if length >= long), count)
     return [*runs[:-count], reduce(Run.then, runs[-count:])] if runs else []
 
 
@@ -73,10 +74,9 @@ def tile_runs(
 
     # Attention keeps its positions apart from its heads, so that masks can be told from them.
     attends = kernel.family == "attend"
-    sides = {
-        role: _joined(free(role), attends or not target.is_gpu, bounds if attends else {})
-        for role in ("m", "inner", "n")
-    }
+    longs = dict.fromkeys(("m", "inner", "n"), _LONG_RUN if attends or not target.is_gpu else None)
+    longs["inner"] = longs["inner"] or (_LONG_LOOP if config.get("split", 1) == 1 else None)
+    sides = {role: _joined(free(role), long, bounds if attends or target.is_gpu else {}) for role, long in longs.items()}
     if attends and config["dot"] and target.is_gpu and not geometry.of("m") and not given:
         sides["m"] = [_LONE_ROW]
     for run in (run for run, tile in given.items() if tile > 1 and run.role in sides):

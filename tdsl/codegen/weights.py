@@ -32,6 +32,11 @@ def unscaled(build: Builder, x: Value) -> tuple[Value, float]:
     return x, 1.0
 
 
+def scaled_once(build: Builder, x: Value) -> Value:
+    y, factor = unscaled(build, x)
+    return x if y is x else build.op("mul", y, build.const(factor, x.dtype))
+
+
 def _is_tame(x: Value) -> bool:
     """Whether nothing, such as a large finite mask, has been added to a product or to a capped one."""
     if x.op == "where":

@@ -409,10 +409,11 @@ def _attend(node: Node, scores: np.ndarray, values: np.ndarray, scale: Any = 1) 
 
 
 def attend_statistic(attention: Node, part: str) -> Node:
-    """One of two numbers for each row of an `attend`'s scores, which its kernel has at hand.
+    """One of three numbers for each row of an `attend`'s scores, which its kernel has at hand.
 
     "peak" is the greatest score, or 0 if that is not finite, and "log_total" the logarithm of the sum of
-    exp(score - peak). They stay apart, since a large peak would swallow the other.
+    exp(score - peak). They stay apart, since a large peak would swallow the other. Where none can, "log_sum"
+    is the two together, or just the peak in a row that is all -inf.
     """
     scores = attention.args[0]
     return Node(_attend_statistic, (scores, attention), scores.shape[:-1], scores.dtype, {"part": part})
@@ -421,7 +422,13 @@ def attend_statistic(attention: Node, part: str) -> Node:
 @primitive("attend_statistic", lambda node, scores, attention: [(node.shape, scores.shape[:-1])])
 def _attend_statistic(node: Node, scores: np.ndarray, attention: np.ndarray) -> Any:
     weights, peak = _exponentials(scores)
-    return peak if node["part"] == "peak" else np.log(weights.sum(-1))
+    return statistic(node["part"], peak, weights.sum(-1))
+
+
+def statistic(part: str, peak: np.ndarray, total: np.ndarray) -> Any:
+    if part == "log_sum":
+        return peak + np.log(np.where(total == 0, 1, total))
+    return peak if part == "peak" else np.log(total)
 
 
 def require(condition: Node, message: str) -> Node:

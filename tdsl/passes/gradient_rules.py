@@ -371,16 +371,28 @@ def _contract(node: Node, g: Node) -> Cotangents:
     return [by_a, prims.contract(transposed(a, batch, rows), g, batch, rows)]
 
 
+def _is_tame(scores: Node) -> bool:
+    """Whether no finite mask, which could swallow a row's other digits, is among the scores."""
+    if scores.op in ("where", "mul"):
+        args = scores.args[scores.op == "where" :]
+        rest = [x for x in args if constant_of(x) is None or (scores.op == "where" and constant_of(x) != -math.inf)]
+        return len(rest) == 1 and _is_tame(rest[0])
+    return _is_tame(scores.args[0]) if scores.op in ("convert", "reshape", "permute") else scores.op in ("contract", "tanh")
+
+
 def _attention_weights(attention: Node) -> Node:
     """The softmax again, from the scores and each row's statistics; 0 in a row that a mask has emptied."""
     scores = attention.args[0]
-    peak, total = (prims.attend_statistic(attention, part) for part in ("peak", "log_total"))
-    total = _if(op("ne", total, -math.inf), total)
-    width = sizes.product(attention.shape[total.ndim :])
+    if attention.args[1].dtype.is_narrow and _is_tame(scores):
+        rows = [prims.attend_statistic(attention, "log_sum")]
+    else:
+        peak, total = (prims.attend_statistic(attention, part) for part in ("peak", "log_total"))
+        rows = [peak, _if(op("ne", total, -math.inf), total)]
+    width = sizes.product(attention.shape[scores.ndim - 1 :])
     if not sizes.at_most(1, width):  # with no result to compute, no program stores them
         some = op("lt", 0, prims.size_value(width))
-        peak, total = op("where", some, peak, 0), op("where", some, total, math.inf)
-    for row in (peak, total):
+        rows = [op("where", some, row, math.inf if row is rows[-1] else 0) for row in rows]
+    for row in rows:
         scores = op("sub", scores, unreduce(row, [scores.ndim - 1], scores.shape))
     # Summed in another order, huge scores can pass their peak by enough to overflow. Others never reach 1.
     return op("exp", op("minimum", scores, 1))

@@ -91,7 +91,9 @@ class Program:
     def _arranged(self, values: Sizes, target: Target) -> _Arrangement:
         with self._lock:
             flow, loops = self._flows.get(values, self._fused, self.rates(target))
-            chosen = {loop: isinstance(x, HeldGeometry) for loop, x in loops.items() if x.suits(Hints(values))}
+            chosen = {
+                loop: isinstance(x, HeldGeometry) for loop, x in loops.items() if x.suits(Hints(values))
+            }
             if (key := (flow, frozenset(chosen), target)) not in self._arrangements:
                 self._arrangements[key] = self._arrange(Storage(fold_loops(flow, chosen)), target)
             return self._arrangements[key]
@@ -140,7 +142,7 @@ class Program:
         return self._arranged(values, target).spaces
 
     def rates(self, target: Target) -> Rates:
-        """What the passes weigh their choices by. The fuzzer has its own, for which small values are large."""
+        """What the passes weigh their choices by. The fuzzer has its own."""
         return GPU if target.is_gpu else CPU
 
     def tuner(self, backend: Backend) -> Tuner:

@@ -121,15 +121,15 @@ RARE_FAULTS = {
         "tdsl.codegen.c.totals:Accumulator.__init__", 'drifts = kind == "sum"', "drifts = False", "kernel"
     ),
     "a peak that swallows attention's total": Fault(
-        "tdsl.codegen.folds:Attention.finish",
-        'self.shift(peak), "log_total": build.op("log", total)',
-        'build.op("add", self.shift(peak), build.op("log", total)), "log_total": self.number(0)',
+        "tdsl.codegen.folds:Attention.statistics",
+        'self.shift(peak), "log_total": self.build.op("log", total)',
+        'self.build.op("add", self.shift(peak), self.build.op("log", total)), "log_total": self.number(0)',
         "kernel",
     ),
     "a gradient rule that adds the two": Fault(
         "tdsl.passes.gradient_rules:_attention_weights",
-        "in (peak, total):",
-        'in [op("add", peak, total)]:',
+        "attention.args[1].dtype.is_narrow and _is_tame(scores)",
+        "True",
         "expand_gradients",
         "numpy",
     ),

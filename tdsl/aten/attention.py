@@ -91,11 +91,12 @@ def _forward(name: str, outs: Sequence[Type], *args: Any, key: Tensor | None = N
     attention = _FusedAttention(
         by_name(getattr(torch.ops.aten, name).default, args, kwargs), key, name == FUSED[1]
     )
-    result, peak, total = _attend(attention.scores, attention.value, attention.kept)
+    result = _attend(attention.scores, attention.value, attention.kept)[0]
     if outs[1] is None:
         return (result,)
-    row_axis = peak.ndim - 1  # which one form pads
-    return result, Tensor(prims.pad_axis((peak + total).node, row_axis, 0, outs[1].shape[row_axis]))
+    totals = prims.attend_statistic(result.node, "log_sum")
+    row_axis = totals.ndim - 1  # which one form pads
+    return result, Tensor(prims.pad_axis(totals, row_axis, 0, outs[1].shape[row_axis]))
 
 
 def _summed_to(x: Node, shape: Sequence[Any]) -> Tensor:

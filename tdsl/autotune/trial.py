@@ -141,7 +141,10 @@ class Trial:
                 ends = torch.arange(start + 1, start + 1 + len(tensor), device=tensor.device)
                 return tensor.copy_(ends * evaluate(row_count(product), self.sizes) // (start + len(tensor)))
         indexed = [n for n in self.kernel.nodes if n.op in ("gather", "scatter")]
-        picking = ancestors([x for n in indexed for x in n.args[1:]], follow=lambda x: () if x in self.kernel.inputs else x.args)
+        picking = ancestors(
+            [x for n in indexed for x in n.args[1:]],
+            follow=lambda x: () if x in self.kernel.inputs else x.args,
+        )
         if self.kernel.family == "attend" and node not in picking:
             keys = cast(Node, cast(Fused, self.kernel).contraction).args[0].shape[-1]
             return tensor.fill_(min(evaluate(keys, self.sizes) * 3 // 4, torch.iinfo(tensor.dtype).max))

@@ -54,7 +54,7 @@ class Builder:
         return self.most(axis.extent) <= axis.tile and (axis.has_tail or sizes.at_most(1, axis.extent))
 
     def axis(self, name: str, extent: Size, tile: int, like: Axis | None = None) -> Axis:
-        """A new axis, ordered after those made before it, unless it takes the place of one that it is `like`."""
+        """A new axis, ordered after those made before it, or else in the place of one that it is `like`."""
         taken = {axis.name for axis in self.axes}
         name = next(n for n in (name, *(f"{name}{i}" for i in range(1, len(taken) + 2))) if n not in taken)
         axis = Axis(name, extent, tile, like.order if like else len(self.axes))
@@ -86,7 +86,10 @@ class Builder:
         """An `index` or a `test`. `given` has other values for gathered symbols than they first had."""
         if op == "test" and (sizes.nonnegative(expression) or sizes.nonnegative(-1 - expression)):
             return self.const(sizes.nonnegative(expression), dtypes.bool)
-        used, dtype = sorted(sizes.symbols(expression), key=str), dtypes.bool if op == "test" else dtypes.int64
+        used, dtype = (
+            sorted(sizes.symbols(expression), key=str),
+            dtypes.bool if op == "test" else dtypes.int64,
+        )
         gathered = tuple(s for s in used if s in self._gathered)
         scope = [self._axis_of[s] for s in used if s in self._axis_of]
         varying = [axis for axis in scope if axis.index in used]

@@ -123,7 +123,9 @@ class Cascade:
             inside[axis] = start, sizes.minimum(start + length, hi)
         return self.loop(along, span, states, lambda now: self._loops(loops[1:], step, now, inside))
 
-    def loop(self, axis: Axis, span: Span, states: Partials, step: Callable[[Partials], Partials]) -> Partials:
+    def loop(
+        self, axis: Axis, span: Span, states: Partials, step: Callable[[Partials], Partials]
+    ) -> Partials:
         def flat(states: Partials) -> Partial:
             return [value for fold in self.folds for value in states[fold]]
 

@@ -162,12 +162,22 @@ class Space:
 
         @cache
         def scheduled(part: Fused) -> Schedule:
-            buffers.update({x: Buffer("between", x.dtype, x.size) for x in (*part.inputs, *part.outputs) if x not in buffers})
+            buffers.update(
+                {
+                    x: Buffer("between", x.dtype, x.size)
+                    for x in (*part.inputs, *part.outputs)
+                    if x not in buffers
+                }
+            )
             space = Space(part, self.target, self.tf32)
             tiles = config if part.contraction else space.guess(sizes)
-            return schedule(cast(Geometry, space._hinted(sizes)), tiles, self.target, bounds, space.tf32, buffers)
+            return schedule(
+                cast(Geometry, space._hinted(sizes)), tiles, self.target, bounds, space.tf32, buffers
+            )
 
-        parts = taken_apart(kernel, Hints(sizes), bool(self.aliases), lambda x: bool(as_gemm(x, scheduled(x))))
+        parts = taken_apart(
+            kernel, Hints(sizes), bool(self.aliases), lambda x: bool(as_gemm(x, scheduled(x)))
+        )
         if parts is None:
             return None
         launches = {part: scheduled(part).launches[0] for part in parts}

@@ -59,7 +59,11 @@ def as_gemm(kernel: Fused, schedule: Schedule) -> LibraryCall | None:
 
 
 def _part(
-    family: Family, kernel: Fused, outputs: Sequence[Node], stored: Sequence[Node], layouts: Mapping[Node, tuple[int, ...]]
+    family: Family,
+    kernel: Fused,
+    outputs: Sequence[Node],
+    stored: Sequence[Node],
+    layouts: Mapping[Node, tuple[int, ...]],
 ) -> Fused:
     """The kernel, over the same domain, that makes `outputs` from the inputs and from what is `stored`."""
     given = (*kernel.inputs, *stored)

@@ -109,7 +109,10 @@ class Geometry:
         self.direct = all(x.op == "load" or _is_padded_load(x) for x in streamed)
         #: What is loaded for each of its results, once it has them.
         self.epilogue_bytes = sum(
-            x.dtype.itemsize for x in self._loads if {"m", "n"} <= {r for a, r in zip(axes, roles) if a in x.axes} and x.scope.isdisjoint(self.inner)
+            x.dtype.itemsize
+            for x in self._loads
+            if {"m", "n"} <= {r for a, r in zip(axes, roles) if a in x.axes}
+            and x.scope.isdisjoint(self.inner)
         )
         #: Whether each of a contraction's operands lies along an axis that has whole vectors and no mask.
         masked = {axis for value in values if value.op == "test" for axis in value.axes}

@@ -16,7 +16,9 @@ from tdsl.ir.sizes import evaluate
 _WORTH_SPLITTING = 1 << 18
 
 
-def guess(geometry: Geometry | LoopGeometry | HeldGeometry, sizes: Sizes, target: Target, dots: bool) -> Config:
+def guess(
+    geometry: Geometry | LoopGeometry | HeldGeometry, sizes: Sizes, target: Target, dots: bool
+) -> Config:
     if isinstance(geometry, HeldGeometry):
         free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
         inner = min(bucket(summed), 2048)

@@ -163,7 +163,9 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     # Hopper's matrix instruction takes 64 rows.
     # A long sum is better shared among programs than cut in small tiles, unless it only waits for memory.
     shares = max(k // (4 * _DEEP), 1) if min(m, n) > 16 and not kernel.addends else 1
-    while programs(rows, columns) * shares < _enough(target) and (rows > 64 or columns > 16 + 16 * (rows > 16)):
+    while programs(rows, columns) * shares < _enough(target) and (
+        rows > 64 or columns > 16 + 16 * (rows > 16)
+    ):
         rows, columns = (
             (rows // 2, columns) if rows > max(columns, 64) or columns <= 16 else (rows, columns // 2)
         )
@@ -217,7 +219,9 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
     dtype, forward = _operand_type(kernel), any(node.op == "attend" for node in kernel.layouts)
     half, on_cuda = dtype.on_tensor_cores, target.name.startswith("cuda")
     widest = 256 if half and on_cuda else 128
-    depths = [evaluate(product(x.args[0].shape[-x["inner"] :]), sizes) for x in kernel.nodes if is_transient(x)]
+    depths = [
+        evaluate(product(x.args[0].shape[-x["inner"] :]), sizes) for x in kernel.nodes if is_transient(x)
+    ]
     width = min(bucket(n), widest)
     head = {"n": width, "d": min(bucket(max(depths, default=1)), widest)}
     if not dots or (m < 8 and not half):
@@ -238,9 +242,21 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
     # Decoding waits for memory, and the programs share only the keys that there are so far.
     programs = batch * _tiles(m, rows)
-    split = min(bucket(target.units // programs + 1), bucket(k) // (4 * keys)) if programs < _enough(target) else 1
+    split = (
+        min(bucket(target.units // programs + 1), bucket(k) // (4 * keys))
+        if programs < _enough(target)
+        else 1
+    )
     stages = 3 if half or keys * width <= 1024 else 2
-    config = {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, "split": max(split, 1), **head}
+    config = {
+        "dot": 1,
+        "m": rows,
+        "k": keys,
+        "warps": warps,
+        "stages": stages,
+        "split": max(split, 1),
+        **head,
+    }
     return _fitting(geometry, config, max(len(depths), 1) * head["d"] * dtype.itemsize, target)
 
 
@@ -252,10 +268,17 @@ def _held(geometry: HeldGeometry, sizes: Sizes, target: Target) -> Config:
     free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
     whole = bucket(evaluate(product(geometry.extents[axis] for axis in geometry.whole), sizes))
     each = 4 if len(geometry.kernel.loop.body.loops) > 1 else 8  # a gradient holds a chunk's history as well
-    elements = max(min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, each * target.warp_size), whole)
+    elements = max(
+        min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, each * target.warp_size), whole
+    )
     inner = min(bucket(summed), elements)
     stages = 2 if geometry.kernel.loop.body.loops else 8 if elements <= 1024 else 4
-    return {"rows": elements // inner, "inner": inner, "warps": _warps(elements, each, target), "stages": stages}
+    return {
+        "rows": elements // inner,
+        "inner": inner,
+        "warps": _warps(elements, each, target),
+        "stages": stages,
+    }
 
 
 def _loop(geometry: LoopGeometry, target: Target) -> Config:

@@ -53,7 +53,10 @@ class HeldGeometry:
 
     def tiles(self, config: Config, target: Target, bounds: Bounds) -> list[int]:
         """`inner` is for the axes that a step sums over, and `rows` for the others."""
-        tiles = [max(bucket(sizes.interval(self.extents[a])[1]), 2) if a in self.whole else 1 for a in range(len(self.extents))]
+        tiles = [
+            max(bucket(sizes.interval(self.extents[a])[1]), 2) if a in self.whole else 1
+            for a in range(len(self.extents))
+        ]
         held = sizes.evaluate(sizes.product(tiles), {})
         for axes, budget in ((self.summed, config["inner"] // held), (self.free[::-1], config["rows"])):
             for axis in axes:
@@ -117,7 +120,9 @@ class _HeldLoop:
         """`x`, to be added to shares. Along an axis where all programs have all of it, the first keeps it."""
         first = self._first([n for n in self._shared(like) if n not in have])
         is_zero = x.op == "const" and x.param == 0
-        return x if first is None or is_zero else self.build.op("where", first, x, self.build.const(0, x.dtype))
+        return (
+            x if first is None or is_zero else self.build.op("where", first, x, self.build.const(0, x.dtype))
+        )
 
     def _read(self, x: Node, like: Node) -> Value:
         return self.lowering.value(x, self._index(like))
@@ -128,16 +133,21 @@ class _HeldLoop:
         if node.op == "reduce":
             return build.reduce(node["kind"], self._read(node.args[0], node.args[0]), summed)
         if node.op == "contract":
-            return build.product(*(self._read(x, x) for x in node.args), build.const(0, node.dtype), summed, 0)
+            a, b = (self._read(x, x) for x in node.args)
+            return build.product(a, b, build.const(0, node.dtype), summed, 0)
         if not self._shared(node) or not node.primitive.pointwise:
             return self.lowering.compute(node, self._index(node), None)
         args = [self._read(x, node) for x in node.args]
         if node.op == "convert":  # shares are rounded once they have been added up
             return args[0] if node.dtype.is_narrow else build.convert(args[0], node.dtype)
         kept = len(args) - len(addends(node))
-        args[kept:] = (self._as_share(x, self._shared(arg), node) for x, arg in zip(args[kept:], addends(node)))
+        args[kept:] = (
+            self._as_share(x, self._shared(arg), node) for x, arg in zip(args[kept:], addends(node))
+        )
         if node.op == "fma":
-            args[0] = self._as_share(args[0], [*self._shared(node.args[0]), *self._shared(node.args[1])], node)
+            args[0] = self._as_share(
+                args[0], [*self._shared(node.args[0]), *self._shared(node.args[1])], node
+            )
         return build.op(node.op, *args)
 
     def _store(self, number: int, before: Shape, node: Node, value: Value) -> None:
@@ -167,9 +177,14 @@ class _HeldLoop:
                 known[node] = self._computed(node)
         for result, index, node in step.writes:
             self._store(result, (number, *index), node, self._read(node, node))
-        return [self._as_share(self._read(x, carry), self._shared(x), carry) for x, carry in zip(step.updates, step.carries)]
+        return [
+            self._as_share(self._read(x, carry), self._shared(x), carry)
+            for x, carry in zip(step.updates, step.carries)
+        ]
 
-    def _finish(self, build: Builder, grid: Sequence[Axis], suffix: str, options: Mapping[str, int]) -> Launch:
+    def _finish(
+        self, build: Builder, grid: Sequence[Axis], suffix: str, options: Mapping[str, int]
+    ) -> Launch:
         buffers = [*self.buffers.values(), *(buffer for buffer, _ in self.partials.values())]
         return build.finish(self.kernel.name + suffix, grid, buffers, self.kernel.symbols, options)
 
@@ -187,7 +202,9 @@ class _HeldLoop:
 
     def schedule(self) -> Schedule:
         build, step = self.build, self.step
-        starts = [self._as_share(self._read(x, carry), (), carry) for x, carry in zip(step.starts, step.carries)]
+        starts = [
+            self._as_share(self._read(x, carry), (), carry) for x, carry in zip(step.starts, step.carries)
+        ]
         lasts = build.loop(self.time, self._take_step, starts, [*map(self._along, step.carries)])
         for number, (carry, last) in enumerate(zip(step.carries, lasts)):
             self._store(number, (), carry, last)

@@ -135,18 +135,20 @@ class Lowering:
         return [self.value(node.args[0], (m, k), valid), self.value(node.args[1], right, valid)]
 
     @lowering_rule("contract")
-    def _by_itself(self, node: Node, index: Shape, valid: Value | None, start: Value | None = None) -> Value:
+    def _contracted(self, node: Node, index: Shape, valid: Value | None) -> Value:
+        return self._added_to(self.builder.const(0, node.dtype), node, index)
+
+    def _added_to(self, start: Value, node: Node, index: Shape) -> Value:
         """A transient contraction or an addend, which has its own axis to sum over."""
         build, shape = self.builder, node.args[0].shape[node.args[0].ndim - node["inner"] :]
         extent = sizes.product(shape)
         axis = build.axis("d", extent, self.depth(extent))
         a, b = self.factors(node, index, self._unflattened(axis.index, shape))
-        zero = start or build.const(0, node.dtype)
         if build.covers(axis):
-            return build.product(a, b, zero, [axis], self.dots)
-        carried = [other for other in (*a.scope, *b.scope, *zero.axes) if other is not axis]
+            return build.product(a, b, start, [axis], self.dots)
+        carried = [other for other in (*a.scope, *b.scope, *start.axes) if other is not axis]
         return build.loop(
-            axis, lambda acc: [build.product(a, b, acc[0], [axis], self.dots)], [zero], [carried]
+            axis, lambda acc: [build.product(a, b, acc[0], [axis], self.dots)], [start], [carried]
         )[0]
 
     def member(self, node: Node) -> Value:
@@ -210,7 +212,7 @@ class Lowering:
     def _pointwise(self, node: Node, index: Shape, valid: Value | None) -> Value:
         build = self.builder
         if node.op == "add" and node.args[1] in self.kernel.addends:  # which goes on in the same registers
-            return self._by_itself(node.args[1], index, valid, self.value(node.args[0], index, valid))
+            return self._added_to(self.value(node.args[0], index, valid), node.args[1], index)
         test = self.value(node.args[0], index, valid)
         if node.op == "where" and test.op == "test" and not test.scope:
             # The sizes alone decide, and where they say no, what it would read may never have been stored.
@@ -231,7 +233,9 @@ class Lowering:
     def quick_weights(self) -> bool:
         """Whether attention's weights are computed as `weights.py` has it."""
         product = self.kernel.contraction
-        return self.on_gpu and self.kernel.family == "attend" and bool(product and product.dtype.itemsize == 4)
+        return (
+            self.on_gpu and self.kernel.family == "attend" and bool(product and product.dtype.itemsize == 4)
+        )
 
     @property
     def narrow_scores(self) -> bool:

@@ -76,7 +76,9 @@ class Rewriter:
         if old.op == "dot":
             total = self(old.args[2], piece)
             for n in every if self.axis is old.param[1] else [piece]:
-                total = build.dot(self(old.args[0], n), self(old.args[1], n), total, *self._axes(old.param, n))
+                total = build.dot(
+                    self(old.args[0], n), self(old.args[1], n), total, *self._axes(old.param, n)
+                )
             return total
         args = [self(arg, piece) for arg in old.args]
         if old.op in ("index", "test"):
@@ -93,7 +95,9 @@ class Rewriter:
             slots = [(n, piece) for n, carry in enumerate(loop.carries) for piece in self._count(carry.axes)]
 
             def grouped(values: Sequence[Value]) -> list[list[Value]]:
-                return [[x for x, slot in zip(values, slots) if slot[0] == n] for n in range(len(loop.carries))]
+                return [
+                    [x for x, slot in zip(values, slots) if slot[0] == n] for n in range(len(loop.carries))
+                ]
 
             def step(carries: list[Value]) -> list[Value]:
                 self.touched.add(loop.axis)

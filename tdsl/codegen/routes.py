@@ -93,9 +93,11 @@ class Router:
             edge = (last * tile, end * tile) if at_start else (begin * tile, first * tile)
             yield Route(axis, edge, axis, self._masked())
         else:
-            turn = self.build.axis("edge", axis.tiles, 1)
+            turn = self.build.axis("edge", axis.tiles, 1, axis)
             number = begin + turn.index
-            jumped = self.build.op("where", self.build.test(number - first), *map(self.build.index, (last - first, 0)))
+            jumped = self.build.op(
+                "where", self.build.test(number - first), *map(self.build.index, (last - first, 0))
+            )
             start = self.build.as_bound(self.build.op("add", self.build.index(number), jumped), axis.tiles, 0)
             yield Route(turn, (0, end - begin - last + first), axis, self._masked(), start * tile)
         inside, rewrite = self._unmasked([*self.mask.limits])
@@ -110,11 +112,13 @@ class Router:
         build, axis = self.build, self.axis
 
         def loaded(whole: bool, entry: Size | None, usual: Size) -> Size:
-            return build.as_bound(build.load(listing.table, listing.place(axis, whole, entry)), axis.tiles, usual)
+            return build.as_bound(
+                build.load(listing.table, listing.place(axis, whole, entry)), axis.tiles, usual
+            )
 
         for whole in self._lists:
             tiled, rewrite = self._unmasked(self.mask.needs) if whole else (axis, self._masked())
-            turn = build.axis("entry", axis.tiles, 1)
+            turn = build.axis("entry", axis.tiles, 1, axis)
             count = loaded(whole, None, axis.tiles * (whole == self._lists[-1]))
             yield Route(turn, (0, count), tiled, rewrite, loaded(whole, turn.index, 0) * axis.tile)
 

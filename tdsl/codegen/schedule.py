@@ -212,7 +212,14 @@ class _Scheduler:
         ]
 
 
-def schedule(geometry: Geometry, config: Config, target: Target, bounds: Bounds, tf32: bool, buffers: Mapping[Node, Buffer] | None = None) -> Schedule:
+def schedule(
+    geometry: Geometry,
+    config: Config,
+    target: Target,
+    bounds: Bounds,
+    tf32: bool,
+    buffers: Mapping[Node, Buffer] | None = None,
+) -> Schedule:
     """`bounds` encloses the sizes of the calls that the launches will serve. `buffers` may be another's."""
     scheduler = _Scheduler(geometry, config, target, bounds, tf32, buffers or kernel_buffers(geometry.kernel))
     launches = scheduler.launches()

@@ -139,7 +139,10 @@ class Mask:
 
         def limit(best: bool) -> Size:
             """With the other axes where the margin is greatest, or least."""
-            ends = {a.index: a.start + (a.tile - 1) * (sizes.at_most(s or 0, 0) != best) for a, s in slopes.items()}
+            ends = {
+                a.index: a.start + (a.tile - 1) * (sizes.at_most(s or 0, 0) != best)
+                for a, s in slopes.items()
+            }
             rest = sizes.substitute(margin, {**ends, axis.index: 0})
             return sizes.ceildiv(-rest, step) if step > 0 else rest // -step + 1
 
@@ -187,8 +190,9 @@ class Mask:
         return lo, hi
 
     def whole_tiles(self) -> tuple[Size, Size]:
-        """The numbers of the first tile that meets all limits and has no tail, and of the one past the last."""
-        first, last = 0, self.axis.extent // self.axis.tile
+        """The range of the numbers of the tiles that meet all limits and have no tail."""
+        first: Size = 0
+        last = self.axis.extent // self.axis.tile
         for is_lower, _, limit in self.limits.values():
             first = sizes.maximum(first, sizes.ceildiv(limit, self.axis.tile)) if is_lower else first
             last = last if is_lower else sizes.minimum(last, limit // self.axis.tile)

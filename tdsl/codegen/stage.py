@@ -23,6 +23,8 @@ Sweep = Mapping[Node, type[Fold]]
 
 #: A loop over fewer tiles would not repay a survey of its mask.
 _WORTH_SURVEYING = 6
+#: …nor, in a plain contraction, a loop of its own for the tail.
+_WORTH_PEELING = 4
 
 
 def advanced(folds: Sequence[Fold], states: Partials | None) -> Partials:
@@ -132,7 +134,8 @@ class Stage:
             span = share(last, self.part, mask.span(0, last.extent))
         else:
             span = mask.span(*(spans or self._spans())[last])
-        peels = self.kernel.family == "attend" and math.isinf(self.stretch(folds))
+        is_long = most_steps(self.build, last) >= _WORTH_PEELING and not self.grouped
+        peels = (self.kernel.family == "attend" or is_long) and math.isinf(self.stretch(folds))
         return Router(mask, span, peels, [axis for run, axis in self.axes.items() if run.role == "m"])
 
     def _along(self, route: Route, folds: Sequence[Fold]) -> Cascade:
@@ -157,7 +160,11 @@ class Stage:
         if not any(tests) or most_steps(self.build, last) < _WORTH_SURVEYING:
             return None
         shared = [self.part] if self.part else []
-        return [*shared, *(a for a in self.axes.values() if a in scope)] if scope <= {*self.axes.values()} else None
+        return (
+            [*shared, *(a for a in self.axes.values() if a in scope)]
+            if scope <= {*self.axes.values()}
+            else None
+        )
 
     def steps(self, axes: Sequence[Axis], part: Axis | None) -> dict[Axis, int]:
         """The most tiles that a program visits along each axis, if those of `part` share the first."""

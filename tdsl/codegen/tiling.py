@@ -45,7 +45,7 @@ def share_out(runs: Sequence[Run], budget: int, target: Target, first: int | Non
 
 
 def _joined(runs: Sequence[Run], long: int | None, bounds: Bounds) -> list[Run]:
-    """The runs of one side of a contraction. The last is to be tiled, and takes in others until it is `long`."""
+    """The runs of one side. The last is to be tiled, and takes in others until it is `long`."""
     count = len(runs)
     if long:
         extents = (sizes.product(run.extent for run in runs[-n:]) for n in range(1, count))
@@ -74,9 +74,14 @@ def tile_runs(
 
     # Attention keeps its positions apart from its heads, so that masks can be told from them.
     attends = kernel.family == "attend"
-    longs = dict.fromkeys(("m", "inner", "n"), _LONG_RUN if attends or not target.is_gpu else None)
+    longs: dict[str, int | None] = dict.fromkeys(
+        ("m", "inner", "n"), _LONG_RUN if attends or not target.is_gpu else None
+    )
     longs["inner"] = longs["inner"] or (_LONG_LOOP if config.get("split", 1) == 1 else None)
-    sides = {role: _joined(free(role), long, bounds if attends or target.is_gpu else {}) for role, long in longs.items()}
+    sides = {
+        role: _joined(free(role), long, bounds if attends or target.is_gpu else {})
+        for role, long in longs.items()
+    }
     if attends and config["dot"] and target.is_gpu and not geometry.of("m") and not given:
         sides["m"] = [_LONE_ROW]
     for run in (run for run, tile in given.items() if tile > 1 and run.role in sides):

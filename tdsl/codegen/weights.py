@@ -55,7 +55,9 @@ def _exponent(build: Builder, x: Value) -> Value:
         return y.op == "sub" and len(y.args[1].axes) < len(y.axes)
 
     if x.op == "minimum" and x.args[1].op == "const":
-        return build.op("minimum", _exponent(build, x.args[0]), build.const(x.args[1].param * LOG2_E, x.dtype))
+        return build.op(
+            "minimum", _exponent(build, x.args[0]), build.const(x.args[1].param * LOG2_E, x.dtype)
+        )
     if not less_row(x):
         return times(x, LOG2_E)
     scores, row = x.args

@@ -86,15 +86,16 @@ def _without_attention(graph: Graph) -> Graph:
         if node.op not in ("attend", "attend_statistic"):
             return node
         scores, last = node.args[0], [node.args[0].ndim - 1]
-        scores = _summed_again(scores) if node.params.get("part") == "peak" else scores
+        scores = _summed_again(scores) if node.params.get("part") in ("peak", "log_sum") else scores
         peak = prims.reduce("max", scores, last)
         peak = formulas.op("where", formulas.op("lt", formulas.op("abs", peak), math.inf), peak, 0)
         weights = formulas.op("exp", formulas.op("sub", scores, formulas.unreduce(peak, last, scores.shape)))
         total = prims.reduce("sum", weights, last)
+        some = formulas.op("where", formulas.op("eq", total, 0), 1, total)
         if node.op == "attend_statistic":
-            return peak if node["part"] == "peak" else formulas.op("log", total)
-        if node.args[2:]:
-            total = formulas.op("where", formulas.op("eq", total, 0), 1, total)
+            both = formulas.op("add", peak, formulas.op("log", some))
+            return {"peak": peak, "log_total": formulas.op("log", total), "log_sum": both}[node["part"]]
+        total = some if node.args[2:] else total
         weights = formulas.op("div", weights, formulas.unreduce(total, last, scores.shape))
         for scale in node.args[2:]:
             weights = formulas.op("mul", weights, prims.convert(scale, weights.dtype))

@@ -20,7 +20,7 @@ from tdsl.function.traces import Traces
 from tdsl.function.tracing import Invocation, Kind, Traced, classify, trace_call
 from tdsl.ir import Graph, dtypes, here
 from tdsl.ir.errors import ConfigError, TraceError, suggestion
-from tdsl.ir.hints import GPU
+from tdsl.ir.hints import GPU, Rates
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
 from tdsl.runtime import forks
@@ -164,8 +164,10 @@ class Definition:
             traced.programs.setdefault(key, self._compiled(reordered(traced.whole, orders), "", donated))
         return traced.programs[key]
 
-    #: What is saved for a backward is chosen before the device is known, and by these.
-    saving_rates = GPU
+    @property
+    def saving_rates(self) -> Rates:
+        """What is saved for a backward is chosen before the device is known, and by these."""
+        return GPU
 
     def differentiable(self, traced: Traced, wanted: tuple[int, ...], orders: Orders = ()) -> Differentiable:
         """A trace's forward and backward programs, when the inputs at `wanted` require grad."""
@@ -174,7 +176,9 @@ class Definition:
                 reordered(traced.whole, orders),
                 self.differentiable(traced, wanted) if orders else None,
             )
-            made = Differentiable(graph, wanted, self._compiled, self.settings.disable, plain, orders, self.saving_rates)
+            made = Differentiable(
+                graph, wanted, self._compiled, self.settings.disable, plain, orders, self.saving_rates
+            )
             traced.gradients.setdefault(key, made)
         return traced.gradients[key]
 

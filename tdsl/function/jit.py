@@ -149,7 +149,9 @@ class Function(Definition):
         orders = self.orders(invocation)
         plan = self.program(invocation.traced, orders).plan(invocation.sizes, target)
         exporter = functools.partial(write_module, invocation, orders, self.signature.python)
-        given = (x for n, x in enumerate(invocation.described()) if isinstance(x, Array) and n not in dict(orders))
+        given = (
+            x for n, x in enumerate(invocation.described()) if isinstance(x, Array) and n not in dict(orders)
+        )
         copied = (x for x in given if not (x.is_contiguous() if torch.is_tensor(x) else x.flags.c_contiguous))
         return replace(plan, exporter=exporter, copied_bytes=sum(x.nbytes for x in copied))
 

@@ -34,7 +34,7 @@ class Write(NamedTuple):
     """A value of the step that goes into the scan's result number `result`, after the step's number."""
 
     result: int
-    index: tuple[int, ...]
+    within: tuple[int, ...]
     value: Node
 
 
@@ -53,7 +53,9 @@ def _unrolled(body: Graph, args: Sequence[Node]) -> list[Node | list[Node]]:
                 values[node] = results[node.args[0]][node["index"]]
             elif node.op in _IDENTITIES and not node.params:
                 values[node] = given[0]
-            elif not (node.primitive.inline or node.op in ("reduce", "contract")) or node.params.get("transient"):
+            elif not (node.primitive.inline or node.op in ("reduce", "contract")) or node.params.get(
+                "transient"
+            ):
                 raise _Unfit
             elif not any(isinstance(x, list) for x in given):
                 values[node] = node.on(*map(_single, given))
@@ -85,7 +87,9 @@ def _steps(loop: Node, args: Sequence[Node | list[Node]]) -> list[Node | list[No
     starts, xs, consts = control.scan_parts(loop, args)
     carries, slices, ys = [*map(_single, starts)], [*map(_slices, xs)], {}
     for n in control.step_numbers(loop, {}):
-        made = [*map(_single, _unrolled(loop["body"], [*carries, *(x[n] for x in slices), *map(_single, consts)]))]
+        made = [
+            *map(_single, _unrolled(loop["body"], [*carries, *(x[n] for x in slices), *map(_single, consts)]))
+        ]
         carries, ys[n] = made[: len(carries)], made[len(carries) :]
     return [*carries, *map(list, zip(*(ys[n] for n in range(length))))]
 
@@ -103,7 +107,10 @@ def _links(node: Node) -> list[tuple[Place, Place]] | None:
         rows, y = x.ndim - node["inner"], node.args[1]
         right = [*((x, a) for a in range(node["batch"])), *((x, a) for a in range(rows, x.ndim))]
         right += ((node, a) for a in range(rows, node.ndim))
-        return [*(((node, a), (x, a)) for a in range(rows)), *((place, (y, a)) for a, place in enumerate(right))]
+        return [
+            *(((node, a), (x, a)) for a in range(rows)),
+            *((place, (y, a)) for a, place in enumerate(right)),
+        ]
     if node.op == "reshape" and squeezed(node.shape) == squeezed(x.shape):
         pairs = zip(_long_axes(node), _long_axes(x))
     elif node.op == "broadcast":
@@ -206,7 +213,11 @@ class Recurrence:
         # What is the same in all programs is left to the first, and an empty axis has none.
         results = [*self.carries, *(write.value for write in self.writes)]
         alone = [x for x in results if x not in shares and axis not in self.spans(x)]
-        alone += [start for start, carry in zip(self.starts, self.carries) if carry in shares and not _is_zero(start)]
+        alone += [
+            start
+            for start, carry in zip(self.starts, self.carries)
+            if carry in shares and not _is_zero(start)
+        ]
         alone += [x for node in shares for x in addends(node) if x not in shares and not _is_zero(x)]
         factors = any(node.op == "fma" and shares.isdisjoint(node.args[:2]) for node in shares)
         return None if (alone or factors) and not sizes.at_most(1, self.extents[axis]) else shares

@@ -190,7 +190,9 @@ def sequence_views(x: Node) -> list[Node]:
     Those are the ones that would need a copy: no kernel can store them as it computes their source.
     """
     chain = [x]
-    while chain[0].primitive.view and chain[0].params.get("order", [chain[0].ndim - 1])[-1] == chain[0].ndim - 1:
+    while (
+        chain[0].primitive.view and chain[0].params.get("order", [chain[0].ndim - 1])[-1] == chain[0].ndim - 1
+    ):
         chain.insert(0, chain[0].args[0])
     pads = (place - 1 for place, view in enumerate(chain) if place and view.op == "pad")
     return chain[0 if chain[0].op in ("input", "pick") else next(pads, -1) :]
@@ -200,7 +202,11 @@ def stored_arguments(node: Node) -> list[Node]:
     if node.op != "scan":
         return list(node.args)
     starts, xs, consts = control.scan_parts(node, node.args)
-    return [*(x for start in starts for x in start_source(start)), *(sequence_views(x)[0] for x in xs), *consts]
+    return [
+        *(x for start in starts for x in start_source(start)),
+        *(sequence_views(x)[0] for x in xs),
+        *consts,
+    ]
 
 
 def _needs_buffer(node: Node, position: int, arg: _Cost) -> bool:
@@ -268,7 +274,9 @@ def _measure(node: Node, args: list[_Cost], hints: Hints) -> _Cost:
     traffic *= node.op != "broadcast" or len(squeezed(node.args[0].shape)) > 1
     return _Cost(
         operations=operations,
-        inline=terms > 0 and not control.is_stored(node) and (node.op != "reduce" or operations <= 4 * _LARGEST),
+        inline=terms > 0
+        and not control.is_stored(node)
+        and (node.op != "reduce" or operations <= 4 * _LARGEST),
         work=max(terms, 1) * (own + sum(arg.work for arg in args)),
         loads=loads,
         follows=not (node.primitive.along or node.op == "gather") and any(arg.follows for arg in args),

@@ -115,7 +115,9 @@ class _Boundaries:
     def _is_repeated(self, node: Node, reader: Group) -> bool:
         """Whether it reads an element several times, as a contraction does, or in a way that may."""
         places = (at for source, at in reader.reads if source is node)
-        return any(at is None or len(layouts.leaves(at)) < len(layouts.leaves(reader.domain)) for at in places)
+        return any(
+            at is None or len(layouts.leaves(at)) < len(layouts.leaves(reader.domain)) for at in places
+        )
 
     def narrow(self, node: Node) -> None:
         home, readers = self.homes[node], list(self.readers[node])

@@ -73,7 +73,10 @@ def lay_out_windows(graph: Graph, hints: Hints) -> Graph:
         if axis is None or (trail := _trail(operand, axis)) is None:
             return operand
         views, source, last = trail
-        if sizes.product(source.shape[last + 1 :]) == 1 or sizes.exact_quotient(operand.shape[axis], _VECTOR) is None:
+        if (
+            sizes.product(source.shape[last + 1 :]) == 1
+            or sizes.exact_quotient(operand.shape[axis], _VECTOR) is None
+        ):
             return operand
         if (source, last) not in copies:
             order = [*other_axes(source.ndim, [last]), last]

@@ -151,7 +151,9 @@ def _repeat(scan: Node, graph: Graph, hints: Hints, fusing: bool) -> Repeat:
         ]
         stored = [*(sequence_views(x)[0] for x in xs), *consts]
         reads = [replace(node) if node.op == "input" else control.placeholder(node) for node in stored]
-        viewed = (reduce(lambda y, view: view.on(y), sequence_views(x)[1:], read) for x, read in zip(xs, reads))
+        viewed = (
+            reduce(lambda y, view: view.on(y), sequence_views(x)[1:], read) for x, read in zip(xs, reads)
+        )
         slices = [prims.gather(x, [0], [step]) for x in viewed]
         results, effects = control.inline(body, [*state[: len(starts)], *slices, *reads[len(xs) :]])
         stacks = zip(state[len(starts) :], results[len(starts) :])
@@ -176,7 +178,11 @@ def _copied_result(step: Step, views: bool) -> bool:
     """Whether it only converts its one input, or with `views` also reorders it or leaves some of it out."""
     if not isinstance(step, Fused) or len(step.inputs) != 1 or len(step.outputs) != 1:
         return False
-    moves = [x for x in step.nodes if x.op in ("reshape", "permute") or (x.op == "slice" and (x["step"], x["skew"]) == (1, 0))]
+    moves = [
+        x
+        for x in step.nodes
+        if x.op in ("reshape", "permute") or (x.op == "slice" and (x["step"], x["skew"]) == (1, 0))
+    ]
     rest = [x.op for x in step.nodes if x not in moves]
     return rest in ([], ["convert"]) if views else rest == ["convert"] and not moves
 
@@ -192,7 +198,11 @@ def fold_loops(flow: Flow, chosen: Mapping[Repeat, bool]) -> Flow:
         copies = (x for x in flow.steps if isinstance(x, Fused) and _copied_result(x, chosen[loop]))
         ends[loop] = tuple(x for x in copies if x.inputs[0] in results and x.outputs[0] not in flow.reused)
     folded = {end for own in ends.values() for end in own}
-    read = {*flow.outputs, *flow.reused.values(), *(x for step in flow.steps if step not in folded for x in step.inputs)}
+    read = {
+        *flow.outputs,
+        *flow.reused.values(),
+        *(x for step in flow.steps if step not in folded for x in step.inputs),
+    }
 
     def changed(step: Step) -> Step:
         if not isinstance(step, Repeat):

@@ -52,7 +52,11 @@ def _rounded(graph: Graph, needed: Collection[Node]) -> set[Node]:
     def rounds(user: Node, node: Node) -> bool:
         if user.primitive.contraction:
             return user.op != "attend" or node not in (user.args[0], *user.args[2:])
-        return user in found if user.primitive.view or user.op == "barrier" else user.op == "astype" and user.dtype is node.dtype
+        return (
+            user in found
+            if user.primitive.view or user.op == "barrier"
+            else user.op == "astype" and user.dtype is node.dtype
+        )
 
     for node in reversed(graph.nodes):
         if node.dtype.is_narrow and all(rounds(user, node) for user in graph.users[node] if user in needed):
@@ -73,7 +77,9 @@ def _cheapest(
         if node in late:
             flow.add_edge("late", (node, "read"))
         flow.add_edge((node, "read"), node, **({"capacity": costs[node]} if node in costs else {}))
-        flow.add_edges_from((node, x) for x in (["costly"] if node in costly else [(arg, "read") for arg in node.args]))
+        flow.add_edges_from(
+            (node, x) for x in (["costly"] if node in costly else [(arg, "read") for arg in node.args])
+        )
     _, (backward, _) = networkx.minimum_cut(flow, "late", "costly")
     return [node for node in needed if (node, "read") in backward and node not in backward]
 
@@ -105,7 +111,9 @@ def partition(joint: Graph, inputs: int, outputs: int, hints: Hints) -> tuple[Gr
         return node.dtype if node in rounded else dtypes.widened(node.dtype)
 
     savable = (x for x in needed if x in computed and x not in barred and (x in costly or x.primitive.inline))
-    costs = {x: Hints({})(x.size) * saved_as(x).itemsize + 1 for x in savable if not control.is_runtime(*x.shape)}
+    costs = {
+        x: Hints({})(x.size) * saved_as(x).itemsize + 1 for x in savable if not control.is_runtime(*x.shape)
+    }
     saved = _cheapest(needed, late | ends, costly, costs)
     stored, loaded, restored = [], [], []
     for node in saved:

@@ -38,7 +38,11 @@ def summed(graph: Graph) -> dict[Node, Node]:
     for node in graph.nodes:
         if node.op == "add" and is_term(term := node.args[1]) and is_own(before := node.args[0]):
             terms = found.get(before, [before] if is_term(before) else [])
-            if 0 < len(terms) < _MOST_ADDENDS and sides(terms[0]) == sides(term) and terms[0].serial < term.serial:
+            if (
+                0 < len(terms) < _MOST_ADDENDS
+                and sides(terms[0]) == sides(term)
+                and terms[0].serial < term.serial
+            ):
                 found.pop(before, None)
                 found[node] = [*terms, term]
     return {term: total for total, terms in found.items() for term in terms}
@@ -65,7 +69,10 @@ def merge_sums(graph: Graph) -> Graph:
         while before not in outputs and len(graph.users[before]) == 1:
             if before.op == "contract" and not prims.is_transient(before):
                 return _merged(node, product, axes, at) or node
-            if before.op not in ("reshape", "permute") or (moved := layouts.operands(product, at)[0][1]) is None:
+            if (
+                before.op not in ("reshape", "permute")
+                or (moved := layouts.operands(product, at)[0][1]) is None
+            ):
                 break
             before, product, at = before.args[0], product.args[0], moved
         return node
@@ -143,7 +150,9 @@ def share_heads(graph: Graph, hints: Hints) -> Graph:
         for axis in range(kept, len(heads)):
             values = prims.slice_axis(values, axis, 0, 1)
         values = prims.reshape(values, (*values.shape[:kept], *values.shape[len(heads) :]))
-        result = replace(prims.attend(arranged(scores), values, kept, *map(arranged, scales)), dtype=node.dtype)
+        result = replace(
+            prims.attend(arranged(scores), values, kept, *map(arranged, scales)), dtype=node.dtype
+        )
         back = [*map(order.index, range(len(heads))), *range(len(heads), result.ndim)]
         return prims.reshape(prims.permute(result, back), node.shape)
 

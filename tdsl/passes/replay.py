@@ -21,7 +21,9 @@ def replay_scans(graph: Graph, hints: Hints, within: bool = False) -> Graph:
     """With `within`, some gradient passes through all of `graph`."""
     if not control.contains(graph, "scan") or not (within or control.contains(graph, "gradient")):
         return graph
-    markers = [(x.args[2 * x["outputs"] :], x.args[: x["outputs"]]) for x in graph.nodes if x.op == "gradient"]
+    markers = [
+        (x.args[2 * x["outputs"] :], x.args[: x["outputs"]]) for x in graph.nodes if x.op == "gradient"
+    ]
     differentiated = set().union(*(control.between(*ends) for ends in markers))
 
     def change(old: Node, node: Node) -> control.Fragment:

@@ -74,13 +74,15 @@ def _passed(node: Node, position: int, rows: _Rows) -> tuple[_Rows | None, list[
         return _multiplied(node, position, rows)
     else:
         return None
-    return found and (found, [rows])
+    return None if found is None else (found, [rows])
 
 
 def _picked(node: Node, rows: _Rows) -> tuple[_Rows, list[_Rows | None]] | None:
     """A gather in which each row picks among its own elements."""
     x, *indices = node.args
-    along = [counted_axis(indices[node["axes"].index(a)]) if a in node["axes"] else None for a in range(*rows)]
+    along = [
+        counted_axis(indices[node["axes"].index(a)]) if a in node["axes"] else None for a in range(*rows)
+    ]
     own = rows.starting(along[0] or 0)
     if along != list(range(*own)) or node.shape[own.first : own.end] != x.shape[rows.first : rows.end]:
         return None
@@ -140,10 +142,14 @@ class _Chain:
         for node in graph.nodes[graph.nodes.index(product) + 1 :]:
             self._follow(node)
         for node in reversed(graph.nodes):  # what is small and leads to nothing large is better left outside
-            if node in self.rows and not (self._has_large_part(node) or self._narrows(node) or self._feeds(node)):
+            if node in self.rows and not (
+                self._has_large_part(node) or self._narrows(node) or self._feeds(node)
+            ):
                 del self.rows[node]
         needed = {*graph.outputs, *graph.effects}
-        self.ends = [x for x in self.rows if x in needed or not all(self._reads(u, x) for u in graph.users[x])]
+        self.ends = [
+            x for x in self.rows if x in needed or not all(self._reads(u, x) for u in graph.users[x])
+        ]
 
     def _follow(self, node: Node) -> None:
         if turns := [self.turns[x] for x in node.args if x in self.turns]:
@@ -228,7 +234,7 @@ class _Chunk:
         self.copies: dict[Node, Node] = {}
 
     def _indices(self, shape: Shape) -> list[Node]:
-        found, rest = [], self.numbers
+        found, rest = list[Node](), self.numbers
         for size in reversed(shape[1:]):
             divisor = prims.size_value(size)
             found.insert(0, op("mod", rest, divisor))
@@ -240,7 +246,11 @@ class _Chunk:
 
         def is_cheap(node: Node) -> bool:
             narrows = node.op == "convert" and node.dtype.itemsize < node.args[0].dtype.itemsize
-            return node.primitive.inline and not narrows and (node.primitive.view or node.size == x.size or not node.args)
+            return (
+                node.primitive.inline
+                and not narrows
+                and (node.primitive.view or node.size == x.size or not node.args)
+            )
 
         for node in ancestors([x], stop=lambda node: node in self.copies or not is_cheap(node)):
             self.copies[node] = node.on(*(self.copies.get(arg, arg) for arg in node.args))
@@ -250,13 +260,19 @@ class _Chunk:
         x = self._copied(x)
         if rows is None:
             return x
-        found = prims.gather(prims.reshape(x, rows.of(x.shape, sizes.product(x.shape[slice(*rows)]))), [rows.first], [self.numbers])
+        found = prims.gather(
+            prims.reshape(x, rows.of(x.shape, sizes.product(x.shape[slice(*rows)]))),
+            [rows.first],
+            [self.numbers],
+        )
         return prims.permute(found, [*range(1, rows.first + 1), 0, *range(rows.first + 1, found.ndim)])
 
     def masked(self, x: Node, rows: _Rows) -> Node:
         return x if self.exist is None else op("where", spread(self.exist, [rows.first], x.shape), x, 0)
 
-    def computed(self, node: Node, args: list[Node], rows: _Rows | None, given: Sequence[_Rows | None]) -> Node:
+    def computed(
+        self, node: Node, args: list[Node], rows: _Rows | None, given: Sequence[_Rows | None]
+    ) -> Node:
         params, first = dict(node.params), given[0]
         if node.op == "contract":
             params["inner"] -= node.args[0].ndim - args[0].ndim if rows is None else 0
@@ -266,7 +282,11 @@ class _Chunk:
             return prims.gather(args[0], axes, indices)
         elif first is not None:
             for name in {"axes", "order"} & params.keys():
-                params[name] = tuple(first.moved(a) if a != first.first else a for a in params[name] if not first.first < a < first.end)
+                params[name] = tuple(
+                    first.moved(a) if a != first.first else a
+                    for a in params[name]
+                    if not first.first < a < first.end
+                )
             if "axis" in params:
                 params["axis"] = first.moved(params["axis"])
         shape = rows.of(node.shape, self.length) if rows else node.shape

@@ -56,7 +56,9 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule], for_gpu
             for launch in made.launches:
                 work = Instruction("launch", (step, launch), [places.get(b, b) for b in launch.buffers])
                 if call := made.calls.get(launch):
-                    work = Instruction("call", call, [places.get(x.memory, x.memory) for x in call.views], [work])
+                    work = Instruction(
+                        "call", call, [places.get(x.memory, x.memory) for x in call.views], [work]
+                    )
                 yield work
 
     def used(instructions: Iterable[Instruction]) -> list[Owner]:

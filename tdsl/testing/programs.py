@@ -169,7 +169,11 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     order = w.choose((0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 2 if len(w.lines) < 5 else 0))
     # A product's derivative loops over its axis, and an interpreted step takes milliseconds.
     stepwise = w.long and longest < max(LONG) and any(use.endswith("prod") for use in uses)
-    order = max(order, int(w.masked and w.one_in(3))) if affordable >= 4 and not stepwise else 0
+    order = (
+        max(order, int(w.wants_gradient and w.one_in(2)), int(w.masked and w.one_in(3)))
+        if affordable >= 4 and not stepwise
+        else 0
+    )
     order = 0 if "while_loop" in uses else order  # it has no reverse gradient
     floats = [x for x in w.inputs if x.dtype.is_float]
     by_torch = int(order > 0 and w.one_in(3))

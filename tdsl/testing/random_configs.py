@@ -11,10 +11,12 @@ from tdsl.autotune.tuner import Tuner
 from tdsl.codegen.c.joining import joinable
 from tdsl.codegen.configs import Space
 from tdsl.codegen.schedule import Config
+from tdsl.codegen.target import Target
 from tdsl.compiler import Program
 from tdsl.function.jit import Function
 from tdsl.ir import Graph, Size, Sizes
 from tdsl.ir import sizes as symbolic
+from tdsl.ir.hints import CPU, GPU, Rates
 from tdsl.runtime import choose, cpu
 from tdsl.runtime.backend import Backend, Binary, Variant
 from tdsl.runtime.binaries import Binaries, Failure
@@ -39,10 +41,17 @@ _MOST_PER_THREAD = 32
 
 @dataclass(frozen=True)
 class Choices:
-    #: For the configs, the width of offsets and the instruction set; 0 takes the untuned ones.
+    #: For the configs, the planner's rates, the width of offsets and the instruction set; 0 takes the untuned ones.
     seed: int = 0
     #: Whether each contraction that can go to the vendor's GEMM does.
     vendor: bool = False
+
+
+def _rates(choices: Choices, usual: Rates) -> Rates:
+    """Mostly ones at which small values are planned as large ones are, and for either kind of target."""
+    if choices.seed % 4 == 0:
+        return usual
+    return (CPU if choices.seed % 4 == 3 else GPU)._replace(launch=0, tile=4, room=1024)
 
 
 class _RandomTuner(Tuner):
@@ -94,10 +103,11 @@ def _any_config(space: Space, chance: random.Random) -> Config:
 
 
 def _tiles(one: Draft, sizes: Sizes) -> int:
-    launch = one.schedule.launches[0]
+    launch = next(x for x in one.schedule.launches if not x.name.endswith("_survey"))
     if launch.jobs:
         return symbolic.evaluate(launch.programs, sizes)
-    return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in launch.axes if a.extent != a.tile)
+    axes = {axis.order: axis for axis in launch.axes[::-1]}  # without those that stand in
+    return math.prod(max(symbolic.evaluate(a.tiles, sizes), 1) for a in axes.values() if a.extent != a.tile)
 
 
 def _per_thread(one: Draft) -> float:
@@ -131,6 +141,9 @@ class _Together(Binaries):
 class _RandomProgram(Program):
     choices = Choices()
 
+    def rates(self, target: Target) -> Rates:
+        return _rates(self.choices, super().rates(target))
+
     def tuner(self, backend: Backend) -> Tuner:
         tuner = _RandomTuner(backend, self.settings, self.counts)
         tuner.choices = self.choices
@@ -145,6 +158,10 @@ class _RandomProgram(Program):
 
 class RandomFunction(Function):
     choices = Choices()
+
+    @property
+    def saving_rates(self) -> Rates:
+        return _rates(self.choices, GPU)
 
     def _compiled(self, graph: Graph, suffix: str, donated: tuple[int, ...] = ()) -> Program:
         program = _RandomProgram(graph, self.__name__, self.settings, self.counts, donated=donated)

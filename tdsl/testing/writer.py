@@ -83,8 +83,12 @@ class Writer:
         self.inputs: list[Variable] = []
         self.values: list[Variable] = []
         self.depth = self.count = 0
+        #: The most elements that a value may have.
+        self.room = MOST_ELEMENTS
         #: Whether attention has a large finite mask.
         self.masked = False
+        #: Whether a statement's gradient is planned in a way of its own.
+        self.wants_gradient = False
         if self.long:
             self.sizes[_SYMBOLS[0]] = self.long
             options: list[list[Size]] = [[self.long, _SYMBOLS[0]], [3, 2, _SYMBOLS[1]]]
@@ -114,7 +118,7 @@ class Writer:
         return f"{stem}{self.count}"
 
     def fit(self, shape: Sequence[Size]) -> Shape:
-        most = max(MOST_ELEMENTS, max(_NARROW) * self.long)
+        most = max(self.room, max(_NARROW) * self.long)
         if len(shape) > MOST_AXES or math.prod(max(self.number(n), 1) for n in shape) > most:
             raise Abandoned
         return tuple(shape)

@@ -245,7 +245,11 @@ class _TritonPrinter:
         self.need((u if r is None else r.args[0] for u, r in zip(loop.updates, deferred)), inner)
         self.advance(loop, deferred, inner)
         where = next((self.where(update) for update in loop.updates), None)
-        for line in [*starts, header, *(inner.lines if loop.is_single else _indented(inner.lines or ["pass"]))]:
+        for line in [
+            *starts,
+            header,
+            *(inner.lines if loop.is_single else _indented(inner.lines or ["pass"])),
+        ]:
             scope.write(line, where)
         scope.commented = None
         for position, (carry, init, reduce) in enumerate(zip(loop.carries, loop.inits, deferred)):
@@ -400,7 +404,9 @@ class _TritonPrinter:
                 gathered = {symbol: self.get(arg, scope) for symbol, arg in zip(symbols, args)}
                 only_loaded = all(getattr(user, "op", "") == "load" for user in self.users[value])
                 spell = self.indexer.offset if only_loaded else self.indexer.size
-                x = (spell if op == "index" else self.indexer.test)(self.indexer.by_tiles(size), scope, gathered)
+                x = (spell if op == "index" else self.indexer.test)(
+                    self.indexer.by_tiles(size), scope, gathered
+                )
                 filled = self.filled(x, value.dtype, value.axes)
                 return replace(filled, narrow=op == "index", shift=x.shift, zero_tails=frozenset())
             case "load":

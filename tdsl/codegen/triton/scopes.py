@@ -193,7 +193,11 @@ class Indexer:
     def _whole(self, axis: Axis, scope: Scope) -> Expr:
         """The positions within a tile. Axes that are alike share them."""
         if (key := (axis.tile, axis.extent)) not in scope.known:
-            name = self.names.fresh(f"{axis.name}_lane") if axis in self.lanes else self._variable(axis, "", scope)
+            name = (
+                self.names.fresh(f"{axis.name}_lane")
+                if axis in self.lanes
+                else self._variable(axis, "", scope)
+            )
             scope.known[key] = scope.assign(name, Expr(f"tl.arange(0, {self.blocks[axis]}){self.widening}"))
         return scope.known[key]
 
@@ -220,7 +224,9 @@ class Indexer:
     def by_tiles(self, size: Size) -> Size:
         """`size`, with the divisions that come out alike all over a tile made once, of its start."""
         whole: dict[Sym, Size] = {}
-        for atom in (x for part in sizes.parts(size) for x in sizes.atoms(part) if x.kind in ("floordiv", "mod")):
+        for atom in (
+            x for part in sizes.parts(size) for x in sizes.atoms(part) if x.kind in ("floordiv", "mod")
+        ):
             position, divisor = atom.operands
             for axis in self.lanes:
                 if position == axis.index and sizes.exact_quotient(divisor, axis.tile) is not None:
@@ -235,8 +241,12 @@ class Indexer:
         if axis is None or step is None or step == 0:
             return self.size(size, scope, gathered)
         size = sizes.substitute(size, {axis.index: axis.start + self.lanes[axis]})
-        spans = {s for s, x in gathered.items() if x.axes} | {a.index for a in self.blocks} | {self.lanes[axis]}
-        moving = sizes.total(c * sizes.product(xs) for c, xs in sizes.terms(size) if not sizes.symbols(*xs) & spans)
+        spans = (
+            {s for s, x in gathered.items() if x.axes} | {a.index for a in self.blocks} | {self.lanes[axis]}
+        )
+        moving = sizes.total(
+            c * sizes.product(xs) for c, xs in sizes.terms(size) if not sizes.symbols(*xs) & spans
+        )
         shift = self.size(moving, scope, gathered)
         return replace(self.size(size - moving, scope, gathered), shift=shift.bound(PRODUCT))
 

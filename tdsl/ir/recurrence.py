@@ -151,8 +151,9 @@ class Recurrence:
         leading = max(self.carries, key=lambda x: len(_long_axes(x)))
         self.extents = squeezed(leading.shape)
         self._numbers = self._numbered(leading)
-        for node in (*self.tied, *ends, *(arg for x in self.tied for arg in x.args if x.op != "broadcast")):
-            if node.op != "const" and len(set(self.spans(node)) - {None}) != len(_long_axes(node)):
+        operands = (arg for x in self.tied if x.op in ("reduce", "contract") for arg in x.args)
+        for node in (*self.tied, *(write.value for write in self.writes), *operands):
+            if len(set(self.spans(node)) - {None}) != len(_long_axes(node)):
                 raise _Unfit
         #: For each axis, the values that a tile of it has only a share of; None if it must be whole.
         self.shares = [self._shares(axis) for axis in range(len(self.extents))]

@@ -41,7 +41,7 @@ _MOST_PER_THREAD = 32
 
 @dataclass(frozen=True)
 class Choices:
-    #: For the configs, the planner's rates, the width of offsets and the instruction set; 0 takes the untuned ones.
+    #: For the configs, the rates, the width of offsets and the instruction set; 0 takes the untuned ones.
     seed: int = 0
     #: Whether each contraction that can go to the vendor's GEMM does.
     vendor: bool = False

@@ -79,8 +79,8 @@ def wide_loss(w: Writer) -> None:
     rows, dtype = w.choose(((w.size(),), (w.size(), 3), (2, w.size()))), _narrow(w)
     depth, classes = w.choose((2, 3)), w.choose((40, 33, 70))
     x, weight = w.argument((*rows, depth), dtype), w.argument((depth, classes), dtype)
-    logits = w.choose(("({})", "(xp.tanh({}) * 4)", "xp.astype({}, xp.{})")).format(f"{x} @ {weight}", dtype)
-    logits = w.let(logits, (*rows, classes), dtype)
+    text = w.choose(("({})", "(xp.tanh({}) * 4)", "xp.astype({}, xp.{})")).format(f"{x} @ {weight}", dtype)
+    logits = w.let(text, (*rows, classes), dtype)
     labels = w.argument(rows, dtypes.int64, "bound", classes - 1)
     w.values.remove(logits)
     picked = f"xp.sum(xp.where(xp.arange({classes}) == {labels}[..., None], {logits}, 0), axis=-1)"

@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-models test-torch-2.11 test-triton-3.6 test-ptx lint bench samples samples-torch fuzz fuzz-cpu fuzz-interpret fuzz-ptx fuzz-torch gpu
+.PHONY: demo test test-long test-models test-sizes test-torch-2.11 test-triton-3.6 test-ptx lint bench samples samples-torch fuzz fuzz-cpu fuzz-interpret fuzz-ptx fuzz-torch gpu
 
 demo: $(VENV)/with-base
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ test-long: $(VENV)/with-test
 # Whole models through torch.compile. It downloads SmolLM2-135M.
 test-models: $(VENV)/with-test
 	$(PYTEST) -m models -rP --maxprocesses 2
+
+# The untuned kernels of three language models, compiled for two GPUs and held to their targets.
+test-sizes: $(VENV)/with-test
+	$(PYTEST) -m sizes
 
 # The oldest torch that tdsl supports. It brings its own triton and CUDA libraries, and so has its own venv.
 test-torch-2.11: $(VENV)/torch-2.11/ready

@@ -5,6 +5,8 @@ python -m benchmarks.families
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 import tdsl
@@ -14,6 +16,16 @@ from tdsl.runtime import choose
 
 def _updates(params: list[tdsl.Tensor], table: tdsl.Tensor, places: tdsl.Tensor) -> object:
     return [p * 0.5 for p in params], table.at[places].add(table[:3])
+
+
+def _cached(q: tdsl.Tensor, k: tdsl.Tensor, v: tdsl.Tensor, length: tdsl.Tensor) -> tdsl.Tensor:
+    keys = tdsl.arange(k.shape[2])
+    return tdsl.nn.scaled_dot_product_attention(q, k, v, (keys < length) & (keys // 64 != 1), enable_gqa=True)
+
+
+def _decaying(rates: tdsl.Tensor, state: tdsl.Tensor, x: tdsl.Tensor) -> tuple[tdsl.Tensor, tdsl.Tensor]:
+    state = tdsl.sigmoid(rates) * state + x
+    return state, state.sum(0)
 
 
 #: Each function, the shapes of its arguments, and the positions of those that are donated.
@@ -31,6 +43,8 @@ PROGRAMS = {
     "contract": (lambda x, w: rows.gelu(x @ w), [(70, 400), (400, 80)], ()),
     "convolution": (lambda x, w: rows.convolution(tdsl.nn, x, w), [(1, 8, 9, 9), (16, 8, 3, 3)], ()),
     "attend": (lambda *x: rows.with_gradient(tdsl, rows.attention, *x), [(2, 75, 32)] * 4, ()),
+    "attend, from data": (_cached, [(1, 4, 2, 80), *[(1, 2, 400, 80)] * 2, torch.tensor(300)], ()),
+    "held loop": (lambda x, w: tdsl.scan(partial(_decaying, w), w, x), [(9, 40, 1), (40, 16)], ()),
     "loop": (
         lambda x, w: tdsl.scan(lambda h, x: (tdsl.tanh(h @ w / 8 + x),) * 2, x[0], x),
         [(3, 20, 32), (32, 32)],

@@ -36,6 +36,7 @@ NEEDED = (
     "pytest",
 )
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
+DTYPES = ("float16", "float32")
 HEADLINE = (
     *("distilgpt2, 128-token prompt", "distilgpt2, decoding step"),
     *("softmax", "residual + RMS norm", "matmul + bias + GELU", "causal attention"),
@@ -75,10 +76,10 @@ def _demo(rehearsal: str | None, *between: str) -> list[str]:
     return ["examples/demo.py", *((*between, "--length", "8", "--turns", "1") if rehearsal else ())]
 
 
-def rows(names: Sequence[str], folder: Path, rehearsal: str | None) -> Iterator[Step]:
+def rows(names: Sequence[str], dtypes: Sequence[str], folder: Path, rehearsal: str | None) -> Iterator[Step]:
     """A process for each, so that one that spoils its CUDA context takes no other with it."""
     sizes = ["--tiny", "--peers", "eager"] if rehearsal else ["--peers", "eager", "compile"]
-    for dtype in ("float16",) if rehearsal else ("float16", "float32"):
+    for dtype in dtypes:
         for name in names:
             path = folder / "gpu-results" / f"row-{file_name(name)}-{dtype}.json"
             command = [
@@ -125,7 +126,7 @@ def tuning(rehearsal: str | None) -> Iterator[Step]:
 
 
 def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]]:
-    from benchmarks.run import ROWS, TINY_ROWS
+    from benchmarks.run import GPU_ROWS, ROWS, TINY_ROWS
 
     names = [row.name for row in (TINY_ROWS if rehearsal else ROWS)]
     headline, others, last = (
@@ -133,10 +134,12 @@ def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]
         for wanted in (HEADLINE, [x for x in names if x not in (*HEADLINE, LAST)], [LAST])
     )
 
-    def batches(names: Sequence[str]) -> list[list[Step]]:
+    def batches(
+        names: Sequence[str], most: int = workers, dtypes: Sequence[str] = DTYPES
+    ) -> list[list[Step]]:
         """A batch is compiled side by side, and then timed one row at a time."""
-        steps = list(rows(names, folder, rehearsal))
-        count = math.ceil(len(steps) / workers)
+        steps = list(rows(names, dtypes[:1] if rehearsal else dtypes, folder, rehearsal))
+        count = math.ceil(len(steps) / most)
         return [steps[n * len(steps) // count : (n + 1) * len(steps) // count] for n in range(count)]
 
     # A search whose entries are kept has the GPU to itself.
@@ -146,6 +149,8 @@ def stages(folder: Path, workers: int, rehearsal: str | None) -> list[list[Step]
         *batches(headline),
         list(checks(rehearsal)),
         *tuned,
+        # Each holds gigabytes for the truth and the peers.
+        *batches([row.name for row in GPU_ROWS if not rehearsal], min(workers, 2), DTYPES[:1]),
         *batches(others),
         *batches(last),
     ]

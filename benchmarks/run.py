@@ -30,13 +30,15 @@ from pathlib import Path
 import torch
 
 import tdsl
-from benchmarks import report
+from benchmarks import real_rows, report
 from benchmarks.models import MODELS, TINY, weights
 from benchmarks.workloads import WORKLOADS, matrices
 from tdsl.codegen.c import HEADERS
 from tdsl.runtime import cpu
 
 ROWS = [*WORKLOADS, *MODELS]
+#: Too large for a CPU, and in float32 beside the point.
+GPU_ROWS = [*real_rows.rows()]
 _TINY_ARGUMENTS = {
     "softmax": matrices((5, 100)),
     "matmul": matrices((20, 32), (32, 48)),
@@ -302,11 +304,8 @@ def main(argv=None):
     # By default cuDNN rounds float32 to 10 bits in convolutions and recurrent layers, which tdsl does not.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     options.scale = options.scale or (16 if device.type == "cuda" else 1)
-    chosen = [
-        workload
-        for workload in (TINY_ROWS if options.tiny else ROWS)
-        if re.search(options.only, workload.name)
-    ]
+    known = TINY_ROWS if options.tiny else [*ROWS, *GPU_ROWS] if device.type == "cuda" else ROWS
+    chosen = [workload for workload in known if re.search(options.only, workload.name)]
     if not chosen:
         parser.error(f"no row's name contains {options.only!r}")
     print(report.HEADER)

@@ -43,6 +43,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only under --gpu")
     config.addinivalue_line("markers", "long: left to `make test-long`, to keep `make test` short")
     config.addinivalue_line("markers", "models: whole torch models, left to `make test-models`")
+    config.addinivalue_line("markers", "sizes: compiles at real sizes, left to `make test-sizes`")
     # A pass that fails costs users only a warning. Here it fails the test.
     config.addinivalue_line("filterwarnings", "error::UserWarning")
     config.addinivalue_line("filterwarnings", "error::RuntimeWarning:tdsl")
@@ -66,7 +67,9 @@ def _on_triton(item):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        if item.get_closest_marker("models") and "models" not in config.getoption("markexpr"):
+        if any(
+            item.get_closest_marker(x) and x not in config.getoption("markexpr") for x in ("models", "sizes")
+        ):
             return False
         if config.getoption("--gpu") is None:
             return not item.get_closest_marker("slow")

@@ -12,6 +12,7 @@ import pytest
 
 from tdsl.autotune import budget, search, store, tuner
 from tdsl.cli import main
+from tdsl.codegen.configs import Space
 from tdsl.runtime import binaries
 
 MODEL = """
@@ -98,3 +99,13 @@ def forked(function, *args):
     process = multiprocessing.get_context("fork").Process(target=function, args=args)
     process.start()
     return process
+
+
+def untuned(monkeypatch, family, **knobs):
+    """Changes the untuned configs of one family."""
+    guess = Space.guess
+
+    def changed(space, sizes):
+        return {**guess(space, sizes), **(knobs if space.kernel.family == family else {})}
+
+    monkeypatch.setattr(Space, "guess", changed)

@@ -9,114 +9,47 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tdsl.ir import Graph, Hints, Node, Shape, Size, ancestors, at, control, prims, sizes
-from tdsl.ir.formulas import counted_axis, op, positions, spread, zeros_like
+from tdsl.ir.formulas import op, other_axes, positions, spread, unpermute, zeros_like
+from tdsl.passes.rowwise import Passage, Rows, passage
 
 #: So many times wider than its depth, a product costs more to store than its share of the sums does.
 _WIDE = 6
 
 
-class _Rows(NamedTuple):
-    """The neighbouring axes of a value that count the rows. In a chunk they are one."""
-
-    first: int
-    end: int
-
-    def of(self, shape: Shape, count: Size) -> Shape:
-        return (*shape[: self.first], count, *shape[self.end :])
-
-    def moved(self, axis: int) -> int:
-        return axis if axis < self.first else axis - (self.end - self.first - 1)
-
-    def meets(self, axes: Sequence[int]) -> int:
-        return sum(self.first <= axis < self.end for axis in axes)
-
-    def starting(self, first: int) -> _Rows:
-        return _Rows(first, first + self.end - self.first)
-
-
-def _reshaped(rows: _Rows, old: Shape, new: Shape) -> _Rows | None:
-    cuts = [sizes.product(new[:n]) for n in range(len(new) + 1)]
-    before, through = sizes.product(old[: rows.first]), sizes.product(old[: rows.end])
-    if before not in cuts or through not in cuts or before == through:
-        return None
-    return _Rows(len(cuts) - 1 - cuts[::-1].index(before), cuts.index(through))
-
-
-def _passed(node: Node, position: int, rows: _Rows) -> tuple[_Rows | None, list[_Rows | None]] | None:
-    """Given the `rows` of one argument: those of the node, or None if it sums over them, and each argument's.
-
-    It gives None for a node that mixes rows in another way.
-    """
-    x, count = node.args[position], rows.end - rows.first
-    found: _Rows | None = rows
-    if node.primitive.pointwise or node.op == "barrier":
-        return rows, [rows] * len(node.args)
-    if node.op == "reshape":
-        found = _reshaped(rows, x.shape, node.shape)
-    elif node.op == "permute":
-        found = rows.starting(node["order"].index(rows.first))
-        found = found if node["order"][found.first : found.end] == tuple(range(*rows)) else None
-    elif node.op == "broadcast":
-        found = rows if x.shape[rows.first : rows.end] == node.shape[rows.first : rows.end] else None
-    elif node.op in ("slice", "pad", "cumulate"):
-        found = None if rows.meets([node["axis"]]) or node.params.get("skew", 0) != 0 else rows
-    elif node.op == "reduce":
-        if rows.meets(node["axes"]) == count and node["kind"] == "sum" and node.dtype.is_float:
-            return None, [rows]
-        before = sum(axis < rows.first for axis in node["axes"])
-        found = None if rows.meets(node["axes"]) else rows.starting(rows.first - before)
-    elif node.op == "gather" and position == 0:
-        return _picked(node, rows)
-    elif node.op == "contract" and not node["batch"] and not prims.is_transient(node):
-        return _multiplied(node, position, rows)
-    else:
-        return None
-    return None if found is None else (found, [rows])
-
-
-def _picked(node: Node, rows: _Rows) -> tuple[_Rows, list[_Rows | None]] | None:
-    """A gather in which each row picks among its own elements."""
-    x, *indices = node.args
-    along = [
-        counted_axis(indices[node["axes"].index(a)]) if a in node["axes"] else None for a in range(*rows)
-    ]
-    own = rows.starting(along[0] or 0)
-    if along != list(range(*own)) or node.shape[own.first : own.end] != x.shape[rows.first : rows.end]:
-        return None
-    return own, [rows, *[own] * len(indices)]
-
-
-def _multiplied(node: Node, position: int, rows: _Rows) -> tuple[_Rows | None, list[_Rows | None]] | None:
-    inner, free = node["inner"], node.args[0].ndim - node["inner"]
-    if position == 0 and rows.end <= free:
-        return rows, [rows, None]
-    if position == 1 and rows.first >= inner:
-        return rows.starting(rows.first - inner + free), [None, rows]
-    left = rows if position == 0 else rows.starting(rows.first + free)
-    summed = left.first >= free and left.end <= free + inner
-    return (None, [left, left.starting(left.first - free)]) if summed and node.dtype.is_float else None
-
-
-def _sides(node: Node) -> tuple[Size, Size, Size]:
-    a, free = node.args[0], node.args[0].ndim - node["inner"]
-    return sizes.product(node.shape[:free]), sizes.product(a.shape[free:]), sizes.product(node.shape[free:])
-
-
-def _exceeds_room(hints: Hints, rows: Size, depth: Size, width: Size) -> bool:
-    return hints(width) > _WIDE * hints(depth) and 4 * hints(rows) * hints(width) > hints.rates.room
+def chunk_rows(graph: Graph, hints: Hints) -> Graph:
+    while True:
+        chains = (_Chain(graph, node, hints) for node in graph.nodes if is_outsized(node, hints))
+        chain = next((one for one in chains if one.ends and not any(map(one.is_large, one.ends))), None)
+        if chain is None:
+            return graph
+        graph = chain.chunked()
 
 
 def is_outsized(node: Node, hints: Hints) -> bool:
     """Whether it is a contraction whose result should never be stored whole."""
-    plain = node.op == "contract" and not node["batch"] and not prims.is_transient(node)
-    return plain and not control.is_runtime(*node.shape) and hints.ask(_exceeds_room, *_sides(node))
+    if node.op != "contract" or node["batch"] or prims.is_transient(node) or control.is_runtime(node.size):
+        return False
+    rows, depth, width = map(sizes.product, _sides(node))
+    return rows != 1 and not control.is_runtime(depth) and hints.ask(_exceeds_room, rows, depth, width)
 
 
-def _fits(hints: Hints, count: int, width: Size) -> bool:
-    return 4 * count * hints(width) <= hints.rates.room
+def _sides(node: Node) -> tuple[Shape, Shape, Shape]:
+    free = node.args[0].ndim - node["inner"]
+    return node.shape[:free], node.args[0].shape[free:], node.shape[free:]
+
+
+def _exceeds_room(hints: Hints, rows: Size, depth: Size, width: Size) -> bool:
+    return hints(width) > _WIDE * hints(depth) and not _fits(hints, rows, width)
+
+
+def _fits(hints: Hints, rows: Size, width: Size) -> bool:
+    return 4 * hints(rows) * hints(width) <= hints.rates.room
+
+
+def _is_wide(hints: Hints, each: Size, width: Size) -> bool:
+    return 2 * hints(each) > hints(width)
 
 
 def _chunk_length(rows: Size, width: Size, hints: Hints) -> int:
@@ -124,8 +57,12 @@ def _chunk_length(rows: Size, width: Size, hints: Hints) -> int:
     length = 2
     while hints.ask(_fits, 2 * length, width):
         length *= 2
-    tile = min(length, 128)
+    tile = min(length, hints.rates.tile)
     return -(-rows // (-(-rows // length) * tile)) * tile if isinstance(rows, int) else length
+
+
+def _bare(x: Node) -> Node:
+    return _bare(x.args[0]) if x.op in ("reshape", "permute") else x
 
 
 class _Chain:
@@ -133,55 +70,53 @@ class _Chain:
 
     def __init__(self, graph: Graph, product: Node, hints: Hints) -> None:
         self.graph, self.product, self.hints = graph, product, hints
-        self.count, _, self.width = _sides(product)
-        first = _Rows(0, product.args[0].ndim - product["inner"])
-        self.rows: dict[Node, _Rows | None] = {product: first}
-        self.operands: dict[Node, list[_Rows | None]] = {product: [first, None]}
+        self.whole, _, columns = _sides(product)
+        self.width = sizes.product(columns)
+        first = Rows(range(len(self.whole)), (0,) * len(self.whole), self.whole)
+        self.passages = {product: Passage(first, [first, None])}
         #: How many sums over the rows must be finished before each value that follows from the product.
-        self.turns: dict[Node, int] = {product: 0}
-        for node in graph.nodes[graph.nodes.index(product) + 1 :]:
+        self.turns = {product: 0}
+        for node in graph.nodes:
             self._follow(node)
-        for node in reversed(graph.nodes):  # what is small and leads to nothing large is better left outside
-            if node in self.rows and not (
-                self._has_large_part(node) or self._narrows(node) or self._feeds(node)
+        for node in [*self.passages][::-1]:  # what is small and leads to nothing large is better left outside
+            large = any(map(self.is_large, (node, *node.args)))
+            if not (
+                large or self._is_stored_product(node) or any(self._reads(x, node) for x in graph.users[node])
             ):
-                del self.rows[node]
+                del self.passages[node]
         needed = {*graph.outputs, *graph.effects}
         self.ends = [
-            x for x in self.rows if x in needed or not all(self._reads(u, x) for u in graph.users[x])
+            x for x in self.passages if x in needed or not all(self._reads(u, x) for u in graph.users[x])
         ]
+
+    def rows(self, node: Node) -> Rows | None:
+        return self.passages[node].rows if node in self.passages else None
 
     def _follow(self, node: Node) -> None:
         if turns := [self.turns[x] for x in node.args if x in self.turns]:
-            inside = [(n, rows) for n, x in enumerate(node.args) if (rows := self.rows.get(x))]
-            found = _passed(node, *inside[0]) if inside else None
-            if found and all(found[1][n] == rows for n, rows in inside):
-                self.rows[node], self.operands[node] = found
-                turns += [self.turns[x] + 1 for x in node.args if x in self.turns and not self.rows.get(x)]
+            inside = [(n, rows) for n, x in enumerate(node.args) if (rows := self.rows(x))]
+            found = passage(node, *inside[0], self.whole) if inside else None
+            if found and all(found.operands[n] == rows for n, rows in inside):
+                self.passages[node] = found
+                turns += [self.turns[x] + 1 for x in node.args if x in self.turns and not self.rows(x)]
             self.turns[node] = max(turns)
 
     def _reads(self, user: Node, x: Node) -> bool:
-        return user in self.rows and self.rows[x] is not None
+        """Whether `user` takes `x` chunk by chunk."""
+        return user in self.passages and self.rows(x) is not None
 
     def is_large(self, node: Node) -> bool:
-        rows = self.rows.get(node)
+        rows = self.rows(node)
         return bool(rows and self.hints.ask(_is_wide, sizes.product(rows.of(node.shape, 1)), self.width))
 
-    def _has_large_part(self, node: Node) -> bool:
-        return self.is_large(node) or any(map(self.is_large, node.args))
-
-    def _feeds(self, node: Node) -> bool:
-        return any(self._reads(user, node) for user in self.graph.users[node])
-
-    def _narrows(self, node: Node) -> bool:
-        """Whether it is what a row-wise product is stored as, which must not be stored twice."""
-        x = node
-        while x.op in ("convert", "reshape") and x.dtype.itemsize <= x.args[0].dtype.itemsize:
-            x = x.args[0]
-        return x.op == "contract" and self.rows.get(x) is not None
+    def _is_stored_product(self, node: Node) -> bool:
+        """Whether it only rounds or reshapes a row-wise product, which must not be stored twice."""
+        while node.op in ("convert", "reshape") and node.dtype.itemsize <= node.args[0].dtype.itemsize:
+            node = node.args[0]
+        return node.op == "contract" and self.rows(node) is not None
 
     def chunked(self) -> Graph:
-        length, done = _chunk_length(self.count, self.width, self.hints), {x: x for x in self.graph.inputs}
+        done = {x: x for x in self.graph.inputs}
 
         def outside(roots: Sequence[Node]) -> None:
             for node in ancestors(roots, stop=done.__contains__):
@@ -189,120 +124,120 @@ class _Chain:
 
         for turn in sorted({self.turns[x] for x in self.ends}):
             ends = [x for x in self.ends if self.turns[x] == turn]
-            nodes = ancestors(ends, follow=lambda x: [y for y in x.args if self.rows.get(y)])
-            outside([arg for node in nodes for arg in node.args if not self.rows.get(arg)])
+            nodes = ancestors(ends, follow=lambda x: filter(self.rows, x.args))
+            outside([arg for node in nodes for arg in node.args if not self.rows(arg)])
             with at(self.product.location):
-                loop = self._loop(nodes, ends, done, length)
+                loop = self._loop(nodes, ends, done)
                 done |= {x: control.pick(loop, n) for n, x in enumerate(ends)}
         outside([*self.graph.outputs, *self.graph.effects])
         return self.graph.renamed(done)
 
-    def _loop(self, nodes: Sequence[Node], ends: Sequence[Node], done: dict[Node, Node], length: int) -> Node:
-        steps = sizes.ceildiv(self.count, length)
-        summed = {_bare(x) for node in nodes if self.rows[node] is None for x in node.args}
+    def _loop(self, nodes: Sequence[Node], ends: Sequence[Node], done: dict[Node, Node]) -> Node:
+        length = _chunk_length(sizes.product(self.whole), self.width, self.hints)
+        steps = sizes.ceildiv(sizes.product(self.whole), length)
+        summed = {_bare(x) for node in nodes if not self.rows(node) for x in node.args}
 
         def step(carries: list[Node], slices: list[Node]) -> control.Fragment:
-            chunk = _Chunk(slices[0], length, self.count)
-            made: dict[Node, Node] = {}
+            chunk, made = _Chunk(slices[0], length, self.whole), dict[Node, Node]()
             for node in nodes:
-                given = zip(node.args, self.operands[node])
-                args = [made[x] if self.rows.get(x) else chunk.part(done[x], rows) for x, rows in given]
+                rows, operands = self.passages[node]
                 with at(node.location):
-                    made[node] = chunk.computed(node, args, own := self.rows[node], self.operands[node])
-                    made[node] = chunk.masked(made[node], own) if own and node in summed else made[node]
-            return [chunk.taken_in(whole, made[x], self.rows[x]) for whole, x in zip(carries, ends)], []
+                    args = [
+                        made[x] if self.rows(x) else chunk.part(done[x], own)
+                        for x, own in zip(node.args, operands)
+                    ]
+                    x = chunk.computed(node, args, self.passages[node])
+                    made[node] = chunk.masked(x, rows) if rows and node in summed else x
+            return [chunk.taken_in(whole, made[x], self.rows(x)) for whole, x in zip(carries, ends)], []
 
         return control.scan(step, [*map(zeros_like, ends)], [prims.iota(steps)], steps)
 
 
-def _bare(x: Node) -> Node:
-    return _bare(x.args[0]) if x.op in ("reshape", "permute") else x
-
-
-def _is_wide(hints: Hints, each: Size, width: Size) -> bool:
-    return 2 * hints(each) > hints(width)
+def _unflattened(numbers: Node, shape: Shape) -> list[Node]:
+    found = list[Node]()
+    for size in map(prims.size_value, shape[:0:-1]):
+        found.insert(0, op("mod", numbers, size))
+        numbers = op("floordiv", numbers, size)
+    return [numbers, *found]
 
 
 class _Chunk:
-    """Some rows. Those past the last read zeros, are not stored, and are left out of sums."""
+    """Some of the product's rows. Those that a value lacks read zeros, and are neither stored nor summed."""
 
-    def __init__(self, number: Node, length: int, count: Size) -> None:
-        self.length = length
-        self.numbers = op("add", op("mul", number, length), prims.iota(length))
-        is_even = sizes.exact_quotient(count, length) is not None
-        self.exist = None if is_even else op("lt", self.numbers, prims.size_value(count))
+    def __init__(self, number: Node, length: int, whole: Shape) -> None:
+        self.length, self.whole = length, whole
+        self.all = op("add", op("mul", number, length), prims.iota(length))
         self.copies: dict[Node, Node] = {}
+        self.found: dict[tuple[Shape, Shape], tuple[Node, Node | None]] = {}
 
-    def _indices(self, shape: Shape) -> list[Node]:
-        found, rest = list[Node](), self.numbers
-        for size in reversed(shape[1:]):
-            divisor = prims.size_value(size)
-            found.insert(0, op("mod", rest, divisor))
-            rest = op("floordiv", rest, divisor)
-        return [rest, *found]
+    def numbers(self, rows: Rows) -> tuple[Node, Node | None]:
+        """Each row's number among `rows`, out of range if it has none; and which have, unless all do."""
+        if (key := (rows.starts, rows.counts)) not in self.found:
+            self.found[key] = self._numbers(*key)
+        return self.found[key]
+
+    def _numbers(self, starts: Shape, counts: Shape) -> tuple[Node, Node | None]:
+        total = sizes.product(self.whole)
+        exist = op("lt", self.all, prims.size_value(total))
+        if counts == self.whole:
+            return self.all, exist if sizes.exact_quotient(total, self.length) is None else None
+        numbers = zeros_like(self.all)
+        for index, start, count in zip(
+            _unflattened(self.all, self.whole), starts, map(prims.size_value, counts)
+        ):
+            index = op("sub", index, prims.size_value(start))
+            exist = op("and", exist, op("and", op("le", 0, index), op("lt", index, count)))
+            numbers = op("add", op("mul", numbers, count), index)
+        return op("where", exist, numbers, -1), exist
 
     def _copied(self, x: Node) -> Node:
-        """`x`, with its cheap operations made again in the loop, so that they are not stored for it."""
+        """`x`, with its views and elementwise work done in the loop, so that they are not stored for it."""
 
         def is_cheap(node: Node) -> bool:
             narrows = node.op == "convert" and node.dtype.itemsize < node.args[0].dtype.itemsize
-            return (
-                node.primitive.inline
-                and not narrows
-                and (node.primitive.view or node.size == x.size or not node.args)
-            )
+            spans = node.primitive.view or node.size == x.size or not node.args
+            return node.primitive.inline and spans and not narrows and not control.is_stored(node)
 
         for node in ancestors([x], stop=lambda node: node in self.copies or not is_cheap(node)):
             self.copies[node] = node.on(*(self.copies.get(arg, arg) for arg in node.args))
         return self.copies.get(x, x)
 
-    def part(self, x: Node, rows: _Rows | None) -> Node:
+    def part(self, x: Node, rows: Rows | None) -> Node:
         x = self._copied(x)
         if rows is None:
             return x
-        found = prims.gather(
-            prims.reshape(x, rows.of(x.shape, sizes.product(x.shape[slice(*rows)]))),
-            [rows.first],
-            [self.numbers],
+        flat, first = prims.reshape(x, rows.of(x.shape, sizes.product(rows.counts))), rows.axes.start
+        return unpermute(
+            prims.gather(flat, [first], [self.numbers(rows)[0]]), [first, *other_axes(flat.ndim, [first])]
         )
-        return prims.permute(found, [*range(1, rows.first + 1), 0, *range(rows.first + 1, found.ndim)])
 
-    def masked(self, x: Node, rows: _Rows) -> Node:
-        return x if self.exist is None else op("where", spread(self.exist, [rows.first], x.shape), x, 0)
+    def masked(self, x: Node, rows: Rows, fill: float = 0) -> Node:
+        exist = self.numbers(rows)[1]
+        return x if exist is None else op("where", spread(exist, [rows.axes.start], x.shape), x, fill)
 
-    def computed(
-        self, node: Node, args: list[Node], rows: _Rows | None, given: Sequence[_Rows | None]
-    ) -> Node:
-        params, first = dict(node.params), given[0]
+    def computed(self, node: Node, args: list[Node], passed: Passage) -> Node:
+        params, rows, given = dict(node.params), passed.rows, passed.operands[0]
         if node.op == "contract":
-            params["inner"] -= node.args[0].ndim - args[0].ndim if rows is None else 0
-        elif first is not None and rows is not None and node.op == "gather":
-            kept = [(first.moved(a), i) for a, i in zip(node["axes"], args[1:]) if not first.meets([a])]
-            axes, indices = zip((first.first, positions(args[1].shape, rows.first)), *kept)
-            return prims.gather(args[0], axes, indices)
-        elif first is not None:
-            for name in {"axes", "order"} & params.keys():
-                params[name] = tuple(
-                    first.moved(a) if a != first.first else a
-                    for a in params[name]
-                    if not first.first < a < first.end
-                )
-            if "axis" in params:
-                params["axis"] = first.moved(params["axis"])
-        shape = rows.of(node.shape, self.length) if rows else node.shape
-        return replace(node, args=tuple(args), shape=shape, params=params)
+            params["inner"] -= 0 if rows else node.args[0].ndim - args[0].ndim
+        elif given and rows and node.op == "gather":
+            picks = {given.in_chunk([a])[0]: i for a, i in zip(node["axes"], args[1:]) if a not in given.axes}
+            picks[given.axes.start] = positions(args[1].shape, rows.axes.start)
+            return prims.gather(args[0], [*picks], [*picks.values()])
+        elif given and params.get("axis") in given.axes:
+            return self.masked(args[0], given, node["value"]) if node.op == "pad" else args[0]
+        elif given:
+            params |= {name: given.in_chunk(params[name]) for name in {"axes", "order"} & params.keys()}
+            params |= {name: given.in_chunk([params[name]])[0] for name in {"axis"} & params.keys()}
+        return replace(
+            node,
+            args=tuple(args),
+            shape=rows.of(node.shape, self.length) if rows else node.shape,
+            params=params,
+        )
 
-    def taken_in(self, whole: Node, x: Node, rows: _Rows | None) -> Node:
+    def taken_in(self, whole: Node, x: Node, rows: Rows | None) -> Node:
         if rows is None:
             return op("add", whole, x)
-        x = prims.permute(x, [rows.first, *range(rows.first), *range(rows.first + 1, x.ndim)])
-        return prims.scatter(whole, x, range(*rows), self._indices(whole.shape[slice(*rows)]), "set", True)
-
-
-def chunk_rows(graph: Graph, hints: Hints) -> Graph:
-    while True:
-        outsized = (_Chain(graph, node, hints) for node in graph.nodes if is_outsized(node, hints))
-        chain = next((one for one in outsized if one.ends and not any(map(one.is_large, one.ends))), None)
-        if chain is None:
-            return graph
-        graph = chain.chunked()
+        x = prims.permute(x, [rows.axes.start, *other_axes(x.ndim, [rows.axes.start])])
+        indices = _unflattened(self.numbers(rows)[0], rows.within(whole.shape))
+        return prims.scatter(whole, x, rows.axes, indices, "set", True)

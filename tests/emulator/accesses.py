@@ -37,6 +37,11 @@ def _parameter(wave: Wave, place: Address, size: int) -> np.ndarray:
     return loaded
 
 
+def _count(wave: Wave, addresses: np.ndarray, size: int) -> None:
+    for (buffer, *_), count in zip(wave.buffers, np.bincount((addresses >> 48) - 1).tolist()):
+        buffer.read += count * size
+
+
 @opcodes("ld", f"{_PLAIN}|gpu|relaxed")
 def _load(wave: Wave, one: Instruction) -> None:
     results, place, kind = listed(one.operands[0]), one.operands[1], one.types[0]
@@ -47,6 +52,8 @@ def _load(wave: Wave, one: Instruction) -> None:
         # Triton turns an atomic addition of zero into a relaxed load.
         access = "atomic" if "relaxed" in one.modifiers else "read"
         loaded = wave.load(_space(one), wave.address(place), size, wave.active, access)
+        if _space(one) == "global":
+            _count(wave, wave.address(place)[wave.active], size)
     for result, column in zip(results, loaded.view(DTYPES[kind]).T.copy()):
         wave.write(result, column)
 
@@ -112,5 +119,6 @@ def _copy(wave: Wave, one: Instruction) -> None:
         move(lanes, -1)
 
     move(wave.active, 1)
+    _count(wave, source[wave.active & (wanted > 0)], size)
     mark(wave.active, ARRIVING)
     wave.copies.begin(wave.active, finish)

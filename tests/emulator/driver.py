@@ -6,6 +6,7 @@ import ctypes
 import math
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,6 +81,8 @@ class Gpu(nvidia.CudaDriver):
         self.target, self.cuda = target, Cuda(devices)
         self.launched: list[Launched] = []
         self.loaded: list[str] = []
+        #: By a buffer's address, the bytes that kernels have loaded from it.
+        self.read: Counter[int] = Counter()
         self.flushes = 0
         #: The seconds that a launch takes by the emulator's clock.
         self.script: Callable[[Launched], float] = self._seconds
@@ -123,6 +126,7 @@ class Gpu(nvidia.CudaDriver):
             try:
                 yield
             finally:
+                self.read.update({buffer.address: buffer.read for buffer in ordered})
                 self._buffers, error, self._error = before, self._error, None
                 if error is not None:
                     raise error from None

@@ -119,6 +119,8 @@ class Buffer:
     address: int
     size: int
     any_may_win: bool = False
+    #: The bytes that threads have loaded from it, each time that they did.
+    read: int = 0
 
 
 def check_access(name: str, offsets: Array, size: int, start: int, end: int) -> None:

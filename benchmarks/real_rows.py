@@ -53,9 +53,9 @@ def _arguments(specs, dtype, times=1):
 
     def made(spec):
         if not spec.dtype.is_float:
-            return torch.randint(8, spec.shape, dtype=spec.dtype.torch).sort().values
-        terms = spec.shape[-1] if len(spec.shape) == 2 else 1
-        return normal(*spec.shape, dtype=dtype, scale=terms**-0.5)
+            return torch.randint(8, spec.sizes, dtype=spec.dtype.torch).sort().values
+        terms = spec.sizes[-1] if len(spec.sizes) == 2 else 1
+        return normal(*spec.sizes, dtype=dtype, scale=terms**-0.5)
 
     return tdsl.tree_map(made, specs)
 

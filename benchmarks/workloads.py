@@ -303,7 +303,7 @@ def _linear_row(name, make):
 
 def _convolution_row(name, *shapes):
     return Workload(
-        name, "compute", 2, 1.0, matrices(*shapes, scale=0.05),
+        name, "compute", 4, 1.0, matrices(*shapes, scale=0.05),  # two of them put a GPU's channels last
         lambda x, w: convolution(tdsl.nn, x, w),
         lambda x, w: convolution(F, x, w),
         jax_convolution,

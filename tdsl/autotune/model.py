@@ -15,7 +15,7 @@ from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 
 @dataclass(frozen=True)
-class _Rates:
+class _Speeds:
     """For one thread or multiprocessor."""
 
     memory: float  # bytes a second
@@ -27,8 +27,8 @@ class _Rates:
     launch: float
 
 
-_CPU = _Rates(memory=8e9, cache=4e10, arithmetic=4e10, half_dot=6e10, dot=6e10, step=2e-8, launch=1e-6)
-_GPU = _Rates(memory=2e10, cache=5e10, arithmetic=2e11, half_dot=2.5e12, dot=2e11, step=4e-8, launch=2e-6)
+_CPU = _Speeds(memory=8e9, cache=4e10, arithmetic=4e10, half_dot=6e10, dot=6e10, step=2e-8, launch=1e-6)
+_GPU = _Speeds(memory=2e10, cache=5e10, arithmetic=2e11, half_dot=2.5e12, dot=2e11, step=4e-8, launch=2e-6)
 _LINE = 64  # bytes that memory delivers at once
 _REGISTERS = 128  # elements of one tile that a GPU thread can hold
 

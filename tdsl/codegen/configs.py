@@ -27,7 +27,7 @@ AnyGeometry = Geometry | LoopGeometry | HeldGeometry
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
 #: it, or stored configs would no longer be admitted.
-DEFAULTS = {"vendor": 0}
+DEFAULTS = {"vendor": 0, "steps": 1}
 
 
 def _powers(first: int, last: int) -> tuple[int, ...]:
@@ -82,6 +82,7 @@ class Space:
         turn           1 puts attention's rows in a CPU's lanes
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
+        steps          those of a loop that are written out together, and load before any of them stores
         vendor         1 calls the vendor's GEMM, with the work that was fused on it in launches of its own
         """
         gpu = self.target.is_gpu
@@ -92,6 +93,7 @@ class Space:
             contracts = any(stage.contraction for stage in self.geometry.kernel.loop.stages)
             choices |= {"dot": (0, 1) if contracts and all(map(self._has_dots, products)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(4, largest)}
+            choices |= {"steps": _powers(1, 16)} if isinstance(self.geometry, HeldGeometry) else {}
             stages = (1,) if products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := self.geometry.kernel.contraction) is not None:

@@ -81,17 +81,17 @@ def _operand(kernel: Fused, x: Node, hints: Hints) -> Fused | None:
     return part if x not in kernel.inputs and hints(x.size) * x.dtype.itemsize <= sources else None
 
 
-def _result(kernel: Fused, product: Node, in_place: bool) -> tuple[Node, tuple[int, ...]]:
-    """What the GEMM writes, with its layout: the product, or what all its readers round and move it to."""
+def _results(kernel: Fused, product: Node) -> dict[Node, tuple[int, ...]]:
+    """What the GEMM could write, best first, each with its layout: the product, or all that is made of it."""
     chain = [product]
     while len(users := kernel.graph.users[chain[-1]]) == 1 and chain[-1] not in kernel.outputs:
         rounds = users[0].op == "convert" and users[0].dtype is product.args[0].dtype
-        if not (rounds or users[0].op in ("reshape", "permute")) or (in_place and users[0] in kernel.outputs):
+        if not (rounds or users[0].op in ("reshape", "permute")):
             break
         chain += users
-    last = next(x for x in reversed(chain) if x in kernel.layouts)
-    following = chain[chain.index(last) + 1 :]
-    return following[0] if following and following[0].op == "convert" else last, kernel.layouts[last]
+    found = {x: kernel.layouts[x] for x in chain[::-1] if x in kernel.outputs}
+    rounded = [x for x in chain[1:2] if x.op == "convert"]
+    return found | dict.fromkeys([*rounded, product], kernel.layouts[product])
 
 
 def taken_apart(
@@ -101,17 +101,19 @@ def taken_apart(
 
     Where the kernel works `in_place`, no GEMM may write an output, for the rest has yet to read its memory.
     """
-    parts: list[Fused] = []
-    results = dict(_result(kernel, product, in_place) for product in kernel.contractions)
-    for product, result in zip(kernel.contractions, results):
-        maps = [part for x in product.args if (part := _operand(kernel, x, hints))]
-        for before in ([], *([one] for one in maps), maps):
-            stored = [part.outputs[0] for part in before]
-            bare = _part("contract", kernel, [result], stored, {**kernel.layouts, **results})
-            if multiplies(bare) and not (in_place and result in kernel.outputs):
-                parts += [*(x for x in before if all(x.outputs != y.outputs for y in parts)), bare]
-                break
-        else:
+    parts: dict[Node, Fused] = {}
+    results: list[Node] = []
+    for product in kernel.contractions:
+        maps = {x: part for x in product.args if (part := _operand(kernel, x, hints))}
+        bare = (
+            _part("contract", kernel, [result], stored, {**kernel.layouts, result: layout})
+            for stored in ([], *([x] for x in maps), [*maps])
+            for result, layout in _results(kernel, product).items()
+            if not (in_place and result in kernel.outputs)
+        )
+        if (found := next(filter(multiplies, bare), None)) is None:
             return None
+        parts |= {x: parts.get(x, maps[x]) for x in found.inputs if x in maps} | {product: found}
+        results += found.outputs
     rest = [node for node in kernel.outputs if node not in results]
-    return [*parts, _part("map", kernel, rest, list(results), kernel.layouts)] if rest else parts
+    return [*parts.values(), *([_part("map", kernel, rest, results, kernel.layouts)] if rest else [])]

@@ -116,7 +116,7 @@ class Geometry:
         )
         #: Whether each of a contraction's operands lies along an axis that has whole vectors and no mask.
         masked = {axis for value in values if value.op == "test" for axis in value.axes}
-        long = [a for a in axes if a not in masked and sizes.exact_quotient(a.extent, 8) is not None]
+        long = [a for a in axes if a not in masked and not (isinstance(a.extent, int) and a.extent % 8)]
         operands_ = [x.args[0] for x in self._loads if len(x.axes) > 1 and not x.scope.isdisjoint(self.inner)]
         self.in_vectors = all(any(slope(x.param[0], a.index) == 1 for a in long) for x in operands_)
         slopes = (slope(offset, axis.index) for offset in offsets for axis in axes)

@@ -137,7 +137,7 @@ def _is_ragged(geometry: Geometry) -> bool:
     """Windows and odd rows are loaded element by element, through registers, so their tiles are smaller."""
     runs, nodes = geometry.runs, geometry.kernel.nodes
     if any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in nodes):
-        return not geometry.in_vectors
+        return not (geometry.in_vectors and _operand_type(geometry.kernel).is_narrow)
     return any(run.contiguous and isinstance(run.extent, int) and run.extent % 8 for run in runs)
 
 
@@ -160,34 +160,43 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     def turns(tile: tuple[int, int]) -> int:
         return _tiles(programs(*tile), target.units) * math.prod(tile)
 
-    # Hopper's matrix instruction takes 64 rows.
-    # A long sum is better shared among programs than cut in small tiles, unless it only waits for memory.
-    shares = max(k // (4 * _DEEP), 1) if min(m, n) > 16 and not kernel.addends else 1
-    while programs(rows, columns) * shares < _enough(target) and (
-        rows > 64 or columns > 16 + 16 * (rows > 16)
-    ):
-        rows, columns = (
-            (rows // 2, columns) if rows > max(columns, 64) or columns <= 16 else (rows, columns // 2)
+    # A long sum is better shared among programs than cut in small tiles. With a few rows it only waits
+    # for memory, and a second launch would cost more than the idle multiprocessors do.
+    thin = min(m, n) <= 16
+    shares = 1 if thin or kernel.addends else max(k // (4 * _DEEP), 1)
+    narrowest = 16 if thin else 32
+    while programs(rows, columns) * shares < _enough(target) and (rows > 64 or columns > narrowest):
+        halves_rows = rows > max(columns, 64) or columns <= narrowest  # Hopper's instruction takes 64
+        rows, columns = (rows // 2, columns) if halves_rows else (rows, columns // 2)
+    few = programs(rows, columns) < (target.units // 4 if thin else _enough(target))
+
+    plain = dtype.itemsize == 2 and geometry.direct and not ragged and not any(map(is_grouped, kernel.nodes))
+    if ragged or dtype.itemsize > 2:
+        depth = 32
+    else:
+        depth = (
+            256
+            if plain and thin and rows * columns <= 512
+            else 128
+            if dtype.is_byte or rows * columns <= 2048
+            else 64
         )
-    # Twice the sums for each thread halve the instructions between the dots, if nothing else needs registers.
-    roomy = dtype.itemsize == 2 and geometry.direct and not ragged and target.name.startswith("cuda")
-    roomy &= not any(map(is_grouped, kernel.nodes)) and k >= _DEEP
-    deepens = roomy and geometry.epilogue_bytes > 4 and has_wgmma(target)
-    roomy &= sums == 1 and geometry.epilogue_bytes <= 4
-    if roomy and rows == columns == 128 and target.shared_bytes >= 3 * 384 * 128:
+    warps = 8 if rows * columns * sums > (4096 if ragged else 8192) else 4
+    if plain and has_wgmma(target) and sums == 1 and rows == columns == 128 and k >= _DEEP:
+        # Twice the work for each thread halves the instructions between the dots.
         doubled = min((128, 256), (256, 128), key=turns)
-        rows, columns = doubled if turns(doubled) <= 1.1 * turns((rows, columns)) else (rows, columns)
-    depth = 32 if ragged or dtype.itemsize > 2 else 64 if rows * columns > 2048 else 128
-    depth = 128 if deepens and sums == 1 else depth
-    depth = 256 if rows * columns <= 512 and depth == 128 and geometry.direct else depth
-    depth = min(128 if dtype.is_byte and not ragged else depth, max(bucket(k), 16))
-    few = programs(rows, columns) < (_enough(target) if min(m, n) > 16 else target.units // 4)
+        if geometry.epilogue_bytes > 4:  # which needs the registers
+            depth = 128
+        elif turns(doubled) <= 1.1 * turns((rows, columns)):
+            rows, columns = doubled
+        else:
+            warps = 4
     config = {
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
-        "k": depth,
+        "k": min(depth, max(bucket(k), 16)),
         "split": _split(programs(rows, columns), k * 32, target) if few and not kernel.addends else 1,
-        "warps": 8 if rows * columns * sums > (16384 if roomy else 4096 if ragged else 8192) else 4,
+        "warps": warps,
         "stages": 4 if rows * columns * sums <= 8192 else 3,
         "group": 8,
     }
@@ -242,21 +251,10 @@ def _attention(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> 
         rows, keys, warps = 64, 32 if width <= 64 else 16, 4
     # Decoding waits for memory, and the programs share only the keys that there are so far.
     programs = batch * _tiles(m, rows)
-    split = (
-        min(bucket(target.units // programs + 1), bucket(k) // (4 * keys))
-        if programs < _enough(target)
-        else 1
-    )
+    few = programs < (_enough(target) if m <= 64 else target.units // 4)
+    split = max(min(bucket(target.units // programs + 1), bucket(k) // max(4 * keys, 256)), 1) if few else 1
     stages = 3 if half or keys * width <= 1024 else 2
-    config = {
-        "dot": 1,
-        "m": rows,
-        "k": keys,
-        "warps": warps,
-        "stages": stages,
-        "split": max(split, 1),
-        **head,
-    }
+    config = {"dot": 1, "m": rows, "k": keys, "warps": warps, "stages": stages, "split": split, **head}
     return _fitting(geometry, config, max(len(depths), 1) * head["d"] * dtype.itemsize, target)
 
 
@@ -267,18 +265,18 @@ def _held(geometry: HeldGeometry, sizes: Sizes, target: Target) -> Config:
     """
     free, summed = (max(geometry.count(sizes, role), 1) for role in ("outer", "inner"))
     whole = bucket(evaluate(product(geometry.extents[axis] for axis in geometry.whole), sizes))
-    each = 4 if len(geometry.kernel.loop.body.loops) > 1 else 8  # a gradient holds a chunk's history as well
-    elements = max(
-        min(bucket(free * summed // bucket(_enough(target)) + 1) // 2, each * target.warp_size), whole
-    )
-    inner = min(bucket(summed), elements)
-    stages = 2 if geometry.kernel.loop.body.loops else 8 if elements <= 1024 else 4
-    return {
-        "rows": elements // inner,
-        "inner": inner,
-        "warps": _warps(elements, each, target),
-        "stages": stages,
-    }
+    loops = geometry.kernel.loop.body.loops
+    each = 4 if len(loops) > 1 else 8  # a gradient holds a chunk's history as well
+    filling = bucket(free * summed // bucket(_enough(target)) + 1) // 2
+    elements = max(min(filling, each * target.warp_size), whole, min(bucket(summed), 16))
+    inner, warps = min(bucket(summed), elements), _warps(elements, each, target)
+    config = {"rows": elements // inner, "inner": inner, "warps": warps}
+    # Only 4 bytes for each thread can be fetched ahead. Less is loaded for several steps at once.
+    narrowest = min((node.dtype.itemsize for node in geometry.kernel.inputs if node.ndim), default=4)
+    if summed == 1 and elements * narrowest >= 4 * target.warp_size and not loops:
+        return config | {"stages": 8}
+    steps = 1 if loops else min(1024 * warps // max(elements, 64), bucket(512 // geometry.cost + 1))
+    return config | {"stages": 2, "steps": steps}
 
 
 def _loop(geometry: LoopGeometry, target: Target) -> Config:

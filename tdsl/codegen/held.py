@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import Partial
@@ -24,8 +25,9 @@ from tdsl.ir.tile import Axis, Buffer, Launch, Value
 class HeldGeometry:
     def __init__(self, kernel: FusedLoop, step: Recurrence) -> None:
         self.kernel, self.step, self.extents = kernel, step, step.extents
-        cost = sum(ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 1 for node in step.nodes)
-        self.work = cost * sizes.product(self.extents) * kernel.length
+        #: Of a step, for one element of the state.
+        self.cost = 1 + sum(ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 1 for node in step.nodes)
+        self.work = self.cost * sizes.product(self.extents) * kernel.length
         edges = [node.shape[-1] for node in (*kernel.inputs, *kernel.outputs) if node.ndim]
         self.aligning = sizes.symbols(*(n for n in edges if sizes.exact_quotient(n, 16) is None))
         axes = range(len(self.extents))
@@ -97,10 +99,11 @@ class _HeldLoop:
         tiles = self.geometry.tiles(self.config, self.target, self.bounds)
         self.axes = [build.axis("state", extent, tile) for extent, tile in zip(step.extents, tiles)]
         self.cut = [n for n, axis in enumerate(self.axes) if axis.tile == 1 or not build.covers(axis)]
-        self.time = build.axis("step", kernel.length, 1)
+        self.time = build.axis("step", sizes.ceildiv(kernel.length, self.config["steps"]), 1)
         ends = (*step.starts, *step.updates, *(write.value for write in step.writes))
         graph = Graph((*kernel.inputs, step.number, *step.carries), ends)
-        self.lowering = Lowering(Fused("map", graph, (), (), {}, {}), build, self.buffers, [])
+        self.fresh_lowering = partial(Lowering, Fused("map", graph, (), (), {}, {}), build, self.buffers, [])
+        self.lowering = self.fresh_lowering()
         #: For each result that the programs have shares of: where those go, and how many there are.
         self.partials: dict[Node, tuple[Buffer, Size]] = {}
 
@@ -150,7 +153,9 @@ class _HeldLoop:
             )
         return build.op(node.op, *args)
 
-    def _store(self, number: int, before: Shape, node: Node, value: Value) -> None:
+    def _store(
+        self, number: int, before: Shape, node: Node, value: Value, exists: Value | None = None
+    ) -> None:
         """Puts `value`, which `node` spans, into each output that comes from the scan's result `number`."""
         build, shared = self.build, self._shared(node)
         repeated = [n for n in self.cut if n not in shared and n not in self.step.spans(node)]
@@ -166,17 +171,28 @@ class _HeldLoop:
                 offset += part * result.size
             else:
                 stored = build.convert(value, result.dtype)
-            build.store(buffer, offset, stored, self._along(node), build.all_of(valid, self._first(repeated)))
+            build.store(
+                buffer, offset, stored, self._along(node), build.all_of(exists, valid, self._first(repeated))
+            )
 
-    def _take_step(self, carries: Partial) -> Partial:
+    def _take_steps(self, carries: Partial) -> Partial:
+        count, length = self.config["steps"], self.kernel.length
+        for n in range(count):
+            done = self.time.index * count + n
+            exists = self.build.all_of(self.build.test(length - 1 - done)) if n else None
+            new = self._take_step(carries, length - 1 - done if self.kernel.loop.reverse else done, exists)
+            carries = [self.build.op("where", exists, *pair) for pair in zip(new, carries)] if exists else new
+        return carries
+
+    def _take_step(self, carries: Partial, number: Size, exists: Value | None) -> Partial:
+        self.lowering = self.fresh_lowering()
         step, known = self.step, self.lowering.known
-        number = self.kernel.length - 1 - self.time.index if self.kernel.loop.reverse else self.time.index
         known |= {step.number: self.build.index(number), **dict(zip(step.carries, carries))}
         for node in step.nodes:
             if node in step.tied:
                 known[node] = self._computed(node)
         for result, index, node in step.writes:
-            self._store(result, (number, *index), node, self._read(node, node))
+            self._store(result, (number, *index), node, self._read(node, node), exists)
         return [
             self._as_share(self._read(x, carry), self._shared(x), carry)
             for x, carry in zip(step.updates, step.carries)
@@ -205,7 +221,7 @@ class _HeldLoop:
         starts = [
             self._as_share(self._read(x, carry), (), carry) for x, carry in zip(step.starts, step.carries)
         ]
-        lasts = build.loop(self.time, self._take_step, starts, [*map(self._along, step.carries)])
+        lasts = build.loop(self.time, self._take_steps, starts, [*map(self._along, step.carries)])
         for number, (carry, last) in enumerate(zip(step.carries, lasts)):
             self._store(number, (), carry, last)
         launch = self._finish(build, [self.axes[n] for n in self.cut], "", launch_options(self.config))

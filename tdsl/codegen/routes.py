@@ -20,7 +20,7 @@ from tdsl.ir import Size, dtypes, sizes
 from tdsl.ir.tile import Axis, Buffer, Value
 
 
-class Route(NamedTuple):
+class Leg(NamedTuple):
     """A loop over `axis`. With a `start`, that only counts, and each turn takes the tile of `tiled` there."""
 
     axis: Axis
@@ -78,10 +78,10 @@ class Router:
         """A tile's number, which is worked out once."""
         return self.build.named(number, self.axis.tiles)
 
-    def by_limits(self) -> Iterator[Route]:
+    def by_limits(self) -> Iterator[Leg]:
         axis, (lo, hi), tile = self.axis, self.span, self.axis.tile
         if not self.peels or not (self.mask.limits or axis.has_tail):
-            yield Route(axis, self.span, axis, self._masked())
+            yield Leg(axis, self.span, axis, self._masked())
             return
         first, last = self.mask.whole_tiles()
         begin = self._numbered(lo // tile)
@@ -91,7 +91,7 @@ class Router:
         last = end if at_end else self._numbered(sizes.minimum(sizes.maximum(last, first), end))
         if at_start or at_end:
             edge = (last * tile, end * tile) if at_start else (begin * tile, first * tile)
-            yield Route(axis, edge, axis, self._masked())
+            yield Leg(axis, edge, axis, self._masked())
         else:
             turn = self.build.axis("edge", axis.tiles, 1, axis)
             number = begin + turn.index
@@ -99,16 +99,16 @@ class Router:
                 "where", self.build.test(number - first), *map(self.build.index, (last - first, 0))
             )
             start = self.build.as_bound(self.build.op("add", self.build.index(number), jumped), axis.tiles, 0)
-            yield Route(turn, (0, end - begin - last + first), axis, self._masked(), start * tile)
+            yield Leg(turn, (0, end - begin - last + first), axis, self._masked(), start * tile)
         inside, rewrite = self._unmasked([*self.mask.limits])
-        yield Route(inside, (first * tile, last * tile), inside, rewrite)
+        yield Leg(inside, (first * tile, last * tile), inside, rewrite)
 
     @property
     def _lists(self) -> list[bool]:
         """For each list of the survey, whether its tiles are whole."""
         return [False, True] if self.peels and self.mask.assumed(self.mask.irregular) else [False]
 
-    def by_listing(self, listing: Listing) -> Iterator[Route]:
+    def by_listing(self, listing: Listing) -> Iterator[Leg]:
         build, axis = self.build, self.axis
 
         def loaded(whole: bool, entry: Size | None, usual: Size) -> Size:
@@ -120,7 +120,7 @@ class Router:
             tiled, rewrite = self._unmasked(self.mask.needs) if whole else (axis, self._masked())
             turn = build.axis("entry", axis.tiles, 1, axis)
             count = loaded(whole, None, axis.tiles * (whole == self._lists[-1]))
-            yield Route(turn, (0, count), tiled, rewrite, loaded(whole, turn.index, 0) * axis.tile)
+            yield Leg(turn, (0, count), tiled, rewrite, loaded(whole, turn.index, 0) * axis.tile)
 
     def survey(self, listing: Listing) -> None:
         """Stores this program's lists."""

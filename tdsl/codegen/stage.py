@@ -11,7 +11,7 @@ from tdsl.codegen.cascade import Cascade, Partials, Span, Spans, most_steps
 from tdsl.codegen.folds import Fold, Partial, plan_sweeps
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
-from tdsl.codegen.routes import Listing, Route, Router, share
+from tdsl.codegen.routes import Listing, Leg, Router, share
 from tdsl.codegen.skipping import Mask, is_shared
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
@@ -138,7 +138,7 @@ class Stage:
         peels = (self.kernel.family == "attend" or is_long) and math.isinf(self.stretch(folds))
         return Router(mask, span, peels, [axis for run, axis in self.axes.items() if run.role == "m"])
 
-    def _along(self, route: Route, folds: Sequence[Fold]) -> Cascade:
+    def _along(self, route: Leg, folds: Sequence[Fold]) -> Cascade:
         def take(states: Partials | None) -> Partials:
             return {fold: [*map(route.rewrite, state)] for fold, state in advanced(folds, states).items()}
 

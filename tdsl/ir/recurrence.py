@@ -23,7 +23,7 @@ _MOST_HELD = 1 << 14  # elements that no program can do without
 _IDENTITIES = ("barrier", "mark", "stop_gradient")
 
 #: One axis of one value.
-Place = tuple[Node, int]
+_Side = tuple[Node, int]
 
 
 class _Unfit(Exception):
@@ -98,7 +98,7 @@ def _long_axes(node: Node) -> list[int]:
     return squeezed(node.shape, range(node.ndim))
 
 
-def _links(node: Node) -> list[tuple[Place, Place]] | None:
+def _links(node: Node) -> list[tuple[_Side, _Side]] | None:
     """The pairs of axes that a node takes for one, unless it moves elements in some other way."""
     x = node.args[0]
     if node.primitive.pointwise:
@@ -161,13 +161,13 @@ class Recurrence:
         if sizes.interval(held)[1] > _MOST_HELD or control.is_runtime(*self.extents):
             raise _Unfit
 
-    def _numbered(self, leading: Node) -> dict[Place, int]:
-        neighbours: dict[Place, list[Place]] = {}
+    def _numbered(self, leading: Node) -> dict[_Side, int]:
+        neighbours: dict[_Side, list[_Side]] = {}
         for a, b in self._joined():
             if a[0].shape[a[1]] != 1 and "const" not in (a[0].op, b[0].op):
                 neighbours.setdefault(a, []).append(b)
                 neighbours.setdefault(b, []).append(a)
-        numbers: dict[Place, int] = {}
+        numbers: dict[_Side, int] = {}
         for number, axis in enumerate(_long_axes(leading)):
             pending = [(leading, axis)]
             while pending:
@@ -177,7 +177,7 @@ class Recurrence:
                 numbers[place] = number
         return numbers
 
-    def _joined(self) -> Iterator[tuple[Place, Place]]:
+    def _joined(self) -> Iterator[tuple[_Side, _Side]]:
         for carry, update in zip(self.carries, self.updates):
             yield from (((carry, axis), (update, axis)) for axis in range(carry.ndim))
         for node in (node for node in self.nodes if node.args):

@@ -41,7 +41,7 @@ def _bare(node: Node) -> Node:
     return node
 
 
-class _Rows:
+class _RowReader:
     """Reads expressions over the rows along one axis."""
 
     def __init__(self, axis: int) -> None:
@@ -159,7 +159,7 @@ def _match(product: Node, side: int, divisor: Node | None = None) -> _Match | No
         return None
     changes: list[tuple[Node, int]] = []
     while len(changes) < 4:
-        rows = _Rows(axis)
+        rows = _RowReader(axis)
         factor = rows.factor(weights)
         if factor is not None and divisor is not None:
             factor = None if views else _plus(factor, rows.logarithm(divisor), -1)
@@ -189,7 +189,7 @@ def _find(node: Node) -> _Match | None:
         return _match(node, 0) or _match(node, 1)
     if node.op == "div" and node.args[0].op == "contract":  # (e @ v) / sum(e)
         product = node.args[0]
-        divisor = _Rows(product.ndim - 1).per_row(node.args[1])
+        divisor = _RowReader(product.ndim - 1).per_row(node.args[1])
         return _match(product, 0, divisor) if divisor and product.args[0].ndim == product.ndim else None
     return None
 

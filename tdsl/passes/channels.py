@@ -61,6 +61,11 @@ def _innermost(operand: Node, axes: Sequence[int]) -> int | None:
     return max(trails, key=lambda axis: trails[axis].axis, default=None)
 
 
+def _fills_vectors(size: Size) -> bool:
+    """A symbolic one is taken to, and has a binary of its own for when it does."""
+    return not isinstance(size, int) or size % _VECTOR == 0
+
+
 def _repays(hints: Hints, work: Size) -> bool:
     return hints(work) >= 8 * hints.rates.launch
 
@@ -73,10 +78,7 @@ def lay_out_windows(graph: Graph, hints: Hints) -> Graph:
         if axis is None or (trail := _trail(operand, axis)) is None:
             return operand
         views, source, last = trail
-        if (
-            sizes.product(source.shape[last + 1 :]) == 1
-            or sizes.exact_quotient(operand.shape[axis], _VECTOR) is None
-        ):
+        if sizes.product(source.shape[last + 1 :]) == 1 or not _fills_vectors(operand.shape[axis]):
             return operand
         if (source, last) not in copies:
             order = [*other_axes(source.ndim, [last]), last]
@@ -91,7 +93,7 @@ def lay_out_windows(graph: Graph, hints: Hints) -> Graph:
             return node
         (a, b), batch, rows = node.args, node["batch"], node.args[0].ndim - node["inner"]
         channels = _innermost(b, range(batch, b.ndim)) if _has_windows(b) else None
-        if channels is None or sizes.exact_quotient(b.shape[channels], _VECTOR) is None:
+        if channels is None or not _fills_vectors(b.shape[channels]):
             return node
         if not hints.ask(_repays, node.size * sizes.product(a.shape[rows:])):
             return node

@@ -61,7 +61,8 @@ def test_a_config_that_lacks_a_knob_is_scheduled_with_its_default(knob, monkeypa
     monkeypatch.setattr(configs, "schedule", lambda *args: seen.append(args[1]) or schedule(*args))
     program, args = CALLS["matmul"]
     (kernel,) = tdsl.jit(program).lower(*args).kernels
-    assert seen == [{**configs.DEFAULTS, **kernel.config}]
+    defaults = {name: value for name, value in configs.DEFAULTS.items() if name in kernel.step.space.choices}
+    assert seen == [{**defaults, **kernel.config}] and "vendor" in defaults
     assert configs.DEFAULTS.keys().isdisjoint(kernel.config)
 
 

@@ -196,15 +196,15 @@ def test_functions_that_differ_in_a_captured_number_share_nothing(monkeypatch, f
     assert results == [2, 3] and len(entries(folders.cache / "tuning")) == 2
 
 
-def test_the_vendor_gemm_is_a_candidate_only_for_a_bare_contraction(monkeypatch):
+def test_the_vendor_gemm_is_a_candidate_with_or_without_an_epilogue(monkeypatch):
     only_candidates(monkeypatch)
     script_cpu(monkeypatch, lambda config: 1 if "vendor" in config else 2)
     a, b = torch.randn(33, 20), torch.randn(50, 20)
     bare, fused = tdsl.jit(matmul), tdsl.jit(lambda a, b: tdsl.tanh(a @ b.T))
     torch.testing.assert_close(bare(a, b), a @ b.T)
-    fused(a, b)
+    torch.testing.assert_close(fused(a, b), (a @ b.T).tanh())
     assert bare.lower(a, b).kernels[0].config["vendor"] == 1
-    assert "vendor" not in fused.lower(a, b).kernels[0].config
+    assert [kernel.config["vendor"] for kernel in fused.lower(a, b).kernels] == [1, 1]
     assert bare.lower(a, b).compile()[0].asm == ""
     calls, real = [], torch.mm
     monkeypatch.setattr(torch, "mm", lambda *args, **options: calls.append(1) or real(*args, **options))

@@ -18,8 +18,9 @@ pytest.importorskip("triton")
 ROWS = {workload.name: workload for workload in WORKLOADS if workload.kind != "model"}
 TARGETS = ["cuda:80", "cuda:90", "hip:gfx942"]
 DTYPES = ["float16", "float32"]
-#: Their rows do not begin at multiples of 16 bytes, or they read windows.
-UNALIGNED = re.compile("long rows|cross-entropy|convolution")
+#: Their rows do not begin at multiples of 16 bytes, or they pool windows, or a program's share of a step
+#: is less than a vector for each thread.
+UNALIGNED = re.compile("long rows|cross-entropy|convolution|gated")
 
 
 @functools.cache

@@ -53,7 +53,10 @@ def test_each_route_is_right_in_the_gradient_too(name, backend, device, monkeypa
     function = tdsl.jit(both, backend=backend)
     assert tdsl.testing.verify(function, *args).unchecked < 500
     surveys = sum(kernel.name.endswith("_survey") for kernel in function.lower(*args).kernels)
-    assert surveys == 3 * (name in ("documents", "blocks", "table"))
+    # The keys' gradient loops over the rows, along which a bound for each row is irregular.
+    assert surveys == {"documents": 3, "blocks": 3, "table": 3, "loaded rows": 1, "huge length": 1}.get(
+        name, 0
+    )
 
 
 @pytest.mark.parametrize("size", [48, 80, 96])
@@ -112,8 +115,8 @@ def test_a_paged_cache_is_read_as_far_as_each_length(gpu):
     q, (k, v) = qkv(1, 1, size=32, batch=2)[0], (sample(64, 16, 2, 32, seed=n).half() for n in (1, 2))
     pages, lengths = torch.randperm(64).reshape(2, 32), torch.tensor([70, 300])
 
-    def gathered(pool, pages):
-        return pool[pages].reshape(2, 512, 2, 32).swapaxes(1, 2)
+    def gathered(pool, pages, xp=tdsl):
+        return xp.swapaxes(pool[pages].reshape(2, 512, 2, 32), 1, 2)
 
     def step(q, k, v, pages, lengths):
         return attend(
@@ -122,7 +125,10 @@ def test_a_paged_cache_is_read_as_far_as_each_length(gpu):
 
     found, count = loaded(gpu, step, q, k, v, pages, lengths)
     wanted = expected(
-        q, gathered(k, pages), gathered(v, pages), torch.arange(512) < lengths[:, None, None, None]
+        q,
+        gathered(k, pages, torch),
+        gathered(v, pages, torch),
+        torch.arange(512) < lengths[:, None, None, None],
     )
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-2)
     assert count == 2 * 370 * k[0, 0].nbytes

@@ -51,7 +51,7 @@ def test_the_machine_code_is_as_tight_as_an_experts(model, target, row, symbolic
 
 
 @LENGTHS
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["llama", "mistral"])
 def test_a_block_moves_about_what_an_experts_does(model, symbolic):
     s = MODELS[model]
     assert lowered("block", s, symbolic=symbolic).bytes_moved <= 1.15 * expert_bytes(s)

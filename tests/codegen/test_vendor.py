@@ -12,7 +12,8 @@ from tdsl.testing.random_configs import Choices, RandomFunction
 
 #: Each has the launches that remain beside the GEMMs, and the dtype that each GEMM writes.
 PROGRAMS = {
-    "bare": (lambda x, a, b: (x @ a).mT, 0, ["float16"]),
+    "bare": (lambda x, a, b: (x[0] @ a).T, 0, ["float16"]),
+    "no matrix": (lambda x, a, b: (x @ a).mT, 1, ["float16"]),
     "epilogue": (lambda x, a, b: nn.gelu(x @ a + b[0]), 1, ["float32"]),
     "rounded first": (lambda x, a, b: nn.gelu((x @ a).astype(tdsl.float16)), 1, ["float16"]),
     "prologue": (lambda x, a, b: (x * 3) @ a, 1, ["float16"]),

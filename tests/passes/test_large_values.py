@@ -65,7 +65,8 @@ def test_a_loss_runs_in_chunks_however_it_is_spelled(name, large, backend, devic
     function = tdsl.jit(gradient, backend=backend)
     verify(function, *args)
     plan = function.lower(*args)
-    assert largest(plan) <= 8 * 70 and len(plan.storage.flow.loops) == 1 + (name == "of the mean")
+    loops = len(plan.storage.flow.loops) + len(kernels(plan, "loop"))
+    assert largest(plan) <= 8 * 70 and loops == 1 + (name == "of the mean")
 
 
 def test_logits_that_are_a_result_are_not_chunked(large):
@@ -133,7 +134,7 @@ def test_a_gated_layer_stores_only_its_two_products_and_their_gradients(large, b
 
 def test_what_is_rounded_after_views_is_stored_narrow():
     def program(x, w):
-        y = (x @ w).reshape(8, 4, 8).swapaxes(0, 1).astype(bfloat16)
+        y = (x @ w).reshape(8, 4, 8).transpose(1, 0, 2).astype(bfloat16)
         return y[:, :, :4] * y[:, :, 4:]
 
     function, args = tdsl.jit(program), half((8, 16), (16, 32))
@@ -189,8 +190,10 @@ def selective(read, x, pace, b, c, rates):
         h = tdsl.exp(-tdsl.abs(pace[..., None] * rates)) * h + (pace * x)[..., None] * b[:, None]
         return h, read(h, c)
 
-    last, ys = tdsl.scan(step, tdsl.ones((len(x), *rates.shape)), [y.swapaxes(0, 1) for y in (x, pace, b, c)])
-    return last, ys.swapaxes(0, 1)
+    last, ys = tdsl.scan(
+        step, tdsl.ones((len(x), *rates.shape)), [y.transpose(1, 0, 2) for y in (x, pace, b, c)]
+    )
+    return last, ys.transpose(1, 0, 2)
 
 
 READS = {

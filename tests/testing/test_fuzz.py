@@ -46,7 +46,7 @@ def test_random_programs_use_every_primitive():
         graph = function.trace(*args)
         tried.append(case)
         missing.difference_update(operations(graph))
-        if missing & {"fma", "mul_zero", "barrier", "attend", "attend_statistic"}:
+        if missing & {"fma", "mul_zero", "barrier", "attend", "attend_statistic", "grouped_sums", "least"}:
             missing.difference_update(operations(optimised(graph)))
 
     assert search(cases(), note, lambda: not missing or len(tried) > 2000, 0, 0) is None

@@ -43,8 +43,6 @@ class Builder:
         self._changing: Container[Buffer] = ()
         self._clock: tuple[Axis, ...] = ()
         self._open: list[Axis] = []  # the loops being built
-        #: An axis of one element, which makes a matrix of a dot's first operand if that is a vector.
-        self.lone_row: list[Axis] = []
 
     def most(self, size: Size) -> float:
         return sizes.interval(size, self.bounds)[1]
@@ -249,14 +247,22 @@ class Builder:
         return self._value("prefix", (x,), x.dtype, (kind, axis), adds=[axis]) if axis.tile > 1 else x
 
     def product(
-        self, a: Value, b: Value, acc: Value, inner: Sequence[Axis], dots: int, in_range: bool = False
+        self,
+        a: Value,
+        b: Value,
+        acc: Value,
+        inner: Sequence[Axis],
+        dots: int,
+        in_range: bool = False,
+        lone_row: Sequence[Axis] = (),
     ) -> Value:
         """acc + the sum of a * b over the tiles of `inner`; a dot, if it is one with tiles of `dots` up.
 
         A dot of integers would saturate, so it takes only an `acc` that is promised to stay `in_range`.
+        If `a` is a vector, the axis of one element in `lone_row` makes a matrix of it.
         """
         rows, columns = ([axis for axis in x.axes if axis not in inner] for x in (a, b))
-        rows = rows or self.lone_row
+        rows = rows or list(lone_row)
         axes = [*rows, *_ordered(inner), *columns]
         fits = (
             len(rows) == len(columns) == 1 and len(set(axes)) == len(axes) == 3 and set(acc.axes) <= set(axes)

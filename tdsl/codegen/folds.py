@@ -115,7 +115,7 @@ class Product(Fold):
 
     def advance(self, state: Partial | None) -> Partial:
         a, b = self.lowering.factors(self.node)
-        return [self.build.product(a, b, (state or self.empty())[0], self.inner, self.lowering.dots)]
+        return [self.lowering.product(a, b, (state or self.empty())[0], self.inner)]
 
 
 class IntegerProduct(Product):
@@ -185,7 +185,7 @@ class Attention(Fold):
         for scale in scales:
             weights = build.op("mul", weights, build.convert(scale, weights.dtype))
         weights = build.convert(weights, values.dtype)
-        return [peak, total, build.product(weights, values, acc, self.inner, self.lowering.dots)]
+        return [peak, total, self.lowering.product(weights, values, acc, self.inner)]
 
     def merge(self, total: Total) -> Partial:
         peak = total("max", lambda state: state[0])

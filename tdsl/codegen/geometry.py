@@ -146,13 +146,17 @@ class Geometry:
     def streamed_bytes(self, tiles: Mapping[str, int]) -> int:
         """What one turn of a contraction's loop loads, with these tiles for each role. A head's is "n"."""
         roles = dict(zip(self.axes, self.roles))
-        ways: dict[tuple[object, bool], int] = defaultdict(int)
-        for load in (load for load in self._loads if not load.scope.isdisjoint(self.inner)):
-            spanned = {roles.get(axis, "n") for axis in load.axes}
-            by_depth = not roles.keys() >= {*load.axes}
-            ways[load.param, by_depth] += load.dtype.itemsize * math.prod(tiles.get(x, 1) for x in spanned)
-        # What attention's gradient reads both ways is loaded once.
-        return sum(max(ways[buffer, False], ways[buffer, True]) for buffer in {buffer for buffer, _ in ways})
+        own = "n" if self.kernel.family == "attend" else "inner"  # a transient's axis, or an addend's
+        ways: dict[object, dict[bool, int]] = defaultdict(lambda: defaultdict(int))
+        for load in self._loads:
+            spanned = {roles.get(axis, own) for axis in load.axes}
+            if "inner" in spanned:
+                size = load.dtype.itemsize * math.prod(tiles.get(role, 1) for role in spanned)
+                ways[load.param][roles.keys() >= {*load.axes}] += size
+        if own == "n":  # what attention's gradient reads both ways is loaded once
+            return sum(max(way.values()) for way in ways.values())
+        first, later = (sum(way[shared] for way in ways.values()) for shared in (True, False))
+        return max(first, later // max(len(self.kernel.addends), 1))
 
     def count(self, values: Sizes, *roles: str) -> int:
         """The points along all the axes with these roles."""

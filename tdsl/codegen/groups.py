@@ -31,7 +31,7 @@ class Grouped(Product):
             x if self.valid is None or x.op == "load" else self.chosen(self.valid, x, 0)
             for x in self.lowering.grouped_factors(self.node, self.valid)
         )
-        return [self.build.product(a, b, (state or self.empty())[0], self.inner, self.lowering.dots)]
+        return [self.lowering.product(a, b, (state or self.empty())[0], self.inner)]
 
     def chosen(self, test: Value, x: Value, otherwise: int) -> Value:
         return self.build.op("where", test, x, self.build.const(otherwise, x.dtype))

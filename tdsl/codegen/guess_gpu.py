@@ -125,7 +125,11 @@ def _fitting(geometry: Geometry, config: Config, held: int, target: Target) -> C
     def needed() -> int:
         m, n, k = (config[name] for name in "mnk")
         loaded = geometry.streamed_bytes({"m": m, "n": n, "inner": k})
-        return config["stages"] * loaded + m * held + staged * k * (n if held else m + n)
+        return (
+            (config["stages"] + bool(geometry.kernel.addends)) * loaded
+            + m * held
+            + staged * k * (n if held else m + n)
+        )
 
     for name, least in (("stages", 2), ("k", 32), ("m", 64), ("k", 16), ("stages", 1), ("m", 16), ("n", 16)):
         while config[name] > least and needed() > target.shared_bytes:
@@ -154,6 +158,8 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     widest = 128 if dtype.on_tensor_cores or tf32 else 64
     rows, columns = (min(max(bucket(size), 16), widest) for size in (m, n))
 
+    columns = min(columns, 128 // sums) if dtype.on_tensor_cores and not has_wgmma(target) else columns
+
     def programs(rows: int, columns: int) -> int:
         return batch * _tiles(m, rows) * _tiles(n, columns)
 
@@ -172,7 +178,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
 
     plain = dtype.itemsize == 2 and geometry.direct and not ragged and not any(map(is_grouped, kernel.nodes))
     if ragged or dtype.itemsize > 2:
-        depth = 32
+        depth = 16 if ragged and dtype.itemsize > 2 and not tf32 else 32
     else:
         depth = (
             256
@@ -186,7 +192,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         # Twice the work for each thread halves the instructions between the dots.
         doubled = min((128, 256), (256, 128), key=turns)
         if geometry.epilogue_bytes > 4:  # which needs the registers
-            depth = 128
+            depth = 128 if k % 128 == 0 and not kernel.addends else depth
         elif turns(doubled) <= 1.1 * turns((rows, columns)):
             rows, columns = doubled
         else:
@@ -195,7 +201,9 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
         "k": min(depth, max(bucket(k), 16)),
-        "split": _split(programs(rows, columns), k * 32, target) if few and not kernel.addends else 1,
+        "split": _split(programs(rows, columns) * 3 // 2, k * 32, target)
+        if few and not kernel.addends
+        else 1,
         "warps": warps,
         "stages": 4 if rows * columns * sums <= 8192 else 3,
         "group": 8,

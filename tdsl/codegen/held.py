@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.folds import Partial
@@ -212,7 +212,7 @@ class _HeldLoop:
         part = build.convert(build.reduce("sum", terms, [parts]), dtypes.float64)
         zero = build.const(0, part.dtype)
         (total,) = build.loop(parts, lambda old: [build.op("add", old[0], part)], [zero], [[places]])
-        total = build.convert(build.convert(total, shares.dtype), result.dtype)
+        total = reduce(build.convert, (shares.dtype, _source(result).dtype, result.dtype), total)
         build.store(self.buffers[result], places.index, total, [places])
         return self._finish(build, [places], "_shares", {})
 

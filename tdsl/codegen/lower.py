@@ -71,6 +71,7 @@ class Lowering:
         #: For transient contractions: the tile of an axis that they sum over, and the least tile of a dot.
         self.depth: Callable[[Size], int] = lambda extent: 2
         self.dots = 0
+        self.lone_row: Sequence[Axis] = ()
         self.on_gpu = False
         self._inputs = set(kernel.inputs)
         self._values: dict[tuple[Node, Shape, Value | None], Value] = {}
@@ -134,6 +135,9 @@ class Lowering:
         right = (self.group, k, n) if node.op == "grouped_rows" else (k, n)
         return [self.value(node.args[0], (m, k), valid), self.value(node.args[1], right, valid)]
 
+    def product(self, a: Value, b: Value, acc: Value, inner: Sequence[Axis]) -> Value:
+        return self.builder.product(a, b, acc, inner, self.dots, lone_row=self.lone_row)
+
     @lowering_rule("contract")
     def _contracted(self, node: Node, index: Shape, valid: Value | None) -> Value:
         return self._added_to(self.builder.const(0, node.dtype), node, index)
@@ -145,11 +149,9 @@ class Lowering:
         axis = build.axis("d", extent, self.depth(extent))
         a, b = self.factors(node, index, self._unflattened(axis.index, shape))
         if build.covers(axis):
-            return build.product(a, b, start, [axis], self.dots)
-        carried = [other for other in (*a.scope, *b.scope, *start.axes) if other is not axis]
-        return build.loop(
-            axis, lambda acc: [build.product(a, b, acc[0], [axis], self.dots)], [start], [carried]
-        )[0]
+            return self.product(a, b, start, [axis])
+        carried = [other for other in (*a.scope, *b.scope, *start.axes, *self.lone_row) if other is not axis]
+        return build.loop(axis, lambda acc: [self.product(a, b, acc[0], [axis])], [start], [carried])[0]
 
     def member(self, node: Node) -> Value:
         """The value of a node that has a layout."""

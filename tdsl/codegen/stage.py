@@ -67,7 +67,7 @@ class Stage:
                 positions[n] = position
         self.lowering = Lowering(self.kernel, build, buffers, positions)
         self.lowering.dots, self.lowering.on_gpu = least_dot(config, target), target.is_gpu
-        build.lone_row = [axis for run, axis in self.axes.items() if not run.axes]
+        self.lowering.lone_row = [axis for run, axis in self.axes.items() if not run.axes]
         #: The survey of the mask, if a launch before this one has made it.
         self.listing: Listing | None = None
         depth = config.get("d") or config.get("k", 16)

@@ -41,8 +41,10 @@ def _is_tame(x: Value) -> bool:
     """Whether nothing, such as a large finite mask, has been added to a product or to a capped one."""
     if x.op == "where":
         return all(_is_tame(arg) or _is_number(arg, -math.inf, -math.inf) for arg in x.args[1:])
-    capped = x.op == "fma" and all(_is_number(arg, -2, 2) for arg in x.args[1:])
-    return capped or x.op in ("dot", "result", "tanh")
+    is_capped = (
+        x.op == "fma" and [arg.op for arg in x.args[0].args] == ["rsqrt"] * 2 and x.args[2].op == "const"
+    )
+    return is_capped or x.op in ("dot", "result", "tanh")
 
 
 def _exponent(build: Builder, x: Value) -> Value:

@@ -243,7 +243,9 @@ def _is_linear(node: Node, shared: Sequence[bool]) -> bool:
         return not (shared[1] and (shared[0] or node.op == "div"))
     if node.op == "contract":
         return not any(shared)
-    return node.primitive.view or node.op in ("add", "sub", "neg", "where", "convert", "reduce")
+    if node.op == "convert":
+        return node.args[0].dtype is dtypes.float32 or node.dtype is dtypes.float64
+    return node.primitive.view or node.op in ("add", "sub", "neg", "where", "reduce")
 
 
 def as_recurrence(scan: Node) -> Recurrence | None:

@@ -13,7 +13,7 @@ from tdsl.ir import Graph, Hints, Node, Size, ancestors, control
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.shaping import squeezed
-from tdsl.ir.sizes import product
+from tdsl.ir.sizes import minimum, product
 from tdsl.passes.unpacking import unpacking
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
@@ -233,10 +233,11 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
 def _reads(node: Node, position: int) -> tuple[Size, Size]:
     """The elements of a contraction's operand, and the rows or columns of the other that each meets."""
     (a, b), (batch, inner) = node.args[:2], (node["batch"], node["inner"])
+    rows, columns = product(a.shape[batch : a.ndim - inner]), product(b.shape[batch + inner :])
     if position == 1:
-        return b.size, product(a.shape[batch : a.ndim - inner])
-    held = is_transient(node)  # attention keeps its queries on chip
-    return a.size, 1 if held else product(b.shape[batch + inner :]) if node.op == "contract" else 1
+        return b.size, rows
+    # Attention keeps its queries on chip, but computed ones take registers that only a few rows leave.
+    return a.size, minimum(rows, columns) if is_transient(node) else columns if node.op == "contract" else 1
 
 
 def _worth_storing(
@@ -244,7 +245,8 @@ def _worth_storing(
 ) -> bool:
     """Both sides are in bytes: what the tiles do beyond loading a stored value, and what storing it takes."""
     rates, tiles = hints.rates, -(-hints(others) // hints.rates.tile)
-    repeated = hints(read) * tiles * (work / rates.additions + max(traffic - itemsize, 0))
+    staged = itemsize * rates.tensor_cores  # what is computed takes a further trip through shared memory
+    repeated = hints(read) * tiles * (work / rates.additions + max(traffic - itemsize, 0) + staged)
     once = work / rates.additions + (itemsize if follows else traffic + itemsize)
     return repeated > hints(size) * once + rates.launch * (not follows)
 

@@ -146,6 +146,11 @@ class _Chain:
                         made[x] if self.rows(x) else chunk.part(done[x], own)
                         for x, own in zip(node.args, operands)
                     ]
+                    if node.op == "contract":  # a copy of a few rows spares each tile their masks
+                        args = [
+                            control.stored(x) if own and not self.rows(old) else x
+                            for x, old, own in zip(args, node.args, operands)
+                        ]
                     x = chunk.computed(node, args, self.passages[node])
                     made[node] = chunk.masked(x, rows) if rows and node in summed else x
             return [chunk.taken_in(whole, made[x], self.rows(x)) for whole, x in zip(carries, ends)], []

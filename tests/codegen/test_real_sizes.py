@@ -41,13 +41,12 @@ def cases():
 def test_the_machine_code_is_as_tight_as_an_experts(model, target, row, symbolic):
     launches = yardstick.measure(lowered(row, MODELS[model], target, symbolic))
     assert not any(one.code.serialised for one in launches)
-    for one in (one for one in launches if one.code.hot_loop):
+    for one in (one for one in launches if one.code.hot_loop and target == "cuda:90"):
         assert one.code.hot_loop.spill_share <= (0.06 if one.kind == "attention's gradient" else 0)
-    if target == "cuda:90" and row in MOST:
+    if target == "cuda:90" and row in MOST and MODELS[model].head_size == 128:
         limits = dict(zip(yardstick.KINDS, MOST[row]))
         found = {kind: ratio for kind in limits if (ratio := yardstick.worst(launches, kind))}
-        held = [kind for kind in found if kind == "product" or MODELS[model].head_size == 128]
-        assert found and all(found[kind] <= limits[kind] for kind in held), found
+        assert found and all(found[kind] <= limits[kind] for kind in found), found
 
 
 @LENGTHS

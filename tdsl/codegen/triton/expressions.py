@@ -30,6 +30,8 @@ class Expr:
     narrow: bool = False
     #: For an offset: a scalar that is still to be added.
     shift: str = ""
+    #: For an offset: the axes in whose tails it names their last element again.
+    clamped: frozenset[Axis] = frozenset()
     #: The axes in whose tails it is known to be 0.
     zero_tails: frozenset[Axis] = frozenset()
 

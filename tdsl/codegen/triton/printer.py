@@ -223,7 +223,7 @@ class _TritonPrinter:
         pointer = Expr(text, axes if index.axes else (), SUM)
         if index.axes != axes:
             pointer = Expr(f"tl.broadcast_to({pointer}, {self.indexer.shape(axes)})", axes)
-        mask = self.indexer.mask(axes, scope, *valid)
+        mask = self.indexer.mask(tuple(a for a in axes if a not in index.clamped), scope, *valid)
         return pointer, mask and mask.over(axes)
 
     def loop(self, loop: Loop, scope: Scope) -> None:
@@ -402,18 +402,29 @@ class _TritonPrinter:
             case "index" | "test":
                 size, symbols = value.param
                 gathered = {symbol: self.get(arg, scope) for symbol, arg in zip(symbols, args)}
-                only_loaded = all(getattr(user, "op", "") == "load" for user in self.users[value])
-                spell = self.indexer.offset if only_loaded else self.indexer.size
-                x = (spell if op == "index" else self.indexer.test)(
-                    self.indexer.by_tiles(size), scope, gathered
-                )
+                size, users = self.indexer.by_tiles(size), self.users[value]
+                loads = [x for x in users if isinstance(x, Value) and x.op == "load"]
+                if op == "index" and loads == users:
+                    plain = not args and all(len(x.args) == 1 and x not in self.neighbours for x in loads)
+                    x = self.indexer.offset(size, scope, gathered, clamps=plain)
+                else:
+                    x = (self.indexer.size if op == "index" else self.indexer.test)(size, scope, gathered)
                 filled = self.filled(x, value.dtype, value.axes)
-                return replace(filled, narrow=op == "index", shift=x.shift, zero_tails=frozenset())
+                return replace(
+                    x,
+                    text=filled.text,
+                    axes=filled.axes,
+                    binding=filled.binding,
+                    narrow=op == "index",
+                    zero_tails=frozenset(),
+                )
             case "load":
                 self.unsettled.add(value)
                 pointer, mask = self.access(value.param, args, value.axes, scope)
                 text = _load(value.dtype, pointer.text, mask)
-                return Expr(text, value.axes, zero_tails=frozenset(value.axes))
+                return Expr(
+                    text, value.axes, zero_tails=frozenset(value.axes) - self.get(args[0], scope).clamped
+                )
             case "convert":
                 return ex.convert(self.get(args[0], scope), args[0].dtype, value.dtype, self.has_float8)
             case "bitcast":

@@ -170,6 +170,11 @@ class Indexer:
         lo, hi = (self.size(bound, parent, gathered).text for bound in (loop.lo, loop.hi))
         if loop.is_single:
             return f"{counter} = {lo}", scope
+        if axis in self.lanes and any(
+            other is not axis and other.order == axis.order for other in self.lanes
+        ):
+            # Always 0. Triton would unroll a loop of one turn, and give it shared memory beside the next one's.
+            hi = f"{hi} + tl.program_id(1)"
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
         stages = self.launch.options.get("stages", 1) if self.loads_may_run_ahead else 1
@@ -234,8 +239,11 @@ class Indexer:
                     whole[atom] = within if atom.kind == "mod" else axis.start // divisor
         return sizes.substitute(size, whole) if whole else size
 
-    def offset(self, size: Size, scope: Scope, gathered: Mapping[Sym, Expr]) -> Expr:
-        """In a loop of dots, as a tile that stays and a scalar that moves. LLVM would move each address."""
+    def offset(self, size: Size, scope: Scope, gathered: Mapping[Sym, Expr], clamps: bool) -> Expr:
+        """In a loop of dots, as a tile that stays and a scalar that moves. LLVM would move each address.
+
+        If it `clamps`, rows past the end read the last one, and so need no mask.
+        """
         axis = scope.axis
         step = slope(size, axis.index) if axis in self.lanes else None
         if axis is None or step is None or step == 0:
@@ -248,7 +256,22 @@ class Indexer:
             c * sizes.product(xs) for c, xs in sizes.terms(size) if not sizes.symbols(*xs) & spans
         )
         shift = self.size(moving, scope, gathered)
-        return replace(self.size(size - moving, scope, gathered), shift=shift.bound(PRODUCT))
+        along = sizes.symbols(*(x for c, xs in sizes.terms(size) if abs(c) == 1 for x in xs if len(xs) == 1))
+        rows = [
+            a
+            for a in self.launch.grid
+            if clamps and a.has_tail and a.index in spans & sizes.symbols(size) - along
+        ]
+        last = {a.index: sizes.symbol(f"{a.name} clamped", 0, a.extent - 1, "index") for a in rows}
+        clamped = {last[a.index]: self._clamped(a, scope.home(())) for a in rows}
+        x = self.size(sizes.substitute(size - moving, last), scope, {**gathered, **clamped})
+        return replace(x, shift=shift.bound(PRODUCT), clamped=frozenset(rows))
+
+    def _clamped(self, axis: Axis, scope: Scope) -> Expr:
+        if (key := (axis, "clamped")) not in scope.known:
+            x = ex.call("tl.minimum", self.position(axis, scope), self.size(axis.extent - 1, scope))
+            scope.known[key] = scope.assign(self.names.fresh(f"{axis.name}_clamped"), x)
+        return scope.known[key]
 
     def size(self, size: Size, scope: Scope, gathered: Mapping[Sym, Expr] | None = None) -> Expr:
         """`gathered` gives the symbols that stand for loaded integers."""

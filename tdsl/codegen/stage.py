@@ -11,7 +11,7 @@ from tdsl.codegen.cascade import Cascade, Partials, Span, Spans, most_steps
 from tdsl.codegen.folds import Fold, Partial, plan_sweeps
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
-from tdsl.codegen.routes import Listing, Leg, Router, share
+from tdsl.codegen.routes import Leg, Listing, Router, share
 from tdsl.codegen.skipping import Mask, is_shared
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot

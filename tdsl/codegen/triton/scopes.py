@@ -170,16 +170,22 @@ class Indexer:
         lo, hi = (self.size(bound, parent, gathered).text for bound in (loop.lo, loop.hi))
         if loop.is_single:
             return f"{counter} = {lo}", scope
-        if axis in self.lanes and any(
-            other is not axis and other.order == axis.order for other in self.lanes
-        ):
-            # Always 0. Triton would unroll a loop of one turn, and give it shared memory beside the next one's.
-            hi = f"{hi} + tl.program_id(1)"
+        hi += " + tl.program_id(1)" if self._must_stay(loop) else ""  # which is always 0
         bounds = [f"tl.cast({lo}, tl.int64)" if self.launch.wide else lo, hi]
         bounds += [self.blocks[axis]] if axis.tile > 1 else []
         stages = self.launch.options.get("stages", 1) if self.loads_may_run_ahead else 1
         bounds += [f"num_stages={stages}"] if stages > 1 else []
         return f"for {counter} in {'tl.range' if stages > 1 else 'range'}({', '.join(bounds)}):", scope
+
+    def _must_stay(self, loop: Loop) -> bool:
+        """Whether the compilers must not see how many turns a loop of dots has.
+
+        They would write dozens out, which only fills the instruction cache. And a leg of one turn would get
+        shared memory of its own, beside the next leg's.
+        """
+        axis, length = loop.axis, loop.hi - loop.lo
+        has_legs = any(other is not axis and other.order == axis.order for other in self.lanes)
+        return axis in self.lanes and (has_legs or (isinstance(length, int) and 4 < length / axis.tile < 64))
 
     def position(self, axis: Axis, scope: Scope) -> Expr:
         """The indices of the axis's current tile."""

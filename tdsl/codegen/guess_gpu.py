@@ -283,8 +283,7 @@ def _held(geometry: HeldGeometry, sizes: Sizes, target: Target) -> Config:
     narrowest = min((node.dtype.itemsize for node in geometry.kernel.inputs if node.ndim), default=4)
     if summed == 1 and elements * narrowest >= 4 * target.warp_size and not loops:
         return config | {"stages": 8}
-    steps = 1 if loops else min(1024 * warps // max(elements, 64), bucket(512 // geometry.cost + 1))
-    return config | {"stages": 2, "steps": steps}
+    return config | {"stages": 2, "steps": max(1024 * warps // max(elements, 64), 1)}
 
 
 def _loop(geometry: LoopGeometry, target: Target) -> Config:

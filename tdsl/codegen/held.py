@@ -21,13 +21,15 @@ from tdsl.ir.kernel import Fused, FusedLoop
 from tdsl.ir.recurrence import Recurrence, addends
 from tdsl.ir.tile import Axis, Buffer, Launch, Value
 
+_MOST_WRITTEN = 128  # operations in the steps that are written out together
+
 
 class HeldGeometry:
     def __init__(self, kernel: FusedLoop, step: Recurrence) -> None:
         self.kernel, self.step, self.extents = kernel, step, step.extents
-        #: Of a step, for one element of the state.
-        self.cost = 1 + sum(ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 1 for node in step.nodes)
-        self.work = self.cost * sizes.product(self.extents) * kernel.length
+        self.most_steps = min(bucket(_MOST_WRITTEN // (len(step.nodes) + 1)), 16)
+        cost = 1 + sum(ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else 1 for node in step.nodes)
+        self.work = cost * sizes.product(self.extents) * kernel.length
         edges = [node.shape[-1] for node in (*kernel.inputs, *kernel.outputs) if node.ndim]
         self.aligning = sizes.symbols(*(n for n in edges if sizes.exact_quotient(n, 16) is None))
         axes = range(len(self.extents))

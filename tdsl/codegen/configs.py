@@ -93,7 +93,11 @@ class Space:
             contracts = any(stage.contraction for stage in self.geometry.kernel.loop.stages)
             choices |= {"dot": (0, 1) if contracts and all(map(self._has_dots, products)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(4, largest)}
-            choices |= {"steps": _powers(1, self.geometry.most_steps)} if isinstance(self.geometry, HeldGeometry) else {}
+            choices |= (
+                {"steps": _powers(1, self.geometry.most_steps)}
+                if isinstance(self.geometry, HeldGeometry)
+                else {}
+            )
             stages = (1,) if products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := self.geometry.kernel.contraction) is not None:

@@ -205,7 +205,10 @@ class Attention(Fold):
                 self.lowering.known[node] = parts[node["part"]]
         some = build.test(self.node.args[0].shape[-1] - 1)  # with no keys at all, the result is an empty sum
         some = build.op("ne", total, self.number(0)) if self.node.args[2:] else some
-        return build.op("div", acc, build.op("where", some, total, self.number(1)))
+        return build.op("div", acc, build.op("where", some, self.divisor(peak, total), self.number(1)))
+
+    def divisor(self, peak: Value, total: Value) -> Value:
+        return total
 
 
 class _NarrowAttention(Attention):
@@ -229,12 +232,21 @@ class _NarrowAttention(Attention):
         rate, base = self.rate_and_base(shift)
         return self.build.exp2(self.build.op("fma", self.scores(), rate, self.build.op("neg", base)))
 
+    def excess(self, peak: Value) -> Value:
+        """By which the rounding of the base has made each weight's exponent too large."""
+        rate, base = self.rate_and_base(peak := self.shift(peak))
+        return self.build.op("fma", peak, rate, self.build.op("neg", base))
+
     def statistics(self, peak: Value, total: Value) -> dict[str, Value]:
-        op, peak = self.build.op, self.shift(peak)
-        rate, base = self.rate_and_base(peak)
-        lost = op("fma", peak, rate, op("neg", base))  # by which each weight's exponent is too large
-        log_total = op("fma", lost, self.number(-math.log(2)), op("log", total))
-        return {"peak": op("mul", peak, self.number(self.unscaled[1])), "log_total": log_total}
+        op = self.build.op
+        log_total = op("fma", self.excess(peak), self.number(-math.log(2)), op("log", total))
+        return {"peak": op("mul", self.shift(peak), self.number(self.unscaled[1])), "log_total": log_total}
+
+    def divisor(self, peak: Value, total: Value) -> Value:
+        """The greatest weight is not quite 1, and so has rounded. A row with only that one must not show it."""
+        build, greatest = self.build, self.build.exp2(self.excess(peak))
+        rounded = build.convert(build.convert(greatest, self.node.args[1].dtype), total.dtype)
+        return build.op("mul", build.op("div", total, greatest), rounded)
 
 
 class _Centred(Fold):

@@ -72,12 +72,14 @@ def test_a_head_that_is_no_power_of_two_is_cut_rather_than_padded(size, backend,
         assert not any(axis.extent == size for dot in dots for axis in dot.param)
 
 
-@pytest.mark.parametrize("scale", [1e3, 1e5, 1e12])
+@pytest.mark.parametrize("scale", [100, 300, 1e3, 1e5, 1e12])
 def test_huge_scores_still_pick_their_greatest(scale, backend, device):
     q, k, v = (x.to(device) for x in qkv(20, 150, 1, 1, dtype=torch.bfloat16))
     q, k = q * scale, k * scale
-    found = tdsl.jit(lambda q, k, v: nn.softmax(q @ k.mT * 0.3, -1) @ v, backend=backend)(q, k, v)
-    torch.testing.assert_close(found, v[0, 0][(q.double() @ k.double().mT).argmax(-1)])
+    function = tdsl.jit(
+        lambda q, k, v: (nn.softmax(q @ k.mT * 0.3, -1) @ v).astype(tdsl.float32), backend=backend
+    )
+    assert torch.equal(function(q, k, v), v[0, 0][(q.double() @ k.double().mT).argmax(-1)].float())
 
 
 def loaded(gpu, function, *args):

@@ -84,10 +84,8 @@ class Builder:
         """An `index` or a `test`. `given` has other values for gathered symbols than they first had."""
         if op == "test" and (sizes.nonnegative(expression) or sizes.nonnegative(-1 - expression)):
             return self.const(sizes.nonnegative(expression), dtypes.bool)
-        used, dtype = (
-            sorted(sizes.symbols(expression), key=str),
-            dtypes.bool if op == "test" else dtypes.int64,
-        )
+        used = sorted(sizes.symbols(expression), key=str)
+        dtype = dtypes.bool if op == "test" else dtypes.int64
         gathered = tuple(s for s in used if s in self._gathered)
         scope = [self._axis_of[s] for s in used if s in self._axis_of]
         varying = [axis for axis in scope if axis.index in used]

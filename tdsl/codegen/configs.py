@@ -93,11 +93,8 @@ class Space:
             contracts = any(stage.contraction for stage in self.geometry.kernel.loop.stages)
             choices |= {"dot": (0, 1) if contracts and all(map(self._has_dots, products)) else (0,)}
             choices |= {"rows": _powers(1, 1024), "inner": _powers(4, largest)}
-            choices |= (
-                {"steps": _powers(1, self.geometry.most_steps)}
-                if isinstance(self.geometry, HeldGeometry)
-                else {}
-            )
+            if isinstance(self.geometry, HeldGeometry):
+                choices["steps"] = _powers(1, self.geometry.most_steps)
             stages = (1,) if products else (1, 2, 4, 8)
             return choices | ({"side": _powers(16, 128), "stages": stages} if gpu else {})
         if (node := self.geometry.kernel.contraction) is not None:
@@ -168,13 +165,8 @@ class Space:
 
         @cache
         def scheduled(part: Fused) -> Schedule:
-            buffers.update(
-                {
-                    x: Buffer("between", x.dtype, x.size)
-                    for x in (*part.inputs, *part.outputs)
-                    if x not in buffers
-                }
-            )
+            for x in (*part.inputs, *part.outputs):
+                buffers.setdefault(x, Buffer("between", x.dtype, x.size))
             space = Space(part, self.target, self.tf32)
             tiles = config if part.contraction else space.guess(sizes)
             return schedule(

@@ -225,8 +225,9 @@ class _NarrowAttention(Attention):
         return quick.rate_and_base(self.build, peak, self.unscaled[1])
 
     def exp(self, x: Value, shift: Value) -> Value:
-        """From one peak to another."""
-        return self.build.exp2(self.build.op("sub", *(self.rate_and_base(peak)[1] for peak in (x, shift))))
+        """From one peak to another, both at the new one's rate, or the lesser could get the greater base."""
+        rate, base = self.rate_and_base(shift)
+        return self.build.exp2(self.build.op("sub", self.build.op("mul", x, rate), base))
 
     def weights(self, shift: Value) -> Value:
         rate, base = self.rate_and_base(shift)
@@ -243,7 +244,7 @@ class _NarrowAttention(Attention):
         return {"peak": op("mul", self.shift(peak), self.number(self.unscaled[1])), "log_total": log_total}
 
     def divisor(self, peak: Value, total: Value) -> Value:
-        """The greatest weight is not quite 1, and so has rounded. A row with only that one must not show it."""
+        """The greatest weight is not quite 1, and so rounds. A row with no other must not show that."""
         build, greatest = self.build, self.build.exp2(self.excess(peak))
         rounded = build.convert(build.convert(greatest, self.node.args[1].dtype), total.dtype)
         return build.op("mul", build.op("div", total, greatest), rounded)

@@ -157,7 +157,6 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     m, n = (n, m) if turned else (m, n)
     widest = 128 if dtype.on_tensor_cores or tf32 else 64
     rows, columns = (min(max(bucket(size), 16), widest) for size in (m, n))
-
     columns = min(columns, 128 // sums) if dtype.on_tensor_cores and not has_wgmma(target) else columns
 
     def programs(rows: int, columns: int) -> int:
@@ -174,19 +173,15 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
     while programs(rows, columns) * shares < _enough(target) and (rows > 64 or columns > narrowest):
         halves_rows = rows > max(columns, 64) or columns <= narrowest  # Hopper's instruction takes 64
         rows, columns = (rows // 2, columns) if halves_rows else (rows, columns // 2)
-    few = programs(rows, columns) < (target.units // 4 if thin else _enough(target))
+    splits = programs(rows, columns) < (target.units // 4 if thin else _enough(target)) and not kernel.addends
 
     plain = dtype.itemsize == 2 and geometry.direct and not ragged and not any(map(is_grouped, kernel.nodes))
     if ragged or dtype.itemsize > 2:
         depth = 16 if ragged and dtype.itemsize > 2 and not tf32 else 32
+    elif plain and thin and rows * columns <= 512:
+        depth = 256
     else:
-        depth = (
-            256
-            if plain and thin and rows * columns <= 512
-            else 128
-            if dtype.is_byte or rows * columns <= 2048
-            else 64
-        )
+        depth = 128 if dtype.is_byte or rows * columns <= 2048 else 64
     warps = 8 if rows * columns * sums > (4096 if ragged else 8192) else 4
     if plain and has_wgmma(target) and sums == 1 and rows == columns == 128 and k >= _DEEP:
         # Twice the work for each thread halves the instructions between the dots.
@@ -201,9 +196,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         "dot": 1,
         **dict(zip("nm" if turned else "mn", (rows, columns))),
         "k": min(depth, max(bucket(k), 16)),
-        "split": _split(programs(rows, columns) * 3 // 2, k * 32, target)
-        if few and not kernel.addends
-        else 1,
+        "split": _split(programs(rows, columns) * 3 // 2, k * 32, target) if splits else 1,
         "warps": warps,
         "stages": 4 if rows * columns * sums <= 8192 else 3,
         "group": 8,

@@ -26,7 +26,7 @@ class Leg(NamedTuple):
     axis: Axis
     span: Span
     tiled: Axis
-    #: Gives a value of the sweep's own axis as it is on this route.
+    #: Gives a value of the sweep's own axis as it is on this leg.
     rewrite: Callable[[Value], Value]
     start: Size | None = None
 
@@ -108,19 +108,24 @@ class Router:
         """For each list of the survey, whether its tiles are whole."""
         return [False, True] if self.peels and self.mask.assumed(self.mask.irregular) else [False]
 
-    def by_listing(self, listing: Listing) -> Iterator[Leg]:
-        build, axis = self.build, self.axis
+    def by_listing(self, listing: Listing, is_shared: bool) -> Iterator[Leg]:
+        """A lone loop that could have no turns may keep ptxas from overlapping its matrix instructions.
 
-        def loaded(whole: bool, entry: Size | None, usual: Size) -> Size:
-            return build.as_bound(
-                build.load(listing.table, listing.place(axis, whole, entry)), axis.tiles, usual
-            )
+        So an empty list stands for the first tile, which the mask empties, unless the sweep `is_shared`.
+        """
+        build, axis = self.build, self.axis
+        never_empty = self.peels and len(self._lists) == 1 and not is_shared
+
+        def loaded(whole: bool, entry: Size | None, usual: Size, valid: Value | None = None) -> Size:
+            number = build.load(listing.table, listing.place(axis, whole, entry), valid)
+            return build.as_bound(number, axis.tiles, usual)
 
         for whole in self._lists:
             tiled, rewrite = self._unmasked(self.mask.needs) if whole else (axis, self._masked())
             turn = build.axis("entry", axis.tiles, 1, axis)
             count = loaded(whole, None, axis.tiles * (whole == self._lists[-1]))
-            yield Leg(turn, (0, count), tiled, rewrite, loaded(whole, turn.index, 0) * axis.tile)
+            number = loaded(whole, turn.index, 0, build.test(count - 1) if never_empty else None)
+            yield Leg(turn, (0, sizes.maximum(count, int(never_empty))), tiled, rewrite, number * axis.tile)
 
     def survey(self, listing: Listing) -> None:
         """Stores this program's lists."""

@@ -70,12 +70,13 @@ class _Scheduler:
     def __post_init__(self) -> None:
         self.kernel = self.geometry.kernel
         self.partials: dict[Node, list[Buffer]] = {}
+        self.tables: list[Buffer] = []
         self.tiles = tile_runs(self.geometry, self.config, self.target, {}, self.bounds)
         self.split = self.config.get("split", 1) if self.geometry.of("inner") else 1
 
     @property
     def scratch(self) -> list[Buffer]:
-        return [buffer for buffers in self.partials.values() for buffer in buffers]
+        return [*self.tables, *(buffer for buffers in self.partials.values() for buffer in buffers)]
 
     def stage(self, tiles: Tiles | None = None, sharing: bool = False) -> tuple[Stage, Axis]:
         """A new launch, and its axis over the programs among which work is split."""
@@ -123,7 +124,7 @@ class _Scheduler:
         if (axes := stage.surveyed()) is None:
             return []
         size = sizes.product(axis.tiles for axis in axes) * (stage.looped[-1].tiles + 2)
-        (table,) = self.partials[stage.kernel.inputs[0]] = [Buffer("tiles", dtypes.int32, size)]
+        self.tables.append(table := Buffer("tiles", dtypes.int32, size))
 
         def listing(axes: Sequence[Axis]) -> Listing:
             numbers = tuple(axis.start // axis.tile for axis in axes)

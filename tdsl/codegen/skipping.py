@@ -210,7 +210,6 @@ class Mask:
         return {need.value: self.build.const(not need.emptying, dtypes.bool) for need in tests}
 
 
-def is_shared(need: Need, axes: Sequence[Axis]) -> bool:
-    """Whether it is the same for several programs, as a mask is for all heads and a learnt bias is not."""
-
-    return any(axis.tile == 1 and axis not in need.value.scope for axis in axes)
+def repeats(need: Need, axes: Sequence[Axis]) -> Size:
+    """For how many programs it is the same, as a mask is for all heads and a learnt bias is not."""
+    return sizes.product(axis.extent for axis in axes if axis.tile == 1 and axis not in need.value.scope)

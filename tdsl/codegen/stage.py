@@ -12,7 +12,7 @@ from tdsl.codegen.folds import Fold, Partial, plan_sweeps
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.lower import Lowering
 from tdsl.codegen.routes import Leg, Listing, Router, share
-from tdsl.codegen.skipping import Mask, is_shared
+from tdsl.codegen.skipping import Mask, repeats
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
 from tdsl.ir import Node, Size, shaping, sizes
@@ -23,6 +23,8 @@ Sweep = Mapping[Node, type[Fold]]
 
 #: A loop over fewer tiles would not repay a survey of its mask.
 _WORTH_SURVEYING = 6
+#: …nor would fewer programs that add the same floats, which may hold no -inf at all.
+_WORTH_READING = 4
 #: …nor, in a plain contraction, a loop of its own for the tail.
 _WORTH_PEELING = 4
 
@@ -121,9 +123,10 @@ class Stage:
             return advanced(folds, None)
         router, states = self.router(folds, spans), None
         *others, (_, count) = self.steps(self.looped, self.part).items()
-        for route in router.by_listing(self.listing) if self.listing else router.by_limits():
-            steps, inside = {**dict(others), route.axis: count}, {**spans, route.axis: route.span}
-            states = self._along(route, folds).run(steps, inside, self.stretch(folds), states)
+        legs = router.by_listing(self.listing, self.part is not None) if self.listing else router.by_limits()
+        for leg in legs:
+            steps, inside = {**dict(others), leg.axis: count}, {**spans, leg.axis: leg.span}
+            states = self._along(leg, folds).run(steps, inside, self.stretch(folds), states)
         assert states is not None
         return states
 
@@ -138,16 +141,16 @@ class Stage:
         peels = (self.kernel.family == "attend" or is_long) and math.isinf(self.stretch(folds))
         return Router(mask, span, peels, [axis for run, axis in self.axes.items() if run.role == "m"])
 
-    def _along(self, route: Leg, folds: Sequence[Fold]) -> Cascade:
+    def _along(self, leg: Leg, folds: Sequence[Fold]) -> Cascade:
         def take(states: Partials | None) -> Partials:
-            return {fold: [*map(route.rewrite, state)] for fold, state in advanced(folds, states).items()}
+            return {fold: [*map(leg.rewrite, state)] for fold, state in advanced(folds, states).items()}
 
         def take_at_start(states: Partials | None) -> Partials:
-            assert route.start is not None
+            assert leg.start is not None
             states = states or {fold: fold.empty() for fold in folds}
-            return cascade.loop(route.tiled, (route.start, route.start + 1), states, take)
+            return cascade.loop(leg.tiled, (leg.start, leg.start + 1), states, take)
 
-        cascade = Cascade(self.build, folds, self.outer, take if route.start is None else take_at_start)
+        cascade = Cascade(self.build, folds, self.outer, take if leg.start is None else take_at_start)
         return cascade
 
     def surveyed(self) -> list[Axis] | None:
@@ -155,7 +158,10 @@ class Stage:
         if self.kernel.family != "attend" or not self.looped:
             return None
         last, router = self.looped[-1], self.router(self.folds(self.sweeps[0]))
-        tests = (x for x in router.mask.irregular if not x.value.dtype.is_float or is_shared(x, self.outer))
+        tests = (
+            not x.value.dtype.is_float or self.build.most(repeats(x, self.outer)) >= _WORTH_READING
+            for x in router.mask.irregular
+        )
         scope = {axis for need in router.mask.needs for axis in need.value.scope} - {last}
         if not any(tests) or most_steps(self.build, last) < _WORTH_SURVEYING:
             return None

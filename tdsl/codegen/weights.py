@@ -88,10 +88,11 @@ def rate_and_base(build: Builder, peak: Value, factor: float) -> tuple[Value, Va
     """For a row whose weights are 2 ** (score * rate - base): `factor` * log2(e), and `peak` times that.
 
     The rounding of the base cancels in the end, but for a huge peak the weights would overflow first. Such
-    scores have no digits after the point, so there the rate is a power of two, which rounds nothing.
+    scores have no digits after the point, so there the rate is a power of two, which rounds nothing. It is at
+    most `factor`, so that nothing overflows.
     """
     usual = factor * LOG2_E
-    exact = build.const(min(2.0 ** math.ceil(math.log2(usual)), 1), peak.dtype)
+    exact = build.const(2.0 ** math.floor(math.log2(factor)), peak.dtype)
     modest = build.op("lt", build.op("abs", peak), build.const(_HUGE / usual, peak.dtype))
     rate = build.op("where", modest, build.const(usual, peak.dtype), exact)
     return rate, build.op("mul", peak, rate)

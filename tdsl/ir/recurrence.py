@@ -53,9 +53,7 @@ def _unrolled(body: Graph, args: Sequence[Node]) -> list[Node | list[Node]]:
                 values[node] = results[node.args[0]][node["index"]]
             elif node.op in _IDENTITIES and not node.params:
                 values[node] = given[0]
-            elif not (node.primitive.inline or node.op in ("reduce", "contract")) or node.params.get(
-                "transient"
-            ):
+            elif not (node.primitive.inline or node.op in ("reduce", "contract")) or prims.is_transient(node):
                 raise _Unfit
             elif not any(isinstance(x, list) for x in given):
                 values[node] = node.on(*map(_single, given))

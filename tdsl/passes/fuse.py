@@ -118,14 +118,10 @@ class _Fuser:
         pair = [*host.contractions, *guest.contractions]
         if not (host.contractions and guest.contractions and self.hints.rates.tensor_cores) or len(pair) > 2:
             return []
-        if not all(products.is_plain(node) and node not in self.sums for node in pair) or not are_twins(
-            *pair
-        ):
+        if not (are_twins(*pair) and all(products.is_plain(x) and x not in self.sums for x in pair)):
             return []
-        operands = layouts.reads([(x, None) for node in pair for x in node.args], self.anchors.__contains__)[
-            0
-        ]
-        apart = not any(source in host.members or source in guest.members for source, _ in operands)
+        reads, _ = layouts.reads([(x, None) for node in pair for x in node.args], self.anchors.__contains__)
+        apart = not any(source in host.members or source in guest.members for source, _ in reads)
         return [(host.members[pair[0]], guest.members[pair[1]], pair[0])] if apart else []
 
     def _merge(self, host: Group, guest: Group) -> str | None:

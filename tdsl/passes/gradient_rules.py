@@ -373,19 +373,13 @@ def _contract(node: Node, g: Node) -> Cotangents:
 
 def _is_tame(scores: Node) -> bool:
     """Whether no finite mask, which could swallow a row's other digits, is among the scores."""
-    if scores.op in ("where", "mul"):
-        args = scores.args[scores.op == "where" :]
-        rest = [
-            x
-            for x in args
-            if constant_of(x) is None or (scores.op == "where" and constant_of(x) != -math.inf)
-        ]
-        return len(rest) == 1 and _is_tame(rest[0])
-    return (
-        _is_tame(scores.args[0])
-        if scores.op in ("convert", "reshape", "permute")
-        else scores.op in ("contract", "tanh")
-    )
+    if scores.op == "where":
+        rest = [x for x in scores.args[1:] if constant_of(x) != -math.inf]
+    elif scores.op in ("mul", "convert", "reshape", "permute"):
+        rest = [x for x in scores.args if constant_of(x) is None]
+    else:
+        return scores.op in ("contract", "tanh")
+    return len(rest) == 1 and _is_tame(rest[0])
 
 
 def _attention_weights(attention: Node) -> Node:

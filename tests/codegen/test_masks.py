@@ -59,6 +59,17 @@ def test_each_route_is_right_in_the_gradient_too(name, backend, device, monkeypa
     )
 
 
+def test_a_tile_of_rows_may_have_no_keys_at_all(backend, device, monkeypatch):
+    untuned(monkeypatch, "attend", dot=1, m=16, k=16, n=16, d=16, split=1)
+    added = torch.zeros(40, 130).half()
+    added[16:32] = added[:, :40] = -math.inf
+    args = [x.to(device) for x in (*qkv(40, 130, 4, 4), added)]
+    function = tdsl.jit(lambda *args: nn.scaled_dot_product_attention(*args), backend=backend)
+    assert function.lower(*args).kernels[0].name.endswith("_survey")
+    tdsl.testing.verify(function, *args)
+    assert not function(*args)[:, :, 16:32].any()
+
+
 @pytest.mark.parametrize("size", [48, 80, 96])
 def test_a_head_that_is_no_power_of_two_is_cut_rather_than_padded(size, backend, device):
     def both(q, k, v):
@@ -72,12 +83,13 @@ def test_a_head_that_is_no_power_of_two_is_cut_rather_than_padded(size, backend,
         assert not any(axis.extent == size for dot in dots for axis in dot.param)
 
 
-@pytest.mark.parametrize("scale", [100, 300, 1e3, 1e5, 1e12])
-def test_huge_scores_still_pick_their_greatest(scale, backend, device):
+@pytest.mark.parametrize("factor", [0.3, 1, 6e4])
+@pytest.mark.parametrize("scale", [100, 300, 800, 1500, 1e5, 1e12])
+def test_huge_scores_still_pick_their_greatest(scale, factor, backend, device):
     q, k, v = (x.to(device) for x in qkv(20, 150, 1, 1, dtype=torch.bfloat16))
-    q, k = q * scale, k * scale
+    q, k = q * scale / factor, k * scale
     function = tdsl.jit(
-        lambda q, k, v: (nn.softmax(q @ k.mT * 0.3, -1) @ v).astype(tdsl.float32), backend=backend
+        lambda q, k, v: (nn.softmax(q @ k.mT * factor, -1) @ v).astype(tdsl.float32), backend=backend
     )
     assert torch.equal(function(q, k, v), v[0, 0][(q.double() @ k.double().mT).argmax(-1)].float())
 

@@ -104,7 +104,8 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         if x in anchors or stays_inline(x) or not expressions[x].traffic:
             return None
         cost, reads = expressions[x], _reads(product, position)
-        facts = x.size, x.dtype.itemsize, cost.work, cost.traffic, cost.follows
+        rides = cost.follows and any(_domain(y) == x.size and read(y).follows for y in cost.sources)
+        facts = x.size, x.dtype.itemsize, cost.work, cost.traffic, rides
         return x if hints.ask(_worth_storing, *reads, *facts) else None
 
     def anchor_operand(arg: Node, x: Node) -> None:
@@ -230,6 +231,11 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
     return False
 
 
+def _domain(node: Node) -> Size:
+    """The elements that its kernel could store something for, as it goes."""
+    return node.args[0].size if node.op == "reduce" else node.size
+
+
 def _reads(node: Node, position: int) -> tuple[Size, Size]:
     """The elements of a contraction's operand, and the rows or columns of the other that each meets."""
     (a, b), (batch, inner) = node.args[:2], (node["batch"], node["inner"])
@@ -241,14 +247,17 @@ def _reads(node: Node, position: int) -> tuple[Size, Size]:
 
 
 def _worth_storing(
-    hints: Hints, read: Size, others: Size, size: Size, itemsize: int, work: int, traffic: int, follows: bool
+    hints: Hints, read: Size, others: Size, size: Size, itemsize: int, work: int, traffic: int, rides: bool
 ) -> bool:
-    """Both sides are in bytes: what the tiles do beyond loading a stored value, and what storing it takes."""
+    """Both sides are in bytes: what the tiles do beyond loading a stored value, and what storing it takes.
+
+    A value that `rides` in an earlier kernel needs no loads and no launch of its own.
+    """
     rates, tiles = hints.rates, -(-hints(others) // hints.rates.tile)
     staged = itemsize * rates.tensor_cores  # what is computed takes a further trip through shared memory
     repeated = hints(read) * tiles * (work / rates.additions + max(traffic - itemsize, 0) + staged)
-    once = work / rates.additions + (itemsize if follows else traffic + itemsize)
-    return repeated > hints(size) * once + rates.launch * (not follows)
+    once = work / rates.additions + (itemsize if rides else traffic + itemsize)
+    return repeated > hints(size) * once + rates.launch * (not rides)
 
 
 def _at_most(hints: Hints, size: Size, limit: int) -> bool:

@@ -125,7 +125,7 @@ def test_the_interpreter_counts_loads():
     ones = np.ones((20, 30), np.float16)
     arrays = {"a": ones, "b": ones.T.copy(), "out": np.zeros((20, 20), np.float32)}
     interpret(matmul(tiles=(16, 32, 16)), arrays, {M: 20, K: 30, N: 20})
-    assert interpreter.loads == {"a": 600, "b": 1200}
+    assert interpreter.loads == {"a": 32 * 30, "b": 2 * 600}  # rows past the end read the last one again
 
 
 def copy(read, write, source="x", mode="set"):

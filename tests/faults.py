@@ -75,7 +75,7 @@ FAULTS = {
         "kernel",
     ),
     "a split that loses the last tiles": Fault(
-        "tdsl.codegen.stage:share", "sizes.ceildiv(axis.tiles,", "sizes.floordiv(axis.tiles,", "kernel"
+        "tdsl.codegen.routes:share", "chunk = sizes.ceildiv(", "chunk = sizes.floordiv(", "kernel"
     ),
     "a wrong stride": Fault(
         "tdsl.codegen.lower:Lowering._viewed",

@@ -80,7 +80,7 @@ def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, de
     assert np.median(expected.bounds.tolerance[0] / np.abs(results[0] - expected.truth[0])) < 100
     assert sum(products) <= 10 * sum(node.op == "contract" for node in expected.graph.nodes)
 
-    apply, spoiled = Lowering._compute, gpt2.logits.with_options()
+    apply, spoiled = Lowering.compute, gpt2.logits.with_options()
     steps = spoiled.lower(*args).storage.kernels
     kernel = next(k for k in steps if any(".down.weight" in x.params.get("name", "") for x in k.inputs))
     vars(kernel)["key"] = "the first MLP"  # so that the other blocks do not share it
@@ -91,7 +91,7 @@ def test_distilgpt2_passes_and_fails_once_its_first_mlp_is_off(dtype, factor, de
             return self.builder.op("mul", value, self.builder.const(factor, value.dtype))
         return value
 
-    monkeypatch.setattr(Lowering, "_compute", scaled)
+    monkeypatch.setattr(Lowering, "compute", scaled)
     with pytest.raises(tdsl.NumericsError):
         expected.compare(call(spoiled, args, {}))
 

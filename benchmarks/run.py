@@ -56,14 +56,14 @@ FMA_LOOP = """
 #define BEGIN(n) , sum##n = splat_f(n)
 #define STEP(n) sum##n = fma_f(x, x, sum##n);
 #define ADD(n) + sum##n
-static void multiply_and_add(void *given) {
-  i64 steps = ((struct job *)given)->call->programs;
+void multiply_and_add(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end) {
+  i64 steps = sizes[0];
   vf x = splat_f(1.0f / steps) TWELVE(BEGIN);
   while (steps--) { TWELVE(STEP) }
   x = x TWELVE(ADD);
   __asm__ volatile("" : : "m"(x));
 }
-void on_each_thread(const struct call *call) { run_job(multiply_and_add, &(struct job){call}); }
+void on_each_thread(const struct call *call) { run_call(call, 0, 0); }
 """
 
 
@@ -193,9 +193,10 @@ def arithmetic_limit(device, dtype):
             "-",
         ]
         subprocess.run([*command, "-o", f"{folder}/fma.so"], input=FMA_LOOP.encode(), check=True)
-        loop = ctypes.CDLL(f"{folder}/fma.so").on_each_thread
-    call = (ctypes.c_int64 * 3)(ctypes.addressof(cpu._parallel), threads, steps)
-    return lambda: loop(call), 2 * 12 * instructions.width * steps * threads
+        library = ctypes.CDLL(f"{folder}/fma.so")
+    head = ctypes.addressof(cpu._openmp), cpu._address(library, "multiply_and_add")
+    call = cpu._words(*head, 0, 0, threads, threads, steps)
+    return lambda: library.on_each_thread(call), 2 * 12 * instructions.width * steps * threads
 
 
 @contextmanager

@@ -100,6 +100,11 @@ class Plan:
         scratch = (sizes.byte_count(step.schedule.scratch, self.sizes) for step in self.steps)
         return self.storage.peak_bytes(self.sizes) + max(scratch, default=0)
 
+    @property
+    def kept_bytes(self) -> int:
+        """What is computed once from constant weights, and held for as long as they are."""
+        return sizes.byte_count(self.storage.flow.kept, self.sizes)
+
     def compile(self) -> list[Resources]:
         """What each kernel needs of the device, which need not be present."""
         builds = self.tuner.build(self.steps)
@@ -115,6 +120,8 @@ class Plan:
         yield ", ".join([f"{self.name} for {self.backend.target.name}", *given])
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         yield f"{count}, {_bytes(self.bytes_moved)} moved, {_bytes(self.peak_bytes)} at the peak"
+        if kept := self.storage.flow.kept:
+            yield f"{_bytes(self.kept_bytes)} kept between calls, in {len(kept)} values made from constant weights"
         yield f"optional passes: {', '.join(pipeline.optional_names())}"
         for number, kernel in enumerate(self.kernels):
             fused = kernel.step.space.kernel
@@ -122,6 +129,9 @@ class Plan:
             yield f"\n[{number}] {kernel.name}: {fused.family}, {_bytes(kernel.bytes_moved)}, {config}"
             yield from (f"    {place}  {place.text}".rstrip() for place in kernel.locations)
             yield from (f"    not fused with {place}: {why}" for place, why in dict.fromkeys(fused.refusals))
+            if fused in self.storage.preparing:
+                results = ", ".join(node.type for node in fused.outputs if node in kept)
+                yield f"    runs once for each set of weights{results and f', and keeps {results}'}"
             if kernel.launch in kernel.step.schedule.calls:
                 yield "    runs on the vendor's GEMM, which was faster"
         for call in self.storage.calls:

@@ -20,12 +20,13 @@ from tdsl.bridge.cutting import compile_graph
 from tdsl.bridge.options import LibraryCalls, check_names
 from tdsl.bridge.segment import Compiling
 from tdsl.bridge.spending import Purse
+from tdsl.bridge.weights import mark_constant, weight_positions
 from tdsl.function.definition import SETTINGS
 from tdsl.ir.errors import ConfigError, suggestion
 from tdsl.passes import pipeline
 from tdsl.runtime import settings
 
-_FLAGS = ("checks", "tf32", "strict")
+_FLAGS = ("checks", "tf32", "strict", "constant")
 #: For each of torch's modes, how to tune, and whether it asks for CUDA graphs.
 _MODES = {
     "default": (None, False),
@@ -79,6 +80,8 @@ def compile_model(
     how = Compiling(resolved, options.get("checks", True), options.get("tf32"), Purse(is_broken))
     library = LibraryCalls(options.get("strict", False), told.setdefault(repr(options), set()))
 
+    weights = weight_positions(module, inputs) if options.get("constant") else ()
+
     @without_full_collections()  # a backward is compiled when it is first called
     def half(name: str, graph: fx.GraphModule, inputs: Any) -> Any:
         return compile_graph(graph, name, how, library)
@@ -89,6 +92,8 @@ def compile_model(
 
     def inference(graph: fx.GraphModule, inputs: Any) -> Any:
         _rewrite(graph.graph, None)
+        if weights:
+            mark_constant(graph.graph, weights)
         return half("forward", graph, inputs)
 
     compiler = aot_autograd(

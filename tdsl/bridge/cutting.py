@@ -26,9 +26,11 @@ from tdsl.aten.symbolic import Symbols, memory_order
 from tdsl.aten.translator import Translator, place_of
 from tdsl.bridge.options import LibraryCalls, has_effects
 from tdsl.bridge.segment import Arranged, Compiling, Segment
+from tdsl.bridge.weights import is_constant
 from tdsl.ir import Graph, Node, Size, Sym, ancestors, at, control, dtypes, formulas, prims, sizes
 from tdsl.lang import trace
 from tdsl.lang.tensor import Tensor
+from tdsl.passes.constants import promised
 from tdsl.passes.flow import updated_input
 
 #: What a size is read from: a node, and for a tensor its axis.
@@ -322,6 +324,7 @@ class _Assembler:
         ]
         doubted = [n for n, source in tensors if source.op == "call_function" or self.name == "backward"]
         donated = tuple(self._donations(reads, outputs, after))
+        graph = promised(graph, {n for n, source in tensors if is_constant(source)})
         segment = Segment(graph, self.name, place[1], self.how, results, donated, doubted)
         self.segments.append(segment)
         segment.siblings = self.segments

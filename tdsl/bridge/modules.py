@@ -21,7 +21,7 @@ from tdsl.lang import operands, pytree, trace
 from tdsl.lang.dims import Dim, wrap
 from tdsl.lang.tensor import Tensor
 
-_OPTIONS = ("example", "backend", "tune", "tuning_cache", "donate", "disable", "checks", "tf32")
+_OPTIONS = ("example", "backend", "tune", "tuning_cache", "donate", "disable", "checks", "tf32", "constant")
 _Parameter = inspect.Parameter
 
 

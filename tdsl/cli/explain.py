@@ -88,6 +88,7 @@ def explain(
         "sizes": {str(symbol): size for symbol, size in plan.sizes.items()},
         "bytes_moved": plan.bytes_moved,
         "peak_bytes": plan.peak_bytes,
+        "kept_bytes": plan.kept_bytes,
         "optional_passes": list(pipeline.optional_names()),
         "kernels": kernels,
     }

@@ -27,7 +27,7 @@ AnyGeometry = Geometry | LoopGeometry | HeldGeometry
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
 #: it, or stored configs would no longer be admitted.
-DEFAULTS = {"vendor": 0, "steps": 1}
+DEFAULTS = {"vendor": 0, "steps": 1, "vectors": 0, "across": 0}
 
 
 def _powers(first: int, last: int) -> tuple[int, ...]:
@@ -54,7 +54,8 @@ class Space:
             geometry = Geometry(kernel.typical)
             geometry.work = geometry.cost * total(product(x.kernel.extents) for x in kernel.members)
             return geometry
-        return (isinstance(kernel, FusedLoop) and loop_geometry(kernel)) or Geometry(cast(Fused, kernel))
+        looped = isinstance(kernel, FusedLoop) and loop_geometry(kernel)
+        return looped or Geometry(cast(Fused, kernel), tables=not self.target.is_gpu)
 
     @cached_property
     def _forms(self) -> Mapping[Fused, Geometry]:
@@ -80,6 +81,8 @@ class Space:
         dot            1 for matrix instructions; 0 for a product and a sum, which suits few rows
         d              the tile of the axis that attention's scores sum over
         turn           1 puts attention's rows in a CPU's lanes
+        vectors        the width of a CPU's tile of sums in registers; 0 leaves it to the printer
+        across         1 has a CPU's next program keep its columns and take other rows, and 0 the reverse
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
         steps          those of a loop that are written out together, and load before any of them stores
@@ -105,7 +108,8 @@ class Space:
                 # On a CPU torch may accumulate in 16 bits.
                 choices["vendor"] = (0, 1)
             choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
-            return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else {})
+            on_cpu = {"vectors": (0, 2, 3, 4, 5, 6), "across": (0, 1)}
+            return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else on_cpu)
         choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}
         if self.kernel.family != "map":
             choices["inner"] = _powers(1, largest)

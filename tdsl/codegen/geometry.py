@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
+from typing import cast
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
-from tdsl.ir import DType, Hints, Size, Sizes, Sym, sizes, tile
+from tdsl.ir import DType, Hints, Node, Size, Sizes, Sym, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
 from tdsl.ir.tile import Axis, Store, Value
+from tdsl.ir.windows import has_windows
 
 #: A symbolic size counts as at least this, so that its stride never looks contiguous.
 _LEAST = 16
@@ -53,10 +55,10 @@ def _slope(expression: Sym, symbol: Sym) -> Size | None:
 class Geometry:
     """Found by lowering the kernel once with every axis by itself. A contraction's k axes extend the domain.
 
-    The axes in `apart` stay runs of their own.
+    The axes in `apart` stay runs of their own. With `tables`, a dot can read its first operand at any offsets.
     """
 
-    def __init__(self, kernel: Fused, apart: Container[int] = ()) -> None:
+    def __init__(self, kernel: Fused, apart: Container[int] = (), tables: bool = False) -> None:
         self.kernel = kernel
         self.extents, roles = _roles(kernel)
         build = Builder({})
@@ -99,7 +101,14 @@ class Geometry:
         singles = self._singles(Hints({}))
         expressions = [value.param[0] for value in values if value.op in ("index", "test")]
         offsets = [offset.param[0] for offset, _, _ in accesses]
-        if kernel.family == "contract":  # full tiles are worth dividing positions for, as a mask must
+        #: Whether a contraction's first operand is such that its dot reads it by tables, where it lies.
+        self.listed = tables and kernel.family == "contract" and self._suits_tables(lowering.operands)
+        if self.listed:  # a table has no mask along its terms
+            tests = [value.param[0] for value in values if value.op == "test"]
+            others = [x.param[0] for x, _, _ in accesses if x is not lowering.operands[0].args[0]]
+            terms = {axis.index: 0 for axis in axes if axis not in self.inner}
+            expressions = [*others, *(sizes.substitute(test, terms) for test in tests)]
+        elif kernel.family == "contract":  # full tiles are worth dividing positions for, as a mask must
             expressions = offsets
         self._order(_merge([*singles.values()], axes, expressions, kernel, apart))
         #: Whether some access spans the domain; if none does, the arithmetic outweighs the traffic.
@@ -124,6 +133,15 @@ class Geometry:
         edges = [run.extent for run in self.runs if run.contiguous]
         #: The symbols on whose divisibility the alignment of rows depends.
         self.aligning = sizes.symbols(*(n for n in (*strides, *edges) if sizes.exact_quotient(n, 16) is None))
+
+    def _suits_tables(self, operands: Sequence[Value]) -> bool:
+        """Whether the first is loaded by windows, and is contiguous along some terms that no mask cuts."""
+        if not operands or operands[0].op != "load" or operands[0].dtype.itemsize < 4:
+            return False
+        offset, *valid = operands[0].args
+        free = (axis for axis in self.inner if not any(axis in mask.axes for mask in valid))
+        along = any(axis in offset.axes and slope(offset.param[0], axis.index) == 1 for axis in free)
+        return along and not offset.args and has_windows(cast(Node, self.kernel.contraction).args[0])
 
     def _singles(self, hints: Hints) -> dict[int, Run]:
         long = ((n, axis) for n, axis in enumerate(self.axes) if axis.extent != 1)

@@ -10,7 +10,6 @@ from tdsl.codegen.loops import LoopGeometry
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config
 from tdsl.ir import Sizes, bucket
-from tdsl.ir.grouped import is_grouped
 from tdsl.ir.sizes import evaluate
 
 _WORTH_SPLITTING = 1 << 18
@@ -72,7 +71,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -
         while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
         return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1}
-    grouped = any(map(is_grouped, geometry.kernel.nodes))  # then the rows share no matrix
+    grouped = geometry.kernel.grouped  # then the rows share no matrix
     long, short = ("n", "m") if n >= m or grouped else ("m", "n")
     along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
     if along_k == ["inner"]:

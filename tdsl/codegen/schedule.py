@@ -51,7 +51,8 @@ class Schedule:
 
 
 def launch_options(config: Config) -> dict[str, int]:
-    return {name: config[name] for name in ("warps", "stages", "group", "prefetch") if name in config}
+    names = "warps", "stages", "group", "prefetch", "vectors"
+    return {name: config[name] for name in names if name in config}
 
 
 def _offset(*axes: Axis) -> Size:
@@ -117,7 +118,8 @@ class _Scheduler:
         stage, _ = self.stage()
         surveys = self.survey(stage)
         stage.run()
-        return [*surveys, self.finish(stage, stage.outer)]
+        grid = stage.outer[-1:] + stage.outer[:-1] if self.config.get("across") else stage.outer
+        return [*surveys, self.finish(stage, grid)]
 
     def survey(self, stage: Stage) -> list[Launch]:
         """The launch that lists for `stage` the tiles that its mask leaves, if that is worth one."""

@@ -16,7 +16,6 @@ from tdsl.codegen.skipping import Mask, repeats
 from tdsl.codegen.target import Target
 from tdsl.codegen.tiling import Config, Tiles, fitted, least_dot
 from tdsl.ir import Node, Size, shaping, sizes
-from tdsl.ir.grouped import is_grouped
 from tdsl.ir.tile import Axis, Buffer, Value
 
 Sweep = Mapping[Node, type[Fold]]
@@ -76,7 +75,7 @@ class Stage:
         self.lowering.depth = lambda extent: fitted(depth, extent, target, self.lowering.dots)
         self.outer = [axis for run, axis in self.axes.items() if run.role != "inner"]
         self.inner = [axis for run, axis in self.axes.items() if run.role == "inner"]
-        self.grouped = self.kernel.contraction is not None and is_grouped(self.kernel.contraction)
+        self.grouped = self.kernel.grouped
         self.looped = self.inner if part or self.grouped else self.uncovered(self.inner)
 
         members = sorted(self.kernel.layouts, key=lambda node: node.serial)

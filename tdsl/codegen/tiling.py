@@ -20,6 +20,16 @@ _LONG_LOOP = 512  # terms for which a GPU gladly starts its pipeline again, rath
 #: Stands in for a single query, so that its products are dots.
 _LONE_ROW = Run((), 1, "m", 0, 0, False)
 _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
+_LONG_TERMS = 8  # …and these many terms, where joining them would take a mask into a table
+#: A CPU's micro-kernel wastes least on so many rows, terms and columns at a time.
+_UNITS = (6, 16, 64)
+
+
+def _evened(tile: int, extent: Size, unit: int) -> int:
+    """As many tiles as these would be, but of much the same length, so that threads get equal shares."""
+    if not isinstance(extent, int) or extent <= tile or tile < unit:
+        return tile
+    return -(-extent // (-(-extent // tile) * unit)) * unit
 
 
 def least_dot(config: Config, target: Target) -> int:
@@ -78,6 +88,7 @@ def tile_runs(
         ("m", "inner", "n"), _LONG_RUN if attends or not target.is_gpu else None
     )
     longs["inner"] = longs["inner"] or (_LONG_LOOP if config.get("split", 1) == 1 else None)
+    longs["inner"] = _LONG_TERMS if geometry.listed else longs["inner"]
     sides = {
         role: _joined(free(role), long, bounds if attends or target.is_gpu else {})
         for role, long in longs.items()
@@ -95,11 +106,14 @@ def tile_runs(
     else:
         placed = [(run, name) for run, name in zip((m, k, n), names) if run]
         # The last axis is the one in a CPU's lanes. Turned, attention needs no sum across them.
-        if config.get("turn") or (m and n and m.stored and not n.stored and kernel.family != "attend"):
+        stores_rows = m and n and m.stored and not n.stored and not (attends or geometry.listed)
+        if config.get("turn") or stores_rows:
             placed.reverse()
     least = dict.fromkeys(names, least_dot(config, target))
     least |= {"k": BYTE_DOT} if geometry.bytes and least["k"] == GPU_DOT else {}
     tiled = {run: fitted(config[name], run.extent, target, least[name]) for run, name in placed}
+    if config["dot"] and len(placed) == 3 and not (target.is_gpu or attends or given or kernel.grouped):
+        tiled = {run: _evened(tile, run.extent, unit) for (run, tile), unit in zip(tiled.items(), _UNITS)}
     rest = [*free("batch"), *given, *(run for runs in sides.values() for run in runs)]
     return {run: given.get(run, 1) for run in rest if run not in tiled} | {
         r: given.get(r, t) for r, t in tiled.items()

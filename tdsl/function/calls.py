@@ -178,7 +178,10 @@ class Route:
         self.read = self._reader(invocation)
         order_of = dict(self._orders)
         changes = (preparation(x, order_of.get(n, ()), traced, n, device) for n, x in enumerate(inputs))
-        self._changes = [(n, change) for n, change in enumerate(changes) if change]
+        weights = function.constants(traced)
+        self._changes = [
+            (n, _remembering(change) if n in weights else change) for n, change in enumerate(changes) if change
+        ]
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
         #: The tensors whose memory must be looked into before anything touches it.
         self._odd = [n for n, x in tensors.items() if isinstance(x, torch.Tensor) and not arrays.is_plain(x)]
@@ -293,6 +296,13 @@ def preparation(
         return operator.methodcaller("permute", order)
     name = traced.input_name(n)
     return lambda x: arrays.dense(permuted(x, order), device, name)
+
+
+def _remembering(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """What is kept for a weight goes by the caller's own, and not by the copy that each call makes."""
+    from tdsl.runtime.keeping import standing_for  # which `import tdsl` need not wait for
+
+    return lambda given: standing_for(change(given), given)
 
 
 def _donate(inputs: list[Any], donated: Sequence[int]) -> None:

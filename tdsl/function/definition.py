@@ -23,6 +23,7 @@ from tdsl.ir.errors import ConfigError, TraceError, suggestion
 from tdsl.ir.hints import GPU, Rates
 from tdsl.lang import pytree, trace
 from tdsl.lang.specs import Leaf, Signature
+from tdsl.passes.constants import promised
 from tdsl.runtime import forks
 from tdsl.runtime import settings as configuration
 from tdsl.runtime.counts import Counts
@@ -50,6 +51,7 @@ class Options:
     disable: Any = None
     checks: bool = True
     tf32: bool = False
+    constant: Any = ()
     #: Whether the function is one of the language's, called outside a trace.
     eager: bool = False
 
@@ -68,7 +70,11 @@ class Definition:
         for name in SETTINGS:
             if getattr(options, name) is not None:
                 configuration.parse(name, getattr(options, name))
-        self.donated = self._parameters(options.donate)
+        self.donated = self._parameters(options.donate, "to donate")
+        named = () if isinstance(options.constant, bool) else options.constant
+        self.constant = self._parameters(named, "to keep constant")
+        if both := self.donated & self.constant:
+            raise ConfigError._here(f"{', '.join(sorted(both))} cannot be both donated and constant")
         inner = getattr(function.__func__, "__wrapped__", None) if inspect.ismethod(function) else function
         if isinstance(inner, Definition) and (lost := inner.donated - self.donated):
             here().warn(
@@ -84,7 +90,7 @@ class Definition:
     def _forget(self, traced: Traced) -> None:
         """Told of each trace that is dropped."""
 
-    def _parameters(self, chosen: Any) -> frozenset[str]:
+    def _parameters(self, chosen: Any, purpose: str) -> frozenset[str]:
         names = list(self.signature.parameters)
         found = []
         for one in chosen if isinstance(chosen, tuple | list | set | frozenset) else [chosen]:
@@ -92,7 +98,7 @@ class Definition:
                 one = names[one]
             if one not in names:
                 advice = suggestion(one, names)
-                raise ConfigError._here(f"{self.__name__} has no argument {one!r} to donate", advice)
+                raise ConfigError._here(f"{self.__name__} has no argument {one!r} {purpose}", advice)
             found.append(one)
         return frozenset(found)
 
@@ -161,7 +167,8 @@ class Definition:
         """The compiler's side of a trace."""
         donated = self.donations(traced) if donating else ()
         if (key := (orders, donated)) not in traced.programs:
-            traced.programs.setdefault(key, self._compiled(reordered(traced.whole, orders), "", donated))
+            graph = promised(reordered(traced.whole, orders), self.constants(traced))
+            traced.programs.setdefault(key, self._compiled(graph, "", donated))
         return traced.programs[key]
 
     @property
@@ -205,11 +212,21 @@ class Definition:
 
     def donations(self, traced: Traced) -> tuple[int, ...]:
         """The positions of the donated tensors among the graph's inputs."""
-        return tuple(
-            n
-            for n, i in enumerate(traced.positions)
-            if traced.leaves[i].parameter in self.donated and traced.kinds[i].role == "tensor"
-        )
+        return _tensors_in(traced, self.donated)
+
+    def constants(self, traced: Traced) -> frozenset[int]:
+        """Those of the constant ones. What a call itself changes or draws never is."""
+        captured = range(len(traced.positions), len(traced.graph.inputs))
+        named = captured if self.options.constant is True else _tensors_in(traced, self.constant)
+        return frozenset(named) - {*traced.changes.updated, traced.changes.key}
+
+
+def _tensors_in(traced: Traced, parameters: frozenset[str]) -> tuple[int, ...]:
+    return tuple(
+        n
+        for n, i in enumerate(traced.positions)
+        if traced.leaves[i].parameter in parameters and traced.kinds[i].role == "tensor"
+    )
 
 
 def _change(leaf: Leaf, kind: Kind, earlier: Iterable[Kind | None]) -> str:

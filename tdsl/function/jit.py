@@ -205,9 +205,10 @@ def jit(  # type: ignore[misc]
     disable: Any = None,
     checks: bool = True,
     tf32: bool = False,
+    constant: Any = (),
 ) -> Any:
     """Compiles `fn` to fused kernels when it is called. Also works as `@jit` and `@jit(...)`."""
-    options = Options(specs, example, backend, tune, tuning_cache, donate, disable, checks, tf32)
+    options = Options(specs, example, backend, tune, tuning_cache, donate, disable, checks, tf32, constant)
     return functools.partial(Function, options=options) if fn is None else Function(fn, options)
 
 

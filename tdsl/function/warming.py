@@ -45,7 +45,8 @@ def _recipe(function: Definition) -> tuple[Any, ...]:
         plain = plain.function
     options = function.options
     specs = repr(function.signature.templates)
-    return plain, specs, function.donated, options.checks, options.tf32, function.settings.disable
+    chosen = function.donated, function.constant, options.constant is True
+    return plain, specs, chosen, options.checks, options.tf32, function.settings.disable
 
 
 def _name(function: Definition) -> str:

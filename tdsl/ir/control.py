@@ -306,6 +306,11 @@ def stored(x: Node) -> Node:
     return replace(barrier(x), params={"stored": True})
 
 
+def kept(x: Node) -> Node:
+    """`x`, stored by one call for the later ones."""
+    return replace(barrier(x), params={"stored": True, "kept": True})
+
+
 def is_stored(node: Node) -> bool:
     return "stored" in node.params
 

@@ -73,6 +73,11 @@ _UNNAMED = ("const", "convert", "size")
 _OPERATORS = frozenset({"add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "neg", "pow"})
 
 
+def digest(graph: Graph) -> str:
+    """A hash of structure, constants and dtypes."""
+    return hashlib.sha256(repr(_structure(graph, {})).encode()).hexdigest()
+
+
 def _structure(graph: Graph, neutral: Mapping[Sym, Size]) -> list[object]:
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     rows: list[object] = [[numbers[node] for node in graph.outputs]]
@@ -131,6 +136,10 @@ class Fused(Kernel):
     @cached_property
     def contractions(self) -> list[Node]:
         return [node for node in self.nodes if node in self.layouts and node.primitive.contraction]
+
+    @property
+    def grouped(self) -> bool:
+        return self.contraction is not None and is_grouped(self.contraction)
 
     @cached_property
     def addends(self) -> list[Node]:
@@ -279,6 +288,9 @@ class Flow:
     reused: Mapping[Node, Node]
     #: Updates of donated inputs that could not be made in place.
     copied: tuple[Node, ...] = ()
+    #: Values that outlast a call, and how many of the first steps make them. Later calls skip those.
+    kept: tuple[Node, ...] = ()
+    once: int = 0
 
     @property
     def loops(self) -> list[Repeat]:

@@ -55,6 +55,19 @@ def as_views(node: Node) -> Node:
     return x
 
 
+def views_behind(x: Node) -> list[Node]:
+    """From `x` back to the first value that is no view, without that."""
+    found = []
+    while x.primitive.view:
+        found.append(x)
+        x = x.args[0]
+    return found
+
+
+def has_windows(x: Node) -> bool:
+    return any(view.params.get("skew", 0) != 0 for view in views_behind(x))
+
+
 def overlap_add(node: Node, values: Node) -> Node:
     """The transpose of a `windows` node: each element is the sum of `values` over the taps that read it."""
     (x,), slides = node.args, _slides(node)

@@ -58,7 +58,7 @@ class _Cost:
 def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] = ()) -> set[Node]:
     """Those `given` and more. Without `fuse`, every operation is one."""
     anchors = {*graph.inputs, *graph.outputs, *graph.effects, *given}
-    readers = _count_readers(graph)
+    inputs, readers = set(graph.inputs), _count_readers(graph)
     streamed = _streamed(graph) if fuse else set()
     unpacked = unpacking(graph) if fuse else set()
     expressions: dict[Node, _Cost] = {}
@@ -70,7 +70,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
             1,
             0,
             frozenset({node}),
-            node.op not in ("input", "pick", "concat") and not runs_alone(node),
+            node.op not in ("pick", "concat") and node not in inputs and not runs_alone(node),
             frozenset({node}),
             traffic=node.dtype.itemsize,
         )

@@ -1,17 +1,25 @@
-"""Stores what a convolution reads with its channels last, so that its windows are loaded in whole vectors.
+"""Keeps a convolutional network's values with their channels last, from one layer to the next.
 
-The copy is an anchor like any other, so between two layers it is what the first one's kernel stores.
+A convolution becomes a product of pixels by channels. The work that follows it is done in the order of its
+result, so whichever of those values are stored have that order too, and windows are read where they lie.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import Graph, Hints, Node, Size, control, prims, sizes
-from tdsl.ir.formulas import axis_before, other_axes, unpermute
+from tdsl.ir import DType, Graph, Hints, Node, Size, control, dtypes, prims, sizes
+from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
+from tdsl.ir.windows import has_windows, views_behind
+from tdsl.passes.constants import Constants
+from tdsl.passes.simplify import merge_views
 
 _VECTOR = 8
+_LONG = 48  # channels for which a CPU's micro-kernel gladly starts again at each tap
+_MAKE_TAPS = ("broadcast", "reshape")
+_MOST_SHARING = 8  # results for each channel of a convolution that counts as depthwise
 
 
 class _Trail(NamedTuple):
@@ -21,35 +29,27 @@ class _Trail(NamedTuple):
     source: Node
     axis: int
 
-
-def _views(x: Node) -> list[Node]:
-    found = []
-    while x.primitive.view:
-        found.append(x)
-        x = x.args[0]
-    return found
-
-
-def _has_windows(x: Node) -> bool:
-    return any(view.params.get("skew", 0) != 0 for view in _views(x))
+    @property
+    def is_last(self) -> bool:
+        return sizes.product(self.source.shape[self.axis + 1 :]) == 1
 
 
 def _step_back(view: Node, axis: int) -> int | None:
-    """The axis of a view's argument that `axis` runs along, one element at a time."""
+    """The axis of a view's argument that `axis` runs along, one element at a time, unless windows do."""
     if view.op == "broadcast":
         return axis if view.args[0].shape[axis] != 1 else None
     if view.op in ("slice", "pad"):
-        return None if axis == view["axis"] or (view["skew"] != 0 and axis == view.ndim - 1) else axis
+        moves = view["skew"] != 0 or view["step"] != 1
+        return None if (moves and axis == view["axis"]) or (view["skew"] != 0 and axis == view.ndim - 1) else axis
     if (found := axis_before(view, axis)) is not None:
         return found
-    # One group's channels are a stretch of them all.
+    # One group's channels are a stretch of them all, and all are the last group's and the others.
     shape, stride = view.args[0].shape, sizes.product(view.shape[axis + 1 :])
-    ends = (n for n in range(len(shape)) if sizes.product(shape[n + 1 :]) == stride)
-    return next((n for n in ends if sizes.exact_quotient(shape[n], view.shape[axis]) is not None), None)
+    return next((n for n in range(len(shape)) if shape[n] != 1 and sizes.product(shape[n + 1 :]) == stride), None)
 
 
 def _trail(operand: Node, axis: int) -> _Trail | None:
-    views, found = _views(operand), axis if operand.shape[axis] != 1 else None
+    views, found = views_behind(operand), axis if operand.shape[axis] != 1 else None
     for view in views:
         found = None if found is None else _step_back(view, found)
     return None if found is None else _Trail(views, views[-1].args[0] if views else operand, found)
@@ -67,39 +67,171 @@ def _fills_vectors(size: Size) -> bool:
 
 
 def _repays(hints: Hints, work: Size) -> bool:
-    return hints(work) >= 8 * hints.rates.launch
+    return hints(work) >= (8 if hints.rates.tensor_cores else 64) * hints.rates.launch
+
+
+def _at_most(hints: Hints, a: Size, b: Size) -> bool:
+    return hints(a) <= hints(b)
+
+
+def has_many_rows(hints: Hints, rows: Size) -> bool:
+    """Whether a copy of the weights costs little beside the product."""
+    return hints(rows) > 2 * hints.rates.tile
+
+
+def _permuted(x: Node, order: Sequence[int]) -> Node:
+    moved = prims.permute(x, order)
+    return merge_views(moved) or moved
+
+
+def _to_last(ndim: int, axis: int) -> list[int]:
+    return [*other_axes(ndim, [axis]), axis]
+
+
+def _through(views: Sequence[Node], x: Node) -> Node:
+    for view in reversed(views):
+        x = replace(view.on(x), dtype=x.dtype)
+    return x
+
+
+class _Layouts:
+    def __init__(self, graph: Graph, hints: Hints) -> None:
+        self.hints, self.on_gpu = hints, hints.rates.tensor_cores
+        constants = Constants(graph)
+        self.constant = {node for node in graph.nodes if constants.note(node)}
+        #: The values whose last axis has the channels.
+        self.laid = {x for x in graph.inputs if any(map(_shows_channels, graph.users[x]))}
+        self.copies: dict[object, Node] = {}
+
+    def channels(self, x: Node) -> int | None:
+        """Its axis that runs along the channels of such a value."""
+        views = views_behind(x)
+        if (views[-1].args[0] if views else x) not in self.laid:
+            return None
+        return next((n for n in reversed(range(x.ndim)) if (trail := _trail(x, n)) and trail.is_last), None)
+
+    def shown(self, node: Node, order: Sequence[int]) -> Node:
+        self.laid.add(node)
+        return unpermute(node, order)
+
+    def rewrite(self, old: Node, node: Node) -> Node:
+        if node.op == "contract" and node.dtype.is_float and node.dtype.itemsize == 4:
+            return node if prims.is_transient(node) else self.contraction(node, old.args[0] in self.constant)
+        if not (node.primitive.pointwise or node.op in ("reduce", "concat")):
+            return node
+        # What is only broadcast, as a scale for each channel is, has no say.
+        whole = (x for x in node.args if has_windows(x) or all(v.op != "broadcast" for v in views_behind(x)))
+        if (axis := next((n for n in map(self.channels, whole) if n is not None), None)) is None:
+            return node
+        order = _to_last(node.args[0].ndim, axis)
+        args = [_permuted(x, order) for x in node.args]
+        if node.op == "concat":
+            return self.shown(prims.concat(args, order.index(node["axis"])), order)
+        if node.op != "reduce":
+            return self.shown(replace(node.on(*args), shape=args[0].shape), order)
+        total = prims.reduce(node["kind"], args[0], [order.index(n) for n in node["axes"]])
+        left = other_axes(len(order), node["axes"])
+        return self.shown(total, _to_last(len(left), left.index(axis))) if axis in left else total
+
+    def copy(self, x: Node, order: Sequence[int], dtype: DType | None = None) -> Node:
+        if (key := (x, tuple(order), dtype)) not in self.copies:
+            moved = prims.convert(_permuted(x, order), dtype or x.dtype)
+            self.copies[key] = unpermute(control.stored(moved), order)
+        return self.copies[key]
+
+    def along(self, operand: Node, axis: int | None) -> Node:
+        """The operand, read from memory in which `axis` is the innermost."""
+        trail = None if axis is None or not _fills_vectors(operand.shape[axis]) else _trail(operand, axis)
+        if trail is None or trail.is_last:
+            return operand
+        return _through(trail.views, self.copy(trail.source, _to_last(trail.source.ndim, trail.axis)))
+
+    def unmasked(self, image: Node) -> Node | None:
+        """The windows over a float32 copy that has their padding, if that comes before them."""
+        views = views_behind(image)
+        first = max(n for n, view in enumerate(views) if view.params.get("skew", 0) != 0)
+        first += next((n for n, view in enumerate(views[first + 1 :]) if view.op not in _MAKE_TAPS), len(views))
+        views, padded = views[: first + 1], views[: first + 1][-1].args[0]
+        if any(view.op == "pad" for view in views):
+            return None
+        overlap = image.dtype.is_narrow and any(view.op == "broadcast" for view in views)
+        if not overlap and all(view.op != "pad" for view in views_behind(padded)):
+            return image
+        axis = self.channels(padded)
+        order = range(padded.ndim) if axis is None else _to_last(padded.ndim, axis)
+        return _through(views, self.copy(padded, order, dtypes.float32))
+
+    def contraction(self, node: Node, constant: bool) -> Node:
+        """In a convolution and in its gradients, the second operand has the windows."""
+        (a, b), batch, inner = node.args, node["batch"], node["inner"]
+        terms, rest = range(batch, batch + inner), range(batch + inner, b.ndim)
+        depth, pixels = (sizes.product(b.shape[n] for n in axes) for axes in (terms, rest))
+        laid, own = self.channels(b), sizes.product(a.shape[batch : a.ndim - inner])
+        if not has_windows(b):
+            return self.swapped(node, b, terms) if laid in terms and own != 1 and rest else node
+        axis = _innermost(b, range(b.ndim)) if laid is None else laid
+        if axis is not None and axis < batch and sizes.at_most(own, _MOST_SHARING):
+            return self.depthwise(node, axis, laid is not None)
+        if laid is None and not self.hints.ask(_repays, node.size * depth):
+            return node
+        if laid is None and (axis is None or (trail := _trail(b, axis)) is None or trail.axis == 0):
+            # There is only one channel.
+            is_forward = not self.on_gpu and self.hints.ask(_at_most, depth, pixels)
+            return self.swapped(node, self.unmasked(b) or b, terms) if is_forward else node
+        assert axis is not None
+        if axis not in terms:
+            return self.weights_gradient(node, axis) if axis in rest else node
+        by_taps = [*(n for n in terms if n != axis), axis]
+        if self.on_gpu:
+            weights = self.along(a, a.ndim - inner + axis - batch)
+            return self.swapped(node.on(weights, b), self.along(b, axis), by_taps)
+        # A mask is free where each tap has a long row of channels, but the weights must be reordered for that.
+        long = laid is not None and sizes.at_most(_LONG, b.shape[axis]) and not b.dtype.is_narrow
+        if not (long and (constant or self.hints.ask(has_many_rows, pixels))) and (plain := self.unmasked(b)):
+            return self.swapped(node, plain, by_taps if laid is not None and constant else terms)
+        return self.swapped(node, self.along(b, axis), by_taps)
+
+    def swapped(self, node: Node, image: Node, terms: Sequence[int]) -> Node:
+        """With the pixels as its rows, and its terms in this order."""
+        weights, batch, inner = node.args[0], node["batch"], node["inner"]
+        own, rest = range(batch, weights.ndim - inner), range(batch + inner, image.ndim)
+        own_order = [*own[1:], *own[:1]]  # a transposed convolution's phases come after its channels
+        left = _permuted(image, [*range(batch), *rest, *terms])
+        right = _permuted(weights, [*range(batch), *(n + len(own) for n in terms), *own_order])
+        product = replace(prims.contract(left, prims.convert(right, left.dtype), batch, inner), dtype=node.dtype)
+        return self.shown(product, [*range(batch), *range(batch + len(own), node.ndim), *own_order])
+
+    def weights_gradient(self, node: Node, axis: int) -> Node:
+        """Its columns are the taps and then the channels."""
+        (a, b), batch, inner = node.args, node["batch"], node["inner"]
+        if not _fills_vectors(b.shape[axis]) or not (self.on_gpu or self.channels(b) is not None):
+            return node
+        left = self.along(a, _innermost(a, range(batch, a.ndim - inner))) if self.on_gpu else a
+        right = _permuted(self.along(b, axis), _to_last(b.ndim, axis))
+        product = replace(prims.contract(left, right, batch, inner), dtype=node.dtype)
+        return unpermute(product, _to_last(node.ndim, axis + node.ndim - b.ndim))
+
+    def depthwise(self, node: Node, axis: int, is_laid: bool) -> Node:
+        """Each channel has its own few terms, so it is a sum of products, with the channels in the lanes."""
+        (a, b), batch, inner = node.args, node["batch"], node["inner"]
+        shape = (*node.shape, *a.shape[a.ndim - inner :])
+        terms, rest = range(node.ndim, len(shape)), range(a.ndim - inner, node.ndim)
+        order = _to_last(len(shape), axis) if is_laid else [*range(len(shape))]
+        weights = self.copy(a, _to_last(a.ndim, axis)) if is_laid and self.channels(a) is None else a
+        factors = (
+            spread(weights, [*range(a.ndim - inner), *terms], shape),
+            spread(b, [*range(batch), *terms, *rest], shape),
+        )
+        wide = (prims.convert(_permuted(x, order), node.dtype) for x in factors)
+        total = prims.reduce("sum", prims.elementwise("mul", *wide), [order.index(n) for n in terms])
+        return self.shown(total, _to_last(node.ndim, axis)) if is_laid else total
+
+
+def _shows_channels(view: Node) -> bool:
+    """Whether it shows the last axis in the place of torch's channels."""
+    return view.op == "permute" and list(view["order"]) == [0, view.ndim - 1, *range(1, view.ndim - 1)]
 
 
 def lay_out_windows(graph: Graph, hints: Hints) -> Graph:
-    copies: dict[tuple[Node, int], Node] = {}
-
-    def along(operand: Node, axis: int | None) -> Node:
-        """The operand, read from memory in which `axis` is the innermost."""
-        if axis is None or (trail := _trail(operand, axis)) is None:
-            return operand
-        views, source, last = trail
-        if sizes.product(source.shape[last + 1 :]) == 1 or not _fills_vectors(operand.shape[axis]):
-            return operand
-        if (source, last) not in copies:
-            order = [*other_axes(source.ndim, [last]), last]
-            copies[source, last] = unpermute(control.stored(prims.permute(source, order)), order)
-        x = copies[source, last]
-        for view in reversed(views):
-            x = view.on(x)
-        return x
-
-    def lay_out(old: Node, node: Node) -> Node:
-        if node.op != "contract" or node.dtype.itemsize != 4 or not node.dtype.is_float:
-            return node
-        (a, b), batch, rows = node.args, node["batch"], node.args[0].ndim - node["inner"]
-        channels = _innermost(b, range(batch, b.ndim)) if _has_windows(b) else None
-        if channels is None or not _fills_vectors(b.shape[channels]):
-            return node
-        if not hints.ask(_repays, node.size * sizes.product(a.shape[rows:])):
-            return node
-        is_summed = channels < batch + node["inner"]
-        ours = rows + channels - batch if is_summed else _innermost(a, range(batch, rows))
-        return node.on(along(a, ours), along(b, channels))
-
-    windowed = hints.rates.tensor_cores and any(node.params.get("skew", 0) != 0 for node in graph.nodes)
-    return graph.rewrite(lay_out) if windowed else graph
+    windowed = any(node.params.get("skew", 0) != 0 for node in graph.nodes)
+    return graph.rewrite(_Layouts(graph, hints).rewrite) if windowed else graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tdsl.ir import Graph, Hints, control
@@ -16,10 +16,12 @@ from tdsl.passes.attention import recognise_attention
 from tdsl.passes.branches import flatten_conds
 from tdsl.passes.bundles import bundle_maps
 from tdsl.passes.channels import lay_out_windows
+from tdsl.passes.constants import keep_constants
 from tdsl.passes.flow import plan_flow
 from tdsl.passes.gradients import expand_gradients
 from tdsl.passes.hoist import hoist_loops
 from tdsl.passes.loops import prune_loops
+from tdsl.passes.panels import lay_out_weights
 from tdsl.passes.replay import replay_scans
 from tdsl.passes.rows import chunk_rows
 from tdsl.passes.runtime_sizes import pad_runtime_sizes
@@ -66,7 +68,9 @@ PASSES = [
     Pass("share_heads", products.share_heads, hinted=True, nested=True),
     Pass("lay_out_windows", lay_out_windows, hinted=True, nested=True),
     Pass("chunk_rows", chunk_rows, hinted=True),
+    Pass("lay_out_weights", lay_out_weights, hinted=True, nested=True),
     Pass("form_fma", simplify.form_fma, nested=True),
+    Pass("keep_constants", keep_constants),
 ]
 
 
@@ -104,6 +108,16 @@ def optimise(graph: Graph, hints: Hints, disable: Collection[str] = (), last: st
 
 
 def fused(graph: Graph, donated: Sequence[int], hints: Hints, disable: Collection[str] = ()) -> Flow:
+    """What is kept is fused by itself, and comes first."""
+    if not (kept := tuple(node for node in graph.nodes if "kept" in node.params)):
+        return _fused(graph, donated, hints, disable)
+    first = _fused(Graph(graph.inputs, kept), (), hints, disable)
+    rest = _fused(replace(graph, inputs=(*graph.inputs, *kept)), donated, hints, disable)
+    steps, reused = (*first.steps, *rest.steps), {**first.reused, **rest.reused}
+    return replace(rest, inputs=graph.inputs, steps=steps, reused=reused, kept=kept, once=len(first.steps))
+
+
+def _fused(graph: Graph, donated: Sequence[int], hints: Hints, disable: Collection[str]) -> Flow:
     if "fuse" not in disable:
         try:
             return bundle_maps(plan_flow(graph, donated, hints))

@@ -36,9 +36,9 @@ class Binary(Protocol):
     scratch_bytes: int
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
     ) -> Callable[..., None]:
-        """Fixes the grid, the symbols' values and each buffer's length in elements.
+        """Fixes the grid, the symbols' values and each buffer's length in elements. `work` is in additions.
 
         The result takes a context (the stream on a GPU, the address of the scratch on a CPU), and
         then for each buffer its address, or its number if it goes by value. GPU addresses are

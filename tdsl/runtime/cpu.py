@@ -5,10 +5,12 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import hashlib
+import itertools
 import os
 import platform
 import shlex
 import shutil
+import struct
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -59,12 +61,13 @@ def _headers_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HEADERS.glob("*.h")))).hexdigest()
 
 
-#: The address of GOMP_parallel in the OpenMP runtime that torch loaded: a pool of our own would fight it.
-_parallel = ctypes.c_void_p()
+#: A `struct openmp`, for the runtime that torch loaded: a pool of our own would fight it.
+_openmp = (ctypes.c_void_p * 3)()
 if hasattr(forks.openmp, "GOMP_parallel") and not forks.is_child:
-    _parallel.value = ctypes.cast(forks.openmp.GOMP_parallel, ctypes.c_void_p).value
+    _names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+    _openmp[:] = [ctypes.cast(getattr(forks.openmp, name), ctypes.c_void_p).value for name in _names]
 # Forked workers share the cores among them.
-forks.in_child.append(lambda: setattr(_parallel, "value", None))
+forks.in_child.append(lambda: _openmp.__setitem__(0, None))
 
 
 class CpuBackend(Backend):
@@ -146,7 +149,9 @@ class CpuBinary:
     resources = Resources()
 
     def __init__(self, launch: Launch, code: bytes, suffix: str) -> None:
-        self._code, self._name = code, f"tdsl_run{suffix}"
+        self._code, self._suffix = code, suffix
+        # Updates of shared places are made by one thread: that is quicker than atomics, and repeatable.
+        self._serial = any(store.combines for store in launch.stores)
         library = _library(code)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value
         numbers: dict[str, Any] = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
@@ -154,13 +159,52 @@ class CpuBinary:
         self._prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
     ) -> Callable[..., None]:
-        library = _library(self._code)
-        fields = (ctypes.addressof(_parallel), min(threads, programs), programs, *sizes)
-        call = (ctypes.c_int64 * len(fields))(*fields)
-        # By address: a function that ctypes finds by name holds its library in a cycle.
-        run = self._prototype(ctypes.addressof(ctypes.c_char.in_dll(library, self._name)))
-        bound = partial(run, ctypes.addressof(call))
+        library, threads = _library(self._code), 1 if self._serial else min(threads, programs)
+        head = ctypes.addressof(_openmp), _address(library, f"tdsl_programs{self._suffix}")
+        call = _words(*head, self.scratch_bytes, min(work, 2**62), threads, programs, *sizes)
+        bound = partial(self._prototype(_address(library, f"tdsl_run{self._suffix}")), ctypes.addressof(call))
         vars(bound).update(call=call, library=library)  # keeps the addresses valid
         return bound
+
+
+def _address(library: ctypes.CDLL, name: str) -> int:
+    """A function that ctypes finds by name would hold its library in a cycle."""
+    return ctypes.addressof(ctypes.c_char.in_dll(library, name))
+
+
+def _words(*numbers: int) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(numbers))(*numbers)
+
+
+_RUN_CHAIN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
+
+
+class Chain:
+    """Launches that follow one another in one call from Python, for which the threads are woken once.
+
+    Each is given by its position among the bound launches, and for each argument by that of a value, which
+    every call passes, and that of an offset. `formats` are those of the values, as `struct` has them.
+    """
+
+    def __init__(self, launches: Sequence[tuple[int, Sequence[tuple[int, int]]]], formats: str) -> None:
+        self._used = {number: n for n, number in enumerate(dict.fromkeys(number for number, _ in launches))}
+        rows = ((self._used[n], len(wires), *itertools.chain(*wires)) for n, wires in launches)
+        self._wiring, self._pack = _words(*itertools.chain(*rows)), struct.Struct(formats).pack
+
+    def bind(self, launches: Sequence[Any], offsets: Sequence[int]) -> Callable[..., None]:
+        """The result takes the address of the scratch, and the values."""
+        used, pack = [launches[number] for number in self._used], self._pack
+        tables = _words(*(ctypes.addressof(x.call) for x in used)), self._wiring, _words(*offsets)
+        scratch_bytes, threads = (max(x.call[field] for x in used) for field in (2, 4))
+        chain = _words(*map(ctypes.addressof, tables), len(self._wiring), threads, scratch_bytes)
+        go_on = partial(_RUN_CHAIN(_address(used[0].library, "tdsl_run_chain")), ctypes.addressof(chain))
+        vars(go_on).update(held=(used, tables, chain))
+
+        def run(scratch: int, *values: float) -> None:
+            packed, position = pack(*values), 0
+            while position := go_on(scratch, packed, position):
+                pass
+
+        return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from tdsl.codegen.schedule import Schedule
@@ -21,6 +22,7 @@ class Instruction(NamedTuple):
     clear                      the checks' flags
     allocate                   one, at its first use
     launch    (kernel, launch) its arguments
+    chain     some launches
     call      a LibraryCall    one for each view       what to do if it declines
     repeat    a Repeat         its counter             one step
     stop      a Repeat         its first carry
@@ -30,7 +32,7 @@ class Instruction(NamedTuple):
     "stop" leaves the repeat around it if that carry is false, and one with no length if a check has failed.
     """
 
-    kind: Literal["clear", "allocate", "launch", "call", "repeat", "stop", "free", "check"]
+    kind: Literal["clear", "allocate", "launch", "chain", "call", "repeat", "stop", "free", "check"]
     subject: Any
     places: Sequence[Owner]
     body: Sequence[Instruction] = ()
@@ -64,7 +66,7 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule], for_gpu
     def used(instructions: Iterable[Instruction]) -> list[Owner]:
         return [x for one in instructions for x in (*one.places, *used(one.body))]
 
-    results, own = set(storage.results), {*storage.results, *storage.intermediates}
+    results, own = set(storage.results), {*storage.results, *storage.intermediates, *storage.flow.kept}
     steps = [(step, list(run(step))) for step in storage.flow.steps]
     needs = [dict.fromkeys([*owners(step.outputs), *used(work)]) for step, work in steps]
     first = {place: n for n in reversed(range(len(steps))) for place in needs[n]}
@@ -76,6 +78,21 @@ def host_program(storage: Storage, schedules: Mapping[Kernel, Schedule], for_gpu
         if dead := [place for place in held if last.get(place) == n]:
             program.append(Instruction("free", None, dead))
     return [*program, Instruction("check", None, storage.flags)] if storage.flags else program
+
+
+def prepares(one: Instruction, storage: Storage) -> bool:
+    """Whether it is part of making what is kept."""
+    launch = one.body[0] if one.kind == "call" and one.body else one
+    return launch.kind == "launch" and launch.subject[0] in storage.preparing
+
+
+def in_chains(program: Sequence[Instruction]) -> list[Instruction]:
+    """With each run of several launches as one instruction."""
+    found: list[Instruction] = []
+    for launches, run in groupby(program, lambda one: one.kind == "launch"):
+        each = [one._replace(body=in_chains(one.body)) for one in run]
+        found += [Instruction("chain", each, ())] if launches and each[1:] else each
+    return found
 
 
 def printed(program: Sequence[Instruction], spell: Callable[[Instruction], Iterable[str]]) -> Iterator[str]:

@@ -6,20 +6,22 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
 
 from tdsl.codegen.schedule import Schedule
-from tdsl.ir import Node, Sizes, Sym, sizes
+from tdsl.ir import Graph, Node, Sizes, Sym, sizes
 from tdsl.ir.errors import CheckError, ConfigError
-from tdsl.ir.kernel import LibraryCall
+from tdsl.ir.kernel import LibraryCall, digest
 from tdsl.runtime import blocks, host, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
-from tdsl.runtime.leases import Lease
+from tdsl.runtime.cpu import Chain
+from tdsl.runtime.keeping import Keeper
+from tdsl.runtime.leases import Launches, Lease
 from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages
 
 #: A program for one set of sizes. It takes contiguous tensors, and numbers for by-value inputs.
@@ -64,10 +66,22 @@ class Launcher:
         self.counts = [node.size * node.dtype.itemsize for node in storage.intermediates]
         shapes = (size for node in storage.results for size in node.shape)
         self.lengths = [sys.maxsize if loop.length is None else loop.length for loop in self.loops]
-        self.needed = list(dict.fromkeys([*shapes, *self.lengths, *self.counts]))
+        self.kept = [node.size * node.dtype.itemsize for node in storage.flow.kept]
+        self.needed = list(dict.fromkeys([*shapes, *self.lengths, *self.counts, *self.kept]))
         self.evaluate = sizes.evaluator(self.needed, symbols)
         self.borrower = blocks.Borrower()
-        self.factories: dict[object, Callable[..., Executable]] = {}
+        self.factories: dict[object, tuple[Callable[..., Executable], list[Chain]]] = {}
+
+    @cached_property
+    def preparation(self) -> Graph:
+        """From the constant inputs that it reads to what is kept."""
+        flow = self.storage.flow
+        read = {node for step in flow.steps[: flow.once] for node in step.inputs}
+        return Graph(tuple(node for node in flow.inputs if node in read), flow.kept)
+
+    @cached_property
+    def _recipe(self) -> str:
+        return digest(self.preparation)
 
     def bind(self, backend: Backend, builds: Sequence[Built], values: Sizes) -> Executable:
         results, schedules = self.storage.results, [built.schedule for built in builds]
@@ -79,7 +93,8 @@ class Launcher:
         partials = ([sizes.byte_count([b], values) for b in x.scratch] for x in schedules)
         rooms = [aligned(max(counts)) for counts in zip_longest(*partials, fillvalue=0)]
         private = max((binary.scratch_bytes for built in builds for binary in built.binaries), default=0)
-        offsets += accumulate([*rooms, private * backend.target.units], initial=end)
+        *places, kept = accumulate((aligned(numbers[count]) for count in self.kept), initial=0)
+        offsets += [*places, *accumulate([*rooms, private * backend.target.units], initial=end)]
 
         on_gpu = backend.target.is_gpu and backend.native
         counts = (math.prod(shape) * node.dtype.itemsize for shape, node in zip(shapes, results))
@@ -94,14 +109,22 @@ class Launcher:
             scope |= {"borrow": self.borrower.borrow, "give_back": self.borrower.give_back}
             scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
             scope |= {"refuse_loop": self._refuse_loop, "holds": _holds}
-            lines = self._source(schedules, calls, backend.target.is_gpu, *form)
+            chains: list[Chain] = []
+            lines = self._source(schedules, calls, backend.target.is_gpu, chains, *form)
             exec(compile("\n".join(lines), "<tdsl launcher>", "exec"), scope)
-            self.factories[key] = scope["bind"]
-        lease = Lease(lambda: tuple(launch for built in builds for launch in built.bind(values)))
+            self.factories[key] = scope["bind"], chains
+        factory, chains = self.factories[key]
+
+        def launches() -> Launches:
+            each = [launch for built in builds for launch in built.bind(values)]
+            return (*each, *(chain.bind(each, [*offsets, 0]) for chain in chains))
+
+        recipe = self.kept and (self._recipe, backend.name, *(values[s] for s in self.preparation.symbols))
+        keepers = [Keeper(recipe, kept, backend).find] if self.kept else []
         routines = (library.bind(call, values, backend.device) for call in calls)
         empties = (_allocator(shape, node.dtype.torch, backend) for shape, node in zip(shapes, results))
         of_backend = backend.device, backend.stream, backend.capturing
-        return self.factories[key](*of_backend, lease, *empties, *steps, *offsets, *routines)
+        return factory(*of_backend, Lease(launches), *empties, *steps, *offsets, *routines, *keepers)
 
     def _refuse_capture(self) -> None:
         raise ConfigError(
@@ -126,25 +149,47 @@ class Launcher:
         schedules: Sequence[Schedule],
         calls: Sequence[LibraryCall],
         for_gpu: bool,
+        chains: list[Chain],
         on_gpu: bool,
         memory: str | None,
         large: Sequence[int],
         offsets: int,
     ) -> Iterator[str]:
+        """It adds to `chains` those that it names."""
         storage, flow = self.storage, self.storage.flow
         launches = _numbered("launch", [launch for schedule in schedules for launch in schedule.launches])
         tensors, results = _numbered("x", flow.inputs), _numbered("y", storage.results)
         routines, size = _numbered("call", calls), f"offset{offsets - 1}"
         places = {node: x if node.by_value else f"{x}_at" for node, x in (tensors | results).items()}
+        inside: dict[host.Owner, tuple[str, int]] = {}  # a block, and the number of an offset
         for schedule in schedules:
-            places |= _numbered("arena + offset", schedule.scratch, len(storage.intermediates))
-        places |= _numbered("arena + offset", storage.intermediates)
+            first = len(storage.intermediates) + len(flow.kept)
+            inside |= {buffer: ("arena", n) for n, buffer in enumerate(schedule.scratch, first)}
+        inside |= {node: ("arena", n) for n, node in enumerate(storage.intermediates)}
+        inside |= {node: ("kept", n) for n, node in enumerate(flow.kept, len(storage.intermediates))}
+        places |= {owner: f"{block} + offset{n}" for owner, (block, n) in inside.items()}
         places |= _numbered("step", [loop.body.inputs[0] for loop in self.loops])
         places |= {node: f"flags_at + {4 * n}" for n, node in enumerate(storage.flags)}
 
+        positions = {launch: n for n, launch in enumerate(launches)}
+
+        def chained(run: Sequence[host.Instruction]) -> str:
+            """The last offset is 0."""
+            wires = {x: inside.get(x, (places[x], offsets)) for one in run for x in one.places}
+            floats = {places[x] for x in wires if x.by_value and x.dtype.is_float}
+            values = {name: n for n, name in enumerate(dict.fromkeys(name for name, _ in wires.values()))}
+            rows = [
+                (positions[one.subject[1]], [(values[wires[x][0]], wires[x][1]) for x in one.places])
+                for one in run
+            ]
+            chains.append(Chain(rows, "".join("d" if name in floats else "q" for name in values)))
+            return f"chain{len(chains) - 1}({', '.join(['context', *values])})"
+
         def spell(one: host.Instruction) -> Iterator[str]:
             given = [places[place] for place in one.places]
-            if one.kind == "clear":
+            if one.kind == "chain":
+                yield chained(one.subject)
+            elif one.kind == "clear":
                 yield from ["if capturing(): refuse()"] if on_gpu and self.waits else ()
                 yield f"flags = torch.zeros({len(given)}, dtype=torch.int32, device=device)"
                 yield "flags_at = flags.data_ptr()"
@@ -171,13 +216,29 @@ class Launcher:
                 yield "if 1 in (failed := flags.tolist()): fail(failed)"
 
         counts = {"empty": len(results), "steps": len(self.loops), "offset": offsets, "call": len(calls)}
-        parameters = (f"{stem}{n}" for stem, count in counts.items() for n in range(count))
+        parameters = [f"{stem}{n}" for stem, count in counts.items() for n in range(count)]
+        parameters += ["find"] if flow.kept else []
+        each = dict(zip(storage.kernels, (schedules[n] for n in self.shared)))
+        program = [one for one in host.host_program(storage, each, for_gpu) if one.kind != "free"]
+        # Results come first, so that running out of memory leaves what was donated as it is.
+        program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
+
+        def printed(part: Sequence[host.Instruction]) -> Iterator[str]:
+            return host.printed(part if for_gpu else host.in_chains(part), spell)
+
+        once = [one for one in program if host.prepares(one, storage)]
+        body = [*printed([one for one in program if not host.prepares(one, storage)])]
+        if flow.kept:
+            weights = ", ".join(tensors[node] for node in self.preparation.inputs)
+            head = [f"held, keep = find({weights})", "kept = held.data_ptr()", "if keep:"]
+            body = [*head, *(f"    {line}" for line in (*printed(once), "keep()")), *body]
         yield f"def bind(device, stream, capturing, lease, {', '.join(parameters)}):"
         yield f"  def run({', '.join(tensors.values())}):"
         if on_gpu and any(loop.waits for loop in self.loops):
             yield "    if capturing(): refuse_loop()"
         if launches:
-            yield f"    {', '.join(launches.values())}, = lease.launches or lease.renew()"
+            names = [*launches.values(), *(f"chain{n}" for n in range(len(chains)))]
+            yield f"    {', '.join(names)}, = lease.launches or lease.renew()"
         yield from (f"    {x}_at = {x}.data_ptr()" for node, x in tensors.items() if not node.by_value)
         if memory == "torch":  # its allocator knows about streams and graph capture
             yield f"    arena = (memory := torch.empty({size}, dtype=torch.uint8, device=device)).data_ptr()"
@@ -186,11 +247,7 @@ class Launcher:
         else:
             yield f"    arena = {f'reserve({size})' if memory else 0}"
         yield f"    context = {'stream()' if on_gpu else f'arena + offset{offsets - 2}'}"
-        each = dict(zip(storage.kernels, (schedules[n] for n in self.shared)))
-        program = host.host_program(storage, each, for_gpu)
-        # Results come first, so that running out of memory leaves what was donated as it is.
-        program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
-        yield from (f"    {line}" for line in host.printed(program, spell))
+        yield from (f"    {line}" for line in body)
         if memory == "pool":
             yield f"    give_back(block, {size})"
         named = tensors | results

@@ -23,7 +23,10 @@ def aligned(count: int) -> int:
 
 
 class Storage:
-    """Each value has an *owner*, the first value in its memory: an input, result, flag or intermediate."""
+    """Each value has an *owner*, the first value in its memory: an input, result, flag or intermediate.
+
+    Or it is one that the flow keeps between calls.
+    """
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
@@ -32,16 +35,19 @@ class Storage:
         self.steps: list[Kernel | LibraryCall] = []
         #: The `require` nodes, each of which has one word that it sets on failure.
         self.flags: list[Node] = []
-        #: How often a call runs each step.
+        #: How often a call runs each step, once it has what is kept.
         self.runs: dict[Kernel | LibraryCall, Size] = {}
         #: For each kernel, the carries that let a GPU skip it, outermost first.
         self.guards: dict[Kernel | LibraryCall, tuple[Node, ...]] = {}
         self._lives: dict[Node, list[int]] = {}
         self._visit(flow)
+        #: Those that make what is kept.
+        self.preparing = frozenset(self.steps[: flow.once])
+        self.runs |= dict.fromkeys(self.preparing, 0)
         self.results = [
             node for node in map(self.owners.__getitem__, flow.outputs) if node not in flow.inputs
         ]
-        elsewhere = {*flow.inputs, *self.results, *self.flags}
+        elsewhere = {*flow.inputs, *self.results, *self.flags, *flow.kept}
         self.intermediates = [node for node in self._lives if node not in elsewhere and node.op != "input"]
         self.kernels = [step for step in self.steps if isinstance(step, Kernel)]
         self.calls = [step for step in self.steps if isinstance(step, LibraryCall)]

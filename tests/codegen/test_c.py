@@ -121,14 +121,14 @@ class EmulatedBinary:
     def __init__(self, launch, source, path):
         self.launch, self.source, self.path = launch, source, path
 
-    def bind(self, programs, sizes, extents, threads):
+    def bind(self, programs, sizes, extents, threads, work):
         counts = [extent * buffer.dtype.itemsize for extent, buffer in zip(extents, self.launch.buffers)]
         starts = [sum(counts[:n]) for n in range(len(counts))]
         main = f"""
             #include <stdio.h>
             static char data[{sum(counts)}], scratch[1 << 22] __attribute__((aligned(64)));
             int main(void) {{
-              i64 call[] = {{0, 1, {", ".join(map(str, [programs, *sizes]))}}};
+              i64 call[] = {{0, (i64)tdsl_programs, 0, 0, 1, {", ".join(map(str, [programs, *sizes]))}}};
               if (!fread(data, sizeof data, 1, stdin)) return 1;
               tdsl_run((void *)call, scratch, {", ".join(f"(void *)(data + {start})" for start in starts)});
               return !fwrite(data, sizeof data, 1, stdout);

@@ -1,6 +1,7 @@
 """Prints a launch as C with explicit vectors.
 
-The file's entry point is `tdsl_run(call, scratch, buffers…)`; tiles.h describes `call`.
+The file's entry point is `tdsl_run(call, scratch, buffers…)`. threads.h describes `call`, which names the
+file's `tdsl_programs`, and how several launches run in one go.
 """
 
 from __future__ import annotations
@@ -66,25 +67,22 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
             *syntax.braced(header, printer.declarations + printer.lines),
         ]
         scratch_bytes = max(scratch_bytes, printer.scratch_bytes)
-    # Updates of shared places are made by one thread: that is quicker than atomics, and repeatable.
-    serial = any(store.combines for store in launch.stores)
+    fields = {buffer: buffer.dtype.name if buffer.by_value else "address" for buffer in launch.buffers}
+    given = {buffer: f"arguments[{n}].{field}" for n, (buffer, field) in enumerate(fields.items())}
+    packed = (f"{{.{field} = {'' if b.by_value else '(void *)'}{names[b]}}}" for b, field in fields.items())
     lines = [
         *(["#define WIDE"] if launch.wide else []),
         '#include "tdsl.h"',
         *definitions,
         "",
         f"const i64 tdsl_scratch_bytes = {scratch_bytes};",
-        f"struct arguments {{ struct job job; {' '.join(f'{text};' for text in declared(launch))} }};",
         "",
-        "static void worker(void *arguments) {",
-        "  struct arguments *a = arguments;",
-        "  char *scratch = claim_scratch(&a->job, tdsl_scratch_bytes);",
-        *(f"  {line}" for line in _run_programs(launch, functions, names)),
+        "void tdsl_programs(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end) {",
+        *(f"  {line}" for line in _run_programs(launch, functions, names, given)),
         "}",
         "",
         f"void tdsl_run({', '.join(['const struct call *call', 'char *scratch', *declared(launch)])}) {{",
-        f"  struct arguments a = {{{', '.join(['{call, scratch}', *(names[b] for b in launch.buffers)])}}};",
-        "  worker(&a);" if serial else "  run_job(worker, &a.job);",
+        f"  run_call(call, scratch, (argument[]){{{', '.join(packed) or '{0}'}}});",
         "}",
     ]
     return "\n".join(lines) + "\n"
@@ -97,21 +95,21 @@ def _declared(buffer: Buffer, launch: Launch, names: Mapping[Buffer | Sym, str])
 
 
 def _run_programs(
-    launch: Launch, functions: Mapping[Launch, str], names: Mapping[Buffer | Sym, str]
+    launch: Launch,
+    functions: Mapping[Launch, str],
+    names: Mapping[Buffer | Sym, str],
+    arguments: Mapping[Buffer, str],
 ) -> list[str]:
-    """The worker's loop. With jobs, each program first finds its own."""
-    loop = "for (i64 program, end; claim_programs(&a->job, &program, &end);) for (; program < end; program++)"
-    given = {symbol: f"a->job.call->sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
+    """The loop over them. With jobs, each program first finds its own."""
+    loop = "for (i64 program = first; program < end; program++)"
+    given = {symbol: f"sizes[{position}]" for position, symbol in enumerate(launch.symbols)}
     if not launch.jobs:
-        passed = [f"a->{names[b]}" for b in launch.buffers]
-        return [
-            loop,
-            f"  {functions[launch]}({', '.join(['program', 'scratch', *passed, *given.values()])});",
-        ]
+        passed = ["program", "scratch", *arguments.values(), *given.values()]
+        return [loop, f"  {functions[launch]}({', '.join(passed)});"]
 
     def spelled(value: Size | Buffer | float) -> str:
         if isinstance(value, Buffer):
-            return f"a->{names[value]}"
+            return arguments[value]
         return syntax.index(value, given.__getitem__) if isinstance(value, Sym) else repr(value)
 
     def assign(one: Assignment) -> str:

@@ -13,7 +13,7 @@ from typing import TypeVar
 K = TypeVar("K")
 
 _INCLUDE = '#include "tdsl.h"\n'
-_FILE_SCOPE = re.compile(r"\b(?:unnamed\d*_kernel|arguments|worker|tdsl_\w+)\b")
+_FILE_SCOPE = re.compile(r"\b(?:unnamed\d*_kernel|tdsl_\w+)\b")
 _MICRO_KERNEL = re.compile(r"^DEFINE_DOT\(.*\n", re.MULTILINE)
 #: The characters in a joined file, so that large kernels do not share one time limit.
 _LONGEST = 100_000

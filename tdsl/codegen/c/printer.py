@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from tdsl.codegen.c import lanes, syntax
+from tdsl.codegen.c import lanes, operands, syntax
 from tdsl.codegen.c.nest import Context, Nest, ScratchTile
 from tdsl.codegen.c.totals import IN_A_ROW, Accumulator
 from tdsl.codegen.geometry import slope
@@ -17,6 +17,7 @@ from tdsl.ir import DType, Size, prims, sizes
 from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
+_WIDEST = {16: 4, 32: 6}  # by the registers, the most vectors of sums in a row
 _CLEARED = 8192  # the bytes beyond which compilers leave a memset to the C library, whose own is quick
 _NO_PANEL = "(struct next_panel){0}"
 
@@ -80,7 +81,9 @@ class CPrinter:
         """The rows and vectors of sums that stay in registers, and the elements across them."""
         width = self.context.width
         per_vector = width * 4 // dtype.itemsize
-        across = range(width, min(_round_up(n.tile, width), 4 * per_vector) + 1, width)
+        most = self.launch.options.get("vectors") or _WIDEST[self.registers]
+        across = range(width, max(min(_round_up(n.tile, width), most * per_vector), width) + 1, width)
+        across = across[-1:] if self.launch.options.get("vectors") else across
         shapes = [(rows, columns // per_vector, columns) for columns in across for rows in range(1, 9)]
 
         def cycles(shape: tuple[int, int, int]) -> float:
@@ -332,22 +335,41 @@ class CPrinter:
             start = f"{array.name} + {count} / {array.panel} * {strip}"
             self.lines.append(f"if ({count} % {array.panel}) __builtin_memset({start}, 0, {size});")
 
-    def _left_operand(self, a: Value, m: Axis, k: Axis) -> str:
-        """Its address and its strides along m and k. A plain load is read where it lies."""
-        if a.op == "load" and len(a.args) == 1 and not a.args[0].args and a.dtype.itemsize >= 4:
-            offset = a.args[0].param[0]
-            row, step = slope(offset, m.index), slope(offset, k.index)
-            # A stride along k is as good as none only while it is short, and the tile stays in the cache.
-            if row is not None and isinstance(step, int) and abs(step) <= (128 if row == 1 else 32):
-                corner = sizes.substitute(offset, {m.index: m.start, k.index: k.start})
-                placed = ", ".join(map(self.context.scalar, (corner, row, step)))
-                return f"{self.context.names[a.param]} + {placed}"
+    def _listed(self, part: Size | Value, axis: Axis) -> tuple[str, str]:
+        """A stride and a table, of which one is 0."""
+        if not isinstance(part, Value):
+            return self.context.scalar(part), "0"
+        with self._hoisted(part.scope):
+            self._fill([(array := self._allocate((axis,), part.dtype), part)], keeping=False)
+        return "0", array.name
+
+    def _left_operand(self, a: Value, m: Axis, k: Axis) -> tuple[str, str]:
+        """Its `struct left`, and how a row is walked."""
+        if left := operands.left_in_place(a, m, k, self.launch.wide):
+            at = f"{self.context.names[a.param]} + {self.context.scalar(left.corner)}"
+            (row, rows), (step, steps) = self._listed(left.rows, m), self._listed(left.terms, k)
+            walk = "LISTED" if steps != "0" else "ADJACENT" if left.terms == 1 else "STRIDED"
+            return f"(struct left){{{at}, {row}, {step}, {rows}, {steps}}}", walk
         values = self._prepare([a])
         lane = lanes.best_lane(self.context, values, self.arrays, (m, k))
         array = self.arrays.get(a)
         if array is None or array.panel:
             array = self._packed(a, *((k, m) if lane is m else (m, k)))
-        return f"{array.name}, {array.stride(m)}, {array.stride(k)}"
+        walk = "ADJACENT" if array.stride(k) == 1 else "STRIDED"
+        return f"(struct left){{{array.name}, {array.stride(m)}, {array.stride(k)}}}", walk
+
+    def _right_in_place(self, b: Value, k: Axis, n: Axis, right: operands.Right) -> str:
+        """Its `struct right`. The next tile is that of the loop, or else of the next program."""
+        scalar, onward = self.context.scalar, self._onward(n)
+        beside = n.tile // right.width * right.panel if onward else 0
+        more, back = scalar(k.extent - k.start - k.tile), k.start * right.width
+        ahead = f"{more} > 0 ? {k.tile * right.width} : {scalar(beside - back if onward else 0)}"
+        at = f"{self.context.names[b.param]} + {scalar(right.corner)}"
+        return f"(struct right){{{at}, {scalar(right.panel)}, {ahead}}}"
+
+    def _onward(self, n: Axis) -> bool:
+        """Whether the next program has the next tile of `n`."""
+        return n is [None, *self.launch.grid][-1]
 
     def _next_panel(self, b: Value, k: Axis, n: Axis) -> str:
         """The tile of `b` that will be packed next, by this program or the one after it."""
@@ -358,7 +380,7 @@ class CPrinter:
         steps = {axis: slope(offset, axis.index) for axis in (k, n)}
         along, down = (n, k) if steps[n] == 1 else (k, n)
         stride = steps[down]
-        if n is not [None, *self.launch.grid][-1] or steps[along] != 1 or stride is None:
+        if not self._onward(n) or steps[along] != 1 or stride is None:
             return _NO_PANEL
         self.blocks[-1].fetched.add(loads[0].args[0])
         further, onward = (
@@ -373,12 +395,19 @@ class CPrinter:
     def _dot(self, value: Value, out: ScratchTile | None = None) -> ScratchTile:
         (a, b, acc), (m, k, n) = value.args, value.param
         rows, vectors, columns = self._micro_tile(m, n, value.dtype)
-        next_panel = self._next_panel(b, k, n)
-        left, right = self._left_operand(a, m, k), self._packed(b, k, n, columns)
-        strided, fetching = int(not left.endswith(", 1")), int(next_panel != _NO_PANEL)
-        name = f"dot_{rows}x{vectors}_{value.dtype}{'_strided' * strided}{'_fetching' * fetching}"
+        in_place = operands.right_in_place(b, k, n, self.context.width)
+        next_panel = _NO_PANEL if in_place else self._next_panel(b, k, n)
+        left, walk = self._left_operand(a, m, k)
+        if in_place:
+            right, width = self._right_in_place(b, k, n, in_place), in_place.width
+            fetching = self.launch.options.get("prefetch", 0)
+        else:
+            array, width, fetching = self._packed(b, k, n, columns), 0, int(next_panel != _NO_PANEL)
+            right = f"(struct right){{{array.name}, {columns * array.lengths[0]}}}"
+        name = f"dot_{rows}x{vectors}_{value.dtype}_{walk.lower()}_{width}{'_fetching' * fetching}"
         types = "float, vf, fma_f" if value.dtype.itemsize == 4 else "double, hd, fma_h"
-        self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {rows}, {vectors}, {strided}, {fetching})"
+        form = f"{rows}, {vectors}, {walk}, {width}, {fetching}"
+        self.micro_kernels[name] = f"DEFINE_DOT({name}, {types}, {form})"
         self._prepare([acc])
         out = out or self._allocate((m, n), value.dtype)
         start = self.arrays.get(acc)
@@ -389,9 +418,8 @@ class CPrinter:
         counts = ", ".join(self.context.count(axis) for axis in (m, k, n))
         if value.location and not self.context.anonymous:
             self.lines.append(syntax.comment(value.location))
-        panels = f"{right.name}, {columns * right.lengths[0]}"
         self.lines.append(
-            f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {panels}, {counts}, {next_panel});"
+            f"{name}({out.name}, {start.name}, {out.stride(m)}, {left}, {right}, {counts}, {next_panel});"
         )
         return out
 

@@ -2,3 +2,5 @@
 #include "vector.h"
 #include "elementwise.h"
 #include "tiles.h"
+#include "dot.h"
+#include "threads.h"

@@ -1,4 +1,4 @@
-/* Operations across lanes, the matrix micro-kernel, and the sharing of programs among threads. */
+/* Operations across lanes. */
 
 #define add(a, b) ((a) + (b))
 #define mul(a, b) ((a) * (b))
@@ -60,92 +60,4 @@ static __attribute__((noinline, unused)) void store_transposed(void *target, i64
     UNROLLED EACH(r) rows[r] = next[r];
   }
   UNROLLED EACH(r) if (r < count) store_float32((float *)target + r * stride, rows[r]);
-}
-
-/* Memory to fetch a line at a time while the multipliers are busy: `rows` of `width` bytes, `stride` apart. */
-struct next_panel { const char *row; i64 stride, width, rows, done; };
-
-INLINE void fetch_line(struct next_panel *c) {
-  if (c->rows <= 0) return;
-  __builtin_prefetch(c->row + c->done, 0, 2);
-  if ((c->done += 64) >= c->width) c->done = 0, c->row += c->stride, c->rows--;
-}
-
-/* out = start + a b, or just a b where start is null; out and start have rows `stride` apart.
- * b is packed in panels, `panel` apart, that are VECTORS registers wide. ROWS by VECTORS sums stay
- * in registers over DEPTH terms, more of which would drift. Rows past m repeat the last, so out needs
- * room for them. Unless it is STRIDED, a_step is 1, and unless it is FETCHING there is no next panel.
- * The kernels of one file share it, and it is the same code whichever they are. */
-#define DEPTH 256
-#if __has_attribute(noipa)
-#define SHARED static __attribute__((noipa))
-#else
-#define SHARED static __attribute__((noinline, used))
-#endif
-#define DEFINE_DOT(name, element, vector, fma, ROWS, VECTORS, STRIDED, FETCHING) \
-  SHARED void name(element *out, const element *start, i64 stride, const element *a, \
-      i64 a_row, i64 a_step, const element *b, i64 panel, i64 m, i64 k, i64 n, struct next_panel next_panel) { \
-    enum { lanes = sizeof(vector) / sizeof(element) }; \
-    for (i64 i = 0; i < m; i += ROWS) { \
-      const element *rows[ROWS]; \
-      UNROLLED for (int r = 0; r < ROWS; r++) rows[r] = a + least(i + r, m - 1) * a_row; \
-      const element *strip = b; \
-      for (i64 corner = i * stride, last = corner + n; corner < last; corner += VECTORS * lanes, strip += panel) { \
-        const vector *column = (const vector *)strip; \
-        const element *from = start; \
-        i64 p = 0, at = 0; \
-        do { \
-          vector sums[ROWS][VECTORS] = {0}; \
-          for (i64 end = least(p + DEPTH, k); p < end; p++, at += STRIDED ? a_step : 1, column += VECTORS) { \
-            if (FETCHING && p % 4 == 0) fetch_line(&next_panel); \
-            UNROLLED for (int r = 0; r < ROWS; r++) { \
-              vector x = rows[r][at] - (vector){0}; \
-              UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = fma(x, column[v], sums[r][v]); \
-            } \
-          } \
-          if (from) { \
-            from += corner; \
-            UNROLLED for (int r = 0; r < ROWS; r++, from += stride) { \
-              __asm__("" : "+r"(from)); \
-              UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = ((const vector *)from)[v] + sums[r][v]; \
-            } \
-          } \
-          element *to = out + corner; \
-          UNROLLED for (int r = 0; r < ROWS; r++, to += stride) { \
-            __asm__("" : "+r"(to)); \
-            UNROLLED for (int v = 0; v < VECTORS; v++) ((vector *)to)[v] = sums[r][v]; \
-          } \
-          from = out; \
-        } while (p < k); \
-      } \
-    } \
-  }
-
-/* What the caller fixes once for each set of sizes. `*parallel` is GOMP_parallel, or null. */
-struct call {
-  void (**parallel)(void (*)(void *), void *, unsigned, unsigned);
-  i64 threads, programs, sizes[];
-};
-
-struct job {
-  const struct call *call;
-  char *scratch;
-  i64 workers, taken;
-};
-
-INLINE char *claim_scratch(struct job *job, i64 bytes) {
-  return job->scratch + __atomic_fetch_add(&job->workers, 1, __ATOMIC_RELAXED) * bytes;
-}
-
-/* Hands out programs in runs, so that a thread that is held up delays little. */
-INLINE int claim_programs(struct job *job, i64 *first, i64 *end) {
-  i64 programs = job->call->programs, count = job->call->threads > 1 ? programs / (16 * job->call->threads) + 1 : programs;
-  *first = __atomic_fetch_add(&job->taken, count, __ATOMIC_RELAXED);
-  *end = least(*first + count, programs);
-  return *first < programs;
-}
-
-INLINE void run_job(void (*worker)(void *), struct job *job) {
-  if (job->call->threads > 1 && *job->call->parallel) (*job->call->parallel)(worker, job, job->call->threads, 0);
-  else worker(job);
 }

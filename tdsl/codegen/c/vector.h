@@ -14,6 +14,11 @@ typedef __INT64_TYPE__ i64;
 typedef __UINT64_TYPE__ u64;
 
 #define INLINE static inline __attribute__((always_inline))
+#if __has_attribute(noipa)
+#define SHARED static __attribute__((noipa, unused))
+#else
+#define SHARED static __attribute__((noinline, used))
+#endif
 #define VECTOR(element, lanes) element __attribute__((vector_size((lanes) * sizeof(element))))
 #define EACH(lane) for (int lane = 0; lane < W; lane++)
 #define UNROLLED _Pragma("GCC unroll 32")

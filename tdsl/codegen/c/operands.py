@@ -1,0 +1,86 @@
+"""Finds whether a dot can read an operand where it lies, and how. Any other is packed into scratch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tdsl.codegen.geometry import slope
+from tdsl.ir import Size, dtypes, sizes
+from tdsl.ir.tile import Axis, Value
+
+_WIDEST_PANEL = 64
+
+
+class Left(NamedTuple):
+    """A `struct left`: the offset of its tile, and for the rows and the terms either a stride or a table."""
+
+    corner: Size
+    rows: Size | Value
+    terms: Size | Value
+
+
+class Right(NamedTuple):
+    """A `struct right`, whose panels have `width` columns."""
+
+    corner: Size
+    width: int
+    panel: Size
+
+
+def _offset(x: Value) -> Size | None:
+    """That of a load of the dot's own dtype, if it depends on no data."""
+    return x.args[0].param[0] if x.op == "load" and not x.args[0].args and x.dtype.itemsize >= 4 else None
+
+
+def _table(expression: Size, along: Axis, load: Value, valid: Value | None = None) -> Value:
+    """`expression` in 32 bits, and -1 where it is not `valid`."""
+    used, place = sizes.symbols(expression), load.location
+    scope = frozenset(axis for axis in load.scope if axis.index in used or axis.start in used) | {along}
+    axes = (along,) if along.index in used else ()
+    index = Value("index", (), dtypes.int64, axes, scope, (expression, ()), place)
+    table = Value("convert", (index,), dtypes.int32, axes, scope, None, place)
+    if valid is None:
+        return table
+    nothing = Value("const", (), dtypes.int32, (), frozenset(), -1, place)
+    return Value("where", (valid, table, nothing), dtypes.int32, (along,), scope | valid.scope, None, place)
+
+
+def left_in_place(a: Value, m: Axis, k: Axis, wide: bool) -> Left | None:
+    """Tables serve an offset that is a part for the row plus a part for the term, as a window's is."""
+    if (offset := _offset(a)) is None:
+        return None
+    row, step, valid = slope(offset, m.index), slope(offset, k.index), next(iter(a.args[1:]), None)
+    first_terms = sizes.substitute(offset, {k.index: k.start})
+    if row is not None and step is not None and valid is None:
+        # A stride along k is as good as none only while it is short, and the tile stays in the cache.
+        near = isinstance(step, int) and abs(step) <= (128 if row == 1 else 32)
+        return Left(sizes.substitute(first_terms, {m.index: m.start}), row, step) if near else None
+    if wide:
+        return None
+    if step == 1 and (valid is None or k not in valid.axes):
+        return Left(0, _table(first_terms, m, a, valid), 1)
+    rows = sizes.substitute(offset, {k.index: 0})
+    if step is None and valid is None and m.index not in sizes.symbols(offset - rows):
+        return Left(0, _table(rows, m, a), _table(offset - rows, k, a))
+    return None
+
+
+def right_in_place(b: Value, k: Axis, n: Axis, lanes: int) -> Right | None:
+    """If it lies in panels of whole vectors. A matrix of few columns is one."""
+    if (offset := _offset(b)) is None or b.args[1:]:
+        return None
+    width = slope(offset, k.index)
+    if not isinstance(width, int) or not 0 < width <= _WIDEST_PANEL or width % lanes:
+        return None
+    if n.tiles != 1 and n.tile % width:
+        return None
+    number, column = (sizes.symbol(name, 0, most, "index") for name, most in (("panel", None), ("at", width - 1)))
+    cut = sizes.substitute(offset, {n.index: number * width + column})
+    if slope(cut, column) != 1 or (panel := slope(cut, number)) is None:
+        return None
+    if sizes.exact_quotient(n.extent, lanes) is None:  # the last vector is read whole
+        end = sizes.substitute(offset, {n.index: sizes.ceildiv(n.extent, lanes) * lanes - 1})
+        if not sizes.nonnegative(panel) or not sizes.at_most(end + 1, b.param.size):
+            return None
+    corner = sizes.substitute(cut, {k.index: k.start, number: n.start // width, column: 0})
+    return Right(corner, width, panel)

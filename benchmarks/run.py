@@ -7,7 +7,6 @@ figure is the median time of the fastest peer over that of tdsl.
 """
 
 import argparse
-import ctypes
 import fcntl
 import functools
 import importlib.util
@@ -17,7 +16,6 @@ import platform
 import re
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -30,11 +28,9 @@ from pathlib import Path
 import torch
 
 import tdsl
-from benchmarks import real_rows, report
+from benchmarks import limits, real_rows, report
 from benchmarks.models import MODELS, TINY, weights
 from benchmarks.workloads import WORKLOADS, matrices
-from tdsl.codegen.c import HEADERS
-from tdsl.runtime import cpu
 
 ROWS = [*WORKLOADS, *MODELS]
 #: Too large for a CPU, and in float32 beside the point.
@@ -49,22 +45,6 @@ TINY_ROWS = [replace(row, make=_TINY_ARGUMENTS[row.name]) for row in ROWS if row
 PEERS = ("eager", "compile", "jax", "max-autotune")
 #: The error allowed, as a share of a result's largest element. Only the peers round their intermediates.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2}
-#: Twelve independent chains, so that no unit waits.
-FMA_LOOP = """
-#include "tdsl.h"
-#define TWELVE(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
-#define BEGIN(n) , sum##n = splat_f(n)
-#define STEP(n) sum##n = fma_f(x, x, sum##n);
-#define ADD(n) + sum##n
-void multiply_and_add(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end) {
-  i64 steps = sizes[0];
-  vf x = splat_f(1.0f / steps) TWELVE(BEGIN);
-  while (steps--) { TWELVE(STEP) }
-  x = x TWELVE(ADD);
-  __asm__ volatile("" : : "m"(x));
-}
-void on_each_thread(const struct call *call) { run_call(call, 0, 0); }
-"""
 
 
 def copied(arguments, dtype=None):
@@ -180,23 +160,7 @@ def arithmetic_limit(device, dtype):
     if device.type == "cuda":
         square = torch.randn(4096, 4096, device=device).to(dtype)
         return lambda: square @ square, 2 * 4096**3
-
-    instructions, threads, steps = cpu.host_instruction_sets()[0], torch.get_num_threads(), 10**6
-    with tempfile.TemporaryDirectory() as folder:
-        command = [
-            *cpu.find_compiler(),
-            *cpu.FLAGS,
-            *instructions.flags,
-            f"-I{HEADERS}",
-            "-shared",
-            "-xc",
-            "-",
-        ]
-        subprocess.run([*command, "-o", f"{folder}/fma.so"], input=FMA_LOOP.encode(), check=True)
-        library = ctypes.CDLL(f"{folder}/fma.so")
-    head = ctypes.addressof(cpu._openmp), cpu._address(library, "multiply_and_add")
-    call = cpu._words(*head, 0, 0, threads, threads, steps)
-    return lambda: library.on_each_thread(call), 2 * 12 * instructions.width * steps * threads
+    return limits.multiplying()
 
 
 @contextmanager

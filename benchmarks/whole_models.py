@@ -34,6 +34,8 @@ COMPARISONS = {
     "Inference, with no options": (torch_models.INFERENCE, "tdsl", ("compile",), 1.2),
     "Training steps": (torch_models.TRAINING, "tdsl", ("eager", "compile"), 1.2),
 }
+#: As a share of their norm. Rounding tips some ReLUs, which moves Inductor's for ResNet-18 by 1%.
+GRADIENT_TOLERANCE = 2e-2
 
 
 class _Picked(torch.nn.Module):
@@ -96,22 +98,28 @@ def contenders(subject, tune):
 
 
 def _outcome(subject, call):
-    """The result and the gradients, all in one. Dropout is off meanwhile, since each draws other masks."""
     result = call()
     gradients = [x.grad.flatten() for x in subject.model.parameters() if x.grad is not None]
-    return [result, *([torch.cat(gradients)] if gradients else [])]
+    return result, torch.cat(gradients) if gradients else torch.ones(1)
+
+
+def _fault(found, truth):
+    error, turn = worst_error(found[0], truth[:1]), float((found[1] - truth[1]).norm() / truth[1].norm())
+    if not error <= TOLERANCE["float32"]:
+        return f"wrong by {error:.2g}"
+    return None if turn <= GRADIENT_TOLERANCE else f"gradients wrong by {turn:.2g}"
 
 
 def check(name, makers_of):
-    """The contenders whose results differ from eager's, with by how much."""
+    """The calls, and how any differ from eager's. Dropout is off, since each would draw other masks."""
     subject = torch_models.build(name)
     for module in subject.model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     calls = {who: make() for who, make in makers_of(subject).items()}
     truth = _outcome(subject, calls["eager"])
-    errors = {who: worst_error(_outcome(subject, call), truth) for who, call in calls.items()}
-    return subject, calls, {who: error for who, error in errors.items() if not error <= TOLERANCE["float32"]}
+    faults = {who: _fault(_outcome(subject, call), truth) for who, call in calls.items()}
+    return calls, {who: fault for who, fault in faults.items() if fault}
 
 
 def measure(name, options):
@@ -120,7 +128,7 @@ def measure(name, options):
         return {who: make for who, make in found.items() if not re.search(options.without, who)}
 
     torch.compiler.reset()
-    subject, calls, wrong = check(name, makers_of)
+    calls, wrong = check(name, makers_of)
     if any(who.startswith("tdsl") for who in wrong):
         raise AssertionError(f"{name} is wrong: {wrong}")
     whole = torch_models.build(name)

@@ -178,10 +178,12 @@ class Builder:
 
     def _fold_index(self, name: str, args: Sequence[Value]) -> Value | None:
         """Arithmetic on positions stays an expression, which beats int64 lanes and can be analysed."""
-        if name not in ("add", "sub", "mul", "lt", "le") or args[0].dtype is not dtypes.int64:
+        if name not in ("add", "sub", "mul", "lt", "le", "eq"):
             return None
         a, b = map(self._symbolic, args)
-        if a is None or b is None:
+        if isinstance(a, int) and isinstance(b, int) and ELEMENTWISE[name].compares:
+            return self.const(ELEMENTWISE[name].meaning(a, b), dtypes.bool)
+        if a is None or b is None or name == "eq" or args[0].dtype is not dtypes.int64:
             return None
         result = {"add": a + b, "sub": a - b, "lt": b - a - 1, "le": b - a}[name] if name != "mul" else a * b
         if not self._small(result) or len(sizes.terms(result)) > 6:

@@ -81,7 +81,8 @@ class Space:
         dot            1 for matrix instructions; 0 for a product and a sum, which suits few rows
         d              the tile of the axis that attention's scores sum over
         turn           1 puts attention's rows in a CPU's lanes
-        vectors        the width of a CPU's tile of sums in registers; 0 leaves it to the printer
+        vectors        on a CPU, the vectors of sums in a row of a dot's registers, where 0 leaves it to the
+                       printer; or without dots, the results that are summed side by side
         across         1 has a CPU's next program keep its columns and take other rows, and 0 the reverse
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
@@ -107,7 +108,7 @@ class Space:
             elif not is_grouped(node) and (gpu or not node.args[0].dtype.is_narrow):
                 # On a CPU torch may accumulate in 16 bits.
                 choices["vendor"] = (0, 1)
-            choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096)}
+            choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096 if gpu else 32768)}
             on_cpu = {"vectors": (0, 2, 3, 4, 5, 6), "across": (0, 1)}
             return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else on_cpu)
         choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}

@@ -14,6 +14,7 @@ from tdsl.codegen import weights as quick
 from tdsl.codegen.builder import GPU_DOT
 from tdsl.codegen.geometry import Geometry
 from tdsl.codegen.lower import Lowering
+from tdsl.codegen.words import sum_by_words
 from tdsl.ir import Node, dtypes, prims, sizes
 from tdsl.ir.tile import Axis, Value
 
@@ -114,8 +115,12 @@ class Product(Fold):
         return (self.lowering.factors(self.node)[0], 0) if self.lowering.kernel.family == "attend" else None
 
     def advance(self, state: Partial | None) -> Partial:
-        a, b = self.lowering.factors(self.node)
-        return [self.lowering.product(a, b, (state or self.empty())[0], self.inner)]
+        lowering, plain = self.lowering, self.node.dtype.is_float and self.lowering.kernel.family == "contract"
+        streams = plain and not (lowering.on_gpu or lowering.dots or state) and len(self.inner) == 1
+        if streams and (total := sum_by_words(lowering, self.node, self.inner[0])):
+            return [total]
+        a, b = lowering.factors(self.node)
+        return [lowering.product(a, b, (state or self.empty())[0], self.inner)]
 
 
 class IntegerProduct(Product):

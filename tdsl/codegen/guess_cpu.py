@@ -13,6 +13,8 @@ from tdsl.ir import Sizes, bucket
 from tdsl.ir.sizes import evaluate
 
 _WORTH_SPLITTING = 1 << 18
+import os
+def E(n): return eval(f"dict({os.environ.get(n, '')})")
 
 
 def guess(
@@ -34,12 +36,14 @@ def guess(
         }
     if geometry.kernel.family == "attend":
         if geometry.count(sizes, "m") < 8:
-            return {"dot": 0, "m": 1, "n": 128, "k": 256, "d": 256}
+            return {"dot": 0, "m": 1, "n": 128, "k": 256, "d": 256} | E("A")
         return {"dot": 1, "m": 64, "n": 256, "k": 64, "d": 256, "turn": 1, "prefetch": 1}
     if geometry.kernel.family == "contract":
         return _contraction(geometry, sizes, target, dots)
     if geometry.kernel.family == "map":
         crossed = sum(run.stride == 1 for run in geometry.runs) > 1
+        if any(node.op == "reduce" for node in geometry.kernel.nodes) and not crossed:
+            return {"outer": 8192, "lane": 128} | E("D")
         return {"outer": 16384, "lane": 16, "prefetch": 1} if crossed else {"outer": 16384, "lane": 4096}
     return _reduction(geometry, sizes, target.units)
 
@@ -70,10 +74,10 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -
         rows, columns = 512, 128 if m > 64 else 256
         while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
-        return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1}
+        return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1} | E("G")
     grouped = geometry.kernel.grouped  # then the rows share no matrix
     long, short = ("n", "m") if n >= m or grouped else ("m", "n")
     along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
     if along_k == ["inner"]:
-        return {"dot": 0, short: 2, long: 8, "k": 4096, "prefetch": 1}
+        return {"dot": 0, short: 2, long: 32, "k": 32768, "prefetch": 1, "vectors": 4} | E("V")
     return {"dot": 0, short: 2, long: 1024 if max(m, n) > 1024 else 512, "k": 8}

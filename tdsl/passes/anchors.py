@@ -13,14 +13,14 @@ from tdsl.ir import Graph, Hints, Node, Size, ancestors, control
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.shaping import squeezed
-from tdsl.ir.sizes import minimum, product
+from tdsl.ir.sizes import at_most, minimum, product
 from tdsl.passes.unpacking import unpacking
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
 _IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
 _IN_BROADCAST = 40  # …that is repeated along a broadcast axis, once for each tile
 _LARGEST = 128  # operations in one anchor's expression, which also bounds the depth of lowering
-_SHORT = 32  # terms of a reduction that is computed wherever it is read
+SHORT = 32  # terms of a reduction that is computed wherever it is read
 
 
 def _is_free(node: Node) -> bool:
@@ -108,6 +108,15 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         facts = x.size, x.dtype.itemsize, cost.work, cost.traffic, rides
         return x if hints.ask(_worth_storing, *reads, *facts) else None
 
+    def overlapped(view: Node) -> Node | None:
+        """What several windows read each element of, if that is work which an earlier kernel can do."""
+        x = view
+        while x not in anchors and _is_free(x):
+            x = x.args[0]
+        if x in anchors or x in streamed or x in unpacked or at_most(view.size, x.size):
+            return None
+        return x if expressions[x].follows and expressions[x].bytes else None
+
     def anchor_operand(arg: Node, x: Node) -> None:
         anchors.add(x)
         for move in ancestors([arg], stop=anchors.__contains__):
@@ -117,6 +126,8 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         for position, arg in enumerate(node.args[:2] if node.primitive.contraction and fuse else ()):
             if x := repeated_in(node, position):
                 anchor_operand(arg, x)
+        if fuse and node.params.get("skew", 0) != 0 and (x := overlapped(node)):
+            anchor_operand(node.args[0], x)
         for position, arg in enumerate(stored_arguments(node)):
             if _needs_buffer(node, position, read(arg)):
                 anchors.add(arg)
@@ -125,7 +136,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
             elif _too_dear(node, arg, read(arg)) and not stays_inline(arg):
                 anchor_behind_views(arg)
         operations = _measure(node, [read(arg) for arg in node.args], hints).operations
-        if operations > _LARGEST and node.op not in ("reduce", "concat"):
+        if operations > _LARGEST and node.op not in ("reduce", "concat") and not control.is_stored(node):
             anchors.update(x for x in node.args if read(x).operations > _LARGEST // 4 and not stays_inline(x))
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args], hints)
         if _is_free(node) or (node.primitive.inline and not node.args) or stays_inline(node):
@@ -267,7 +278,7 @@ def _at_most(hints: Hints, size: Size, limit: int) -> bool:
 def _terms(node: Node, hints: Hints) -> int:
     """How many terms a reduction has, if it is short; else 0."""
     count = product(node.args[0].shape[axis] for axis in node["axes"])
-    if not hints.ask(_at_most, count, _SHORT):
+    if not hints.ask(_at_most, count, SHORT):
         return 0
     return (
         count if isinstance(count, int) else next(2**n for n in range(6) if hints.ask(_at_most, count, 2**n))

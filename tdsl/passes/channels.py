@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tdsl.ir import DType, Graph, Hints, Node, Size, control, dtypes, prims, sizes
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
 from tdsl.ir.windows import has_windows, views_behind
+from tdsl.passes.anchors import SHORT
 from tdsl.passes.constants import Constants
 from tdsl.passes.simplify import merge_views
 
@@ -130,8 +131,14 @@ class _Layouts:
         if node.op != "reduce":
             return self.shown(replace(node.on(*args), shape=args[0].shape), order)
         total = prims.reduce(node["kind"], args[0], [order.index(n) for n in node["axes"]])
+        total = self.written_out(total) if has_windows(node.args[0]) else total
         left = other_axes(len(order), node["axes"])
         return self.shown(total, _to_last(len(left), left.index(axis))) if axis in left else total
+
+    def written_out(self, total: Node) -> Node:
+        """A reduction over a few taps is best part of a map, and is too dear for its readers to repeat."""
+        taps = sizes.product(total.args[0].shape[axis] for axis in total["axes"])
+        return control.stored(total) if sizes.at_most(taps, SHORT) else total
 
     def copy(self, x: Node, order: Sequence[int], dtype: DType | None = None) -> Node:
         if (key := (x, tuple(order), dtype)) not in self.copies:
@@ -224,6 +231,7 @@ class _Layouts:
         )
         wide = (prims.convert(_permuted(x, order), node.dtype) for x in factors)
         total = prims.reduce("sum", prims.elementwise("mul", *wide), [order.index(n) for n in terms])
+        total = self.written_out(total)
         return self.shown(total, _to_last(node.ndim, axis)) if is_laid else total
 
 

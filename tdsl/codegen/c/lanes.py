@@ -87,18 +87,36 @@ def best_lane(
     return min(reversed([*kept, *reduced]), key=cost, default=None)
 
 
-def repeated(values: Sequence[Value], known: Container[Value], order: Sequence[Axis]) -> list[Value]:
-    """Dear values that a nest would compute again in each turn of an outer loop that they ignore."""
+def products(term: Value, known: Container[Value]) -> list[Sequence[Value]]:
+    """The factors of the products that `term` is the sum of, if it is nothing else."""
+    found = []
+    while term.op == "fma" and term not in known:
+        found.append(term.args[:2])
+        term = term.args[2]
+    return [term.args, *found[::-1]] if term.op == "mul" and term not in known else []
+
+
+def repeated(
+    values: Sequence[Value], known: Container[Value], order: Sequence[Axis], lane: Axis | None, width: int
+) -> list[Value]:
+    """Dear values that a nest would compute again in each turn of an outer loop that they ignore.
+
+    Or once for each of a few vectors, as it would a group's scale, when one vector could hold several.
+    """
     costs: dict[Value, int] = {}
     found: dict[Value, None] = {}
     for value in values:
         args = () if value in known else value.args
-        own = 3 if value.op == "load" and value.dtype.is_narrow else work(value)
+        widened = value.op == "load" and (value.dtype.is_narrow or (value.dtype.is_byte and lane not in value.axes))
+        skips = value.op == "load" and lane and slope(value.args[0].param[0], lane.index) in range(2, 9)
+        own = 3 if widened or skips else work(value)
         costs[value] = 0 if value in known else own + sum(costs[arg] for arg in args)
         for arg in args:
             around = order[: max((order.index(axis) for axis in arg.axes), default=0)]
             times = math.prod(axis.tile for axis in around if axis not in arg.axes)
-            if arg.axes != value.axes and times >= 4 and costs[arg] >= 3 and arg.op != "index":
+            few = lane and lane.tile <= 4 * width and lane in value.axes and lane not in arg.axes
+            alone = few and len(arg.axes) > 1 and arg.axes[-1].tile >= width // 2 and arg.dtype.is_float
+            if arg.axes != value.axes and (times >= 4 or alone) and costs[arg] >= 3 and arg.op != "index":
                 found[arg] = None
     return list(found)
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 
 from tdsl.codegen.c import syntax
 from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
+from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.tile import Axis, Buffer, Store, Value
 
 _TABLE = 16  # entries that are looked up in registers
@@ -130,6 +131,24 @@ class Context:
         return found if found and max(found[1]) < self.width else None
 
 
+def _applied(value: Value, args: Sequence[str]) -> str:
+    if value.op in ("convert", "bitcast"):
+        change = syntax.conversion if value.op == "convert" else syntax.bitcast
+        return change(args[0], value.args[0].dtype, value.dtype)
+    return syntax.operation(value.op, args, value.args[-1].dtype)
+
+
+def _least_code(value: Value) -> int | None:
+    """If it is a field of four bits: the least that it can be."""
+    if value.dtype.kind != "int" or value.dtype.itemsize == 8 or value.op not in ("and", "shr"):
+        return None
+    number = value.args[1].param if value.args[1].op == "const" else -1
+    if value.op == "and":
+        return 0 if 0 <= number < _TABLE else None
+    bits = 8 * value.dtype.itemsize
+    return (0 if value.dtype is dtypes.uint8 else -8) if bits - 4 <= number < bits else None
+
+
 @dataclass
 class _NestLoop:
     axis: Axis | None
@@ -203,6 +222,20 @@ class Nest:
                 self.loops(rest, body)
         return None
 
+    def rows(self, axis: Axis, count: int) -> AbstractContextManager[object]:
+        """A loop along `axis`, which takes `count` positions at a time."""
+        first = f"{axis.name}_block"
+        return self.block(f"for (i64 {first} = 0; {first} < {self.context.count(axis)}; {first} += {count})")
+
+    @contextmanager
+    def row(self, axis: Axis, number: int) -> Iterator[None]:
+        """One of those positions. Any past the end repeat the last."""
+        with self.block(""):
+            last = f"{self.context.count(axis)} - 1"
+            self.lines.append(f"const i64 {axis.name}_i = least({axis.name}_block + {number}, {last});")
+            with self.block("", axis):
+                yield
+
     def live(self, axes: Sequence[Axis]) -> str | None:
         """The mask of lanes inside the tile, where some are not."""
         self._asked_live |= self.lane in axes
@@ -229,9 +262,10 @@ class Nest:
         level = self.levels[depth]
         if value not in level.names:
             deeper, self.levels = self.levels[depth + 1 :], self.levels[: depth + 1]
-            for needed in self._unnamed_behind(value):
-                self.vector(needed)
-            text = self._read(self.arrays[value]) if value in self.arrays else self._compute(value)
+            if not (text := self._looked_up(value)):
+                for needed in self._unnamed_behind(value):
+                    self.vector(needed)
+                text = self._read(self.arrays[value]) if value in self.arrays else self._compute(value)
             self.mention(value.location)
             name = level.names[value] = self.context.fresh("v")
             self.lines.append(f"const v{syntax.suffix(value.dtype)} {name} = {text};")
@@ -246,9 +280,41 @@ class Nest:
 
         def is_at_hand(arg: Value) -> bool:
             named = any(arg in level.names for level in self.levels)
-            return named or arg in self.arrays or arg.op in ("index", "test", "load", "const")
+            return named or arg in self.arrays or arg.op in ("index", "test", "load", "const") or arg in tabled
 
-        return [] if value in self.arrays else ancestors(value.args, is_at_hand)
+        if value in self.arrays:
+            return []
+        tabled: set[Value] = set()
+        tabled = {x for x in ancestors(value.args, is_at_hand) if self._chain(x)}
+        return sorted(
+            {*ancestors(value.args, is_at_hand), *(arg for arg in value.args if arg in tabled)},
+            key=lambda x: x.serial,
+        )
+
+    def _chain(self, value: Value) -> list[Value]:
+        """From a code of four bits to `value`, if nothing else on the way differs from lane to lane."""
+        chain = [value]
+        while self.context.width == _TABLE and value.dtype.is_float and value.dtype.itemsize <= 4:
+            last = chain[0]
+            if last in self.arrays or not (last.op in ELEMENTWISE or last.op == "convert"):
+                break
+            if _least_code(last) is not None:
+                return chain if len(chain) > 3 else []
+            varying = {arg for arg in last.args if self.lane in arg.axes}
+            if len(varying) != 1 or last.dtype.itemsize == 8 or len(chain) > 8:
+                break
+            chain.insert(0, *varying)
+        return []
+
+    def _looked_up(self, value: Value) -> str | None:
+        """A function of such a code is computed for all sixteen. The compiler shares equal tables."""
+        if not (chain := self._chain(value)):
+            return None
+        table = "IOTA" if _least_code(chain[0]) == 0 else "((IOTA ^ 8) - 8)"
+        for before, one in itertools.pairwise(chain):
+            table = _applied(one, [f"({table})" if arg is before else self.vector(arg) for arg in one.args])
+        code = chain[0].args[0] if chain[0].op == "and" and chain[0].args[1].param == _TABLE - 1 else chain[0]
+        return f"one_of_16({table}, {self.vector(code)})"
 
     def mention(self, location: Location | None) -> None:
         if location is not None and location != self.levels[-1].location and not self.context.anonymous:
@@ -270,11 +336,7 @@ class Nest:
         conditions, masks = self._split(x) if value.op == "where" else ([], [])
         if conditions and not masks:
             return f"{' && '.join(conditions)} ? {self.vector(value.args[1])} : {self.vector(value.args[2])}"
-        args = [self.vector(arg) for arg in value.args]
-        if value.op in ("convert", "bitcast"):
-            change = syntax.conversion if value.op == "convert" else syntax.bitcast
-            return change(args[0], x.dtype, value.dtype)
-        return syntax.operation(value.op, args, value.args[-1].dtype)
+        return _applied(value, [self.vector(arg) for arg in value.args])
 
     def _spell(self, expression: Size, value: Value, lanes: bool = False) -> str:
         """Part of the index `value`: in the first lane, or in all of them."""

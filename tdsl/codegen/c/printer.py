@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap
 from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -19,6 +19,7 @@ from tdsl.ir.tile import Axis, Launch, Loop, Statement, Store, Value, walk
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
 _WIDEST = {16: 4, 32: 6}  # by the registers, the most vectors of sums in a row
 _CLEARED = 8192  # the bytes beyond which compilers leave a memset to the C library, whose own is quick
+_FEW_ROWS, _FAR_ENOUGH = 8, 4096  # a tile of more rows is fetched only so many bytes ahead
 _NO_PANEL = "(struct next_panel){0}"
 
 
@@ -128,7 +129,8 @@ class CPrinter:
         found = lanes.periodic_masks(lanes.cone(roots, self.arrays), self.arrays, lane)
         cycles = {mask: self._one_period(mask, *along, lane) for mask, along in found.items()}
         known = self.arrays.new_child(cycles)
-        for value in lanes.repeated(lanes.cone(roots, known), known, order):
+        once = lanes.repeated(lanes.cone(roots, known), known, order, lane, self.context.width)
+        for value in once:
             with self._hoisted(value.scope):
                 array = self._room_for(value, lane)
                 self._fill([(array, value)], keeping=False)
@@ -169,7 +171,8 @@ class CPrinter:
         The processor foresees neither the jumps from row to row, nor those from page to page.
         """
         block = self.blocks[-1]
-        axis = block.axis or (self.launch.grid[-1] if self.launch.grid and not self.prefetching else None)
+        apart = not self.prefetching or (len(offset.axes) > 1 and not self._is_swept(offset))
+        axis = block.axis or (self.launch.grid[-1] if self.launch.grid and apart else None)
         step = slope(offset.param[0], axis.index) if axis and self.launch.options.get("prefetch") else None
         if axis is None or step is None or step == 0 or offset in block.fetched:
             return None
@@ -232,53 +235,76 @@ class CPrinter:
         order = lanes.loop_order(value.axes, reduced, lane)
         kept = order[: len(value.axes)]
         terms = math.prod(axis.tile for axis in reduced) // (self.context.width if lane in reduced else 1)
+        terms *= len(lanes.products(x, ())) or 1
         squares = (v for v in self.reductions if (v.param, v.args[0].op) == (value.param, "mul"))
         together = [value, *(v for v in squares if v.args[0].args == (x, x) and v not in self.arrays)]
         arrays = {one: self._allocate(kept, one.dtype) for one in together}
-        totals = {
-            one: Accumulator(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced)
-            for one in arrays
-        }
+        # A contraction's results that are summed side by side share their other operand, and the loop.
+        abreast = min(self.launch.options.get("vectors") or 1, kept[-1].tile) if kept and lane in reduced else 1
+        sums = [
+            {
+                one: Accumulator(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced, abreast > 1)
+                for one in arrays
+            }
+            for _ in range(abreast)
+        ]
         with self._nest([one.args[0] for one in together], order, lane) as nest:
+
+            def each() -> Iterator[dict[Value, Accumulator]]:
+                for number, totals in enumerate(sums):
+                    with nest.row(kept[-1], number) if abreast > 1 else nullcontext():
+                        yield totals
 
             def take_in() -> None:
                 live = nest.live(reduced)
-                for one, total in totals.items():
-                    (term,) = one.args
-                    fuses = (kind, term.op, total.suffix) == ("sum", "mul", "f")
-                    if fuses and not (live or term in self.shared or term in nest.arrays):
-                        lines = total.take_product(*map(nest.vector, term.args))
-                    else:
-                        lines = total.take(nest.vector(term), live)
-                    nest.lines.extend(lines)
-                if self.prefetching in totals and not live:
-                    self._prefetch(nest, order)
+                for totals in each():
+                    for one, total in totals.items():
+                        (term,) = one.args
+                        fuses = (kind, total.suffix) == ("sum", "f") and not live
+                        products = lanes.products(term, {*self.shared, *nest.arrays}) if fuses else []
+                        for factors in products:
+                            nest.lines.extend(total.take_product(*map(nest.vector, factors)))
+                        if not products:
+                            nest.lines.extend(total.take(nest.vector(term), live))
+                    if self.prefetching in totals and not live:
+                        self._prefetch(nest)
 
             def one_result() -> None:
                 nest.mention(value.location)
-                nest.lines.extend(line for total in totals.values() for line in total.begin())
+                nest.lines.extend(line for totals in sums for total in totals.values() for line in total.begin())
                 nest.loops(order[len(kept) :], take_in)
-                for one, total in totals.items():
-                    nest.lines.extend(total.end())
-                    nest.write(arrays[one], syntax.narrowed(total.name, one.dtype))
+                for totals in each():
+                    for one, total in totals.items():
+                        nest.lines.extend(total.end())
+                        nest.write(arrays[one], syntax.narrowed(total.name, one.dtype))
 
-            nest.loops(kept, one_result)
+            def in_blocks() -> None:
+                with nest.rows(kept[-1], abreast):
+                    one_result()
+
+            nest.loops(*((kept[:-1], in_blocks) if abreast > 1 else (kept, one_result)))
         self.blocks[-1].arrays.update(arrays)
         return arrays[value]
 
-    def _prefetch(self, nest: Nest, axes: Sequence[Axis]) -> None:
+    def _is_swept(self, offset: Value) -> bool:
+        """Whether the busiest loop goes along all of it."""
+        if self.prefetching is None or offset.args:
+            return False
+        axes = {*self.prefetching.axes, *self.prefetching.param[1]}
+        return set(offset.axes) == axes and offset.scope <= {*axes, *self.launch.grid}
+
+    def _prefetch(self, nest: Nest) -> None:
         """In the busiest loop, asks for the rows that this program will write and the next will read."""
         row = self.launch.grid[-1]
         accesses = [(v.param, v.args[0], False) for v in self.launch.values if v.op == "load"]
         for buffer, offset, writing in [*accesses, *((s.buffer, s.offset, True) for s in self.launch.stores)]:
             step = slope(offset.param[0], row.index)
-            here = (
-                not offset.args
-                and set(offset.axes) == set(axes)
-                and offset.scope <= {*axes, *self.launch.grid}
-            )
-            if here and step not in (None, 0) and nest.lane and slope(offset.param[0], nest.lane.index) == 1:
-                nest.prefetch(buffer, offset, 0 if writing else step * row.tile, writing)
+            along = nest.lane and slope(offset.param[0], nest.lane.index) == 1
+            if self._is_swept(offset) and step not in (None, 0) and along:
+                ahead = row.tile
+                if isinstance(step, int) and ahead > _FEW_ROWS:
+                    ahead = min(ahead, -(-_FAR_ENOUGH // abs(step * buffer.dtype.itemsize)))
+                nest.prefetch(buffer, offset, 0 if writing else step * ahead, writing)
 
     def _prefix(self, value: Value) -> ScratchTile:
         (x,), (kind, axis) = value.args, value.param

@@ -7,18 +7,22 @@ from tdsl.ir import DType, prims
 
 _ACCUMULATORS = 4  # taken in turn, so that one addition need not wait for the last
 IN_A_ROW = 32  # terms that one of them takes before it is emptied into a double
+_DEPTH = 256  # as in dot.h
 
 
 class Accumulator:
-    """Takes `terms` vectors. With `across`, their lanes are combined at the end."""
+    """Takes `terms` vectors. With `across`, their lanes are combined at the end.
 
-    def __init__(self, name: str, kind: str, dtype: DType, terms: int, across: bool) -> None:
+    One that is `abreast` of others need not wait for itself, and as a contraction's takes a dot's terms in a row.
+    """
+
+    def __init__(self, name: str, kind: str, dtype: DType, terms: int, across: bool, abreast: bool) -> None:
         self.name, self.across = name, across
         self.combine, self.suffix = syntax.combiner(prims.COMBINERS[kind], dtype), syntax.suffix(dtype)
         self.identity = syntax.constant(prims.identity_of(kind, dtype), dtype)
-        long = terms >= (8 if across else 32) and dtype.itemsize < 8
+        long = terms >= (8 if across else 32) and dtype.itemsize < 8 and not abreast
         self.parts = [f"{name}_{n}" for n in range(_ACCUMULATORS if long else 1)]
-        self.period = IN_A_ROW * len(self.parts)
+        self.period = _DEPTH if abreast else IN_A_ROW * len(self.parts)
         self.drifts = kind == "sum" and dtype.is_float and terms > self.period
 
     def begin(self) -> list[str]:
@@ -36,10 +40,8 @@ class Accumulator:
 
     def _advance(self, following: str) -> list[str]:
         name, parts = self.name, self.parts
-        lines = [
-            f"const v{self.suffix} {name}_next = {following};",
-            " ".join(f"{a} = {b};" for a, b in zip(parts, [*parts[1:], f"{name}_next"])),
-        ]
+        turn = " ".join(f"{a} = {b};" for a, b in zip(parts, [*parts[1:], "next"]))
+        lines = [f"{{ const v{self.suffix} next = {following}; {turn} }}"]
         if self.drifts:
             emptied = (
                 f"{name}_wide += CONVERT({self._gathered()}, vd); {' = '.join(parts)} = {self.identity};"

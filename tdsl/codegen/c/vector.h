@@ -301,6 +301,11 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 #define look_up(name, p, size, at, m) gather_##name(p, at, m)
 #endif
 
+/* For each lane, the entry that its last four bits name. */
+#if W == 16
+INLINE vf one_of_16(vf table, vi at) { vf x; __asm__("vpermps %2, %1, %0" : "=v"(x) : "v"(at), "v"(table)); return x; }
+#endif
+
 /* Index arithmetic, on scalars and on vectors alike. A divisor is positive. */
 #define SIGN(x) ((x) >> (8 * sizeof(x) == 64 ? 63 : 8 * sizeof(index_t) - 1))
 #define floor_div(a, b) ({ __auto_type a_ = (a); (a_ + (SIGN(a_) & (1 - (b)))) / (b); })

@@ -99,8 +99,10 @@ def contenders(subject, tune):
 
 def _outcome(subject, call):
     result = call()
-    gradients = [x.grad.flatten() for x in subject.model.parameters() if x.grad is not None]
-    return result, torch.cat(gradients) if gradients else torch.ones(1)
+    if not subject.model.training:
+        return result, torch.ones(1)
+    gradients = (x.detach() * 0 if x.grad is None else x.grad for x in subject.model.parameters())
+    return result, torch.cat([x.flatten() for x in gradients])
 
 
 def _fault(found, truth):

@@ -11,6 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tdsl.aten.nodes import is_number, is_view, name_of, value_of
+from tdsl.aten.symbolic import memory_order
 from tdsl.aten.written_out import forward_nodes
 
 _EAGER_SAVES = "eager saves it"
@@ -83,11 +84,45 @@ def _save_apart_from_results(forward: fx.Graph, results: int) -> None:
         output.args = ((*ends[:results], *map(apart, ends[results:])),)
 
 
+def _images(graph: fx.Graph) -> set[fx.Node]:
+    """Convolutions' results, and what is made from them with the same axes."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        moves = is_view(node) and name_of(node) not in ("alias", "detach", "getitem")
+        if name_of(node) == "convolution" or not (moves or found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _save_channels_last(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
+    """That is how both halves have them. Whatever torch runs in the backward gets a copy with its own strides."""
+    output, images = forward.output_node(), _images(forward)
+    ends: Any = [*output.args[0]]  # type: ignore[misc]
+    given = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    for n, node in [*enumerate(ends)][results:]:
+        known = value_of(node)
+        if node not in images or node.name not in given or not torch.is_tensor(known) or known.ndim < 3:
+            continue
+        if known.ndim > 5 or memory_order(known) != [*range(known.ndim)]:
+            continue
+        with known.fake_mode:  # type: ignore[attr-defined]
+            last = known.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+        with forward.inserting_after(node):  # and so before any cut
+            ends[n] = _copy(node)
+        with backward.inserting_before(next(x for x in backward.nodes if x.op != "placeholder")):
+            restored = _copy(saved := given[node.name])
+        saved.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+        ends[n].meta["val"] = saved.meta["val"] = last
+    output.args = (tuple(ends),)
+
+
 def partition(joint: fx.GraphModule, inputs: Any, results: int, **options: Any) -> tuple[Any, Any]:
     """The forward, which gives its `results` and then what it saves, and the backward."""
     _save_what_is_overwritten(joint.graph)
     _save_what_is_compared(joint.graph, results)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=results, **options)
+    _save_channels_last(forward.graph, backward.graph, results)
     _save_apart_from_results(forward.graph, results)
     forward.recompile()
+    backward.recompile()
     return forward, backward

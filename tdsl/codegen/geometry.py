@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
-from typing import cast
+from typing import TypeGuard, cast
 
 from tdsl.codegen.builder import Builder
 from tdsl.codegen.lower import Lowering, kernel_buffers
 from tdsl.ir import DType, Hints, Node, Size, Sizes, Sym, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.grouped import is_grouped
+from tdsl.ir.hints import PANEL
 from tdsl.ir.kernel import Fused
 from tdsl.ir.tile import Axis, Store, Value
 from tdsl.ir.windows import has_windows
@@ -116,6 +117,10 @@ class Geometry:
         streamed = (x for x in lowering.operands if not x.scope.isdisjoint(self.inner))
         #: Whether a contraction's operands go from memory to its tiles as they are.
         self.direct = all(x.op == "load" or _is_padded_load(x) for x in streamed)
+        second = lowering.operands[1] if kernel.family == "contract" and lowering.operands[1:] else None
+        steps = [slope(second.args[0].param[0], a.index) for a in self.inner] if _is_wide_load(second) else []
+        #: Whether a contraction's second operand lies in panels, so that no program packs it.
+        self.in_panels = bool(steps) and steps[-1] == PANEL
         #: What is loaded for each of its results, once it has them.
         self.epilogue_bytes = sum(
             x.dtype.itemsize
@@ -135,12 +140,12 @@ class Geometry:
         self.aligning = sizes.symbols(*(n for n in (*strides, *edges) if sizes.exact_quotient(n, 16) is None))
 
     def _suits_tables(self, operands: Sequence[Value]) -> bool:
-        """Whether the first is loaded by windows, and is contiguous along some terms that no mask cuts."""
-        if not operands or operands[0].op != "load" or operands[0].dtype.itemsize < 4:
+        """Whether the first is loaded by windows, in short steps along some terms that no mask cuts."""
+        if not operands or not _is_wide_load(operands[0]):
             return False
         offset, *valid = operands[0].args
         free = (axis for axis in self.inner if not any(axis in mask.axes for mask in valid))
-        along = any(axis in offset.axes and slope(offset.param[0], axis.index) == 1 for axis in free)
+        along = any(slope(offset.param[0], axis.index) in ((1,) if valid else (1, 2, 4)) for axis in free)
         return along and not offset.args and has_windows(cast(Node, self.kernel.contraction).args[0])
 
     def _singles(self, hints: Hints) -> dict[int, Run]:
@@ -179,6 +184,10 @@ class Geometry:
     def count(self, values: Sizes, *roles: str) -> int:
         """The points along all the axes with these roles."""
         return math.prod(sizes.evaluate(run.extent, values) for run in self.of(*roles))
+
+
+def _is_wide_load(x: Value | None) -> TypeGuard[Value]:
+    return x is not None and x.op == "load" and x.dtype.itemsize >= 4
 
 
 def _is_padded_load(x: Value) -> bool:

@@ -13,6 +13,9 @@ from tdsl.ir import Sizes, bucket
 from tdsl.ir.sizes import evaluate
 
 _WORTH_SPLITTING = 1 << 18
+_DEAR = 40  # additions for each point, from which they outweigh its bytes
+_IN_CACHE = 1 << 22  # the weights that each tile of rows can read again without going to memory
+_WORTH_SHARING = 2048  # terms of a product for one of several programs
 import os
 def E(n): return eval(f"dict({os.environ.get(n, '')})")
 
@@ -51,10 +54,12 @@ def guess(
 def _reduction(geometry: Geometry, sizes: Sizes, threads: int) -> Config:
     kept, reduced = geometry.count(sizes, "outer"), geometry.count(sizes, "inner")
     columns = bool(geometry.runs) and geometry.runs[-1].role == "outer"
-    if not geometry.dense:
+    if not geometry.dense and not (columns and geometry.runs[-1].contiguous):
         config = {"outer": 256, "inner": 256}
     elif columns:
         config = {"outer": 1024, "inner": 16}
+        if reduced < 1024 or geometry.cost > _DEAR:  # the threads share the columns
+            config["outer"] = min(max(bucket(kept // (4 * threads)), 64), 128 if geometry.cost > _DEAR else 1024)
     elif reduced <= 1024:
         static = all(isinstance(run.extent, int) for run in geometry.of("inner"))
         config = {"outer": 2048 // bucket(reduced) if static else 2, "inner": 1024}
@@ -70,8 +75,17 @@ def _reduction(geometry: Geometry, sizes: Sizes, threads: int) -> Config:
 
 def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -> Config:
     batch, m, n = (geometry.count(sizes, role) for role in ("batch", "m", "n"))
+    if min(m, n) > 2 and dots and geometry.in_panels:  # nothing is packed, so the sums can stay in L1
+        depth = geometry.count(sizes, "inner")
+        rows, columns = 64 if 32 < n <= _IN_CACHE // max(depth, 1) else 256, 256 if depth <= 128 else 64
+        while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and columns > 64:
+            columns //= 2
+        return {"dot": 1, "m": rows, "n": columns, "k": 1024, "prefetch": 1} | E("P")
     if min(m, n) > 2 and dots:
         rows, columns = 512, 128 if m > 64 else 256
+        tiles = batch * -(-m // rows) * -(-n // columns)
+        if 0 < tiles < 4 * target.units <= geometry.count(sizes, "inner") * tiles // _WORTH_SHARING:
+            return {"dot": 1, "m": rows, "n": 256, "k": 128, "prefetch": 1, "split": bucket(4 * target.units // tiles)} | E("S")
         while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)
         return {"dot": 1, "m": rows, "n": columns, "k": 256, "prefetch": 1} | E("G")

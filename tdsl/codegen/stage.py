@@ -83,10 +83,14 @@ class Stage:
         reductions = [node for node in reductions if node not in self.kernel.addends]
         #: Reductions over the outer axes, and the outputs that wait for them.
         self.across = [node for node in reductions if node in self.kernel.across]
+        self.early: list[Node] = []  # outputs that the first sweep stores as it goes
         self.late = [x for x in self.kernel.outputs if self.kernel.across & {*self.kernel.members_behind(x)}]
         self.sweeps = plan_sweeps(
             geometry, self.lowering, [x for x in reductions if x not in self.across], bool(self.looped)
         )
+        if self.kernel.family == "reduce" and self.looped and len(self.sweeps) == 1 and not self.across:
+            behind = {x.op for node in self.full_outputs for x in self.kernel.members_behind(node)}
+            self.early = self.full_outputs if behind.isdisjoint(("reduce", "scatter", "require")) else []
 
     def uncovered(self, axes: Sequence[Axis]) -> list[Axis]:
         return [axis for axis in axes if axis.tile == 1 or not self.build.covers(axis)]
@@ -142,6 +146,7 @@ class Stage:
 
     def _along(self, leg: Leg, folds: Sequence[Fold]) -> Cascade:
         def take(states: Partials | None) -> Partials:
+            self.store(self.early)
             return {fold: [*map(leg.rewrite, state)] for fold, state in advanced(folds, states).items()}
 
         def take_at_start(states: Partials | None) -> Partials:
@@ -204,13 +209,13 @@ class Stage:
     def full_outputs(self) -> list[Node]:
         """Those that span the inner axes."""
         spanning = (x for x in self.kernel.outputs if set(self.kernel.layouts[x]) & set(self.kernel.inner))
-        return [node for node in spanning if node not in self.late]
+        return [node for node in spanning if node not in (*self.late, *self.early)]
 
     def store_outputs(self, also: Callable[[], None] | None = None) -> None:
         """Once the reductions are known. `also` runs with the stores of each tile of the inner axes."""
         full = self.full_outputs
         first = self.build.test(-self.part.index) if self.part and full else None
-        self.store([node for node in self.kernel.outputs if node not in (*full, *self.late)], first)
+        self.store([node for node in self.kernel.outputs if node not in (*full, *self.late, *self.early)], first)
 
         def step() -> None:
             self.store(full)

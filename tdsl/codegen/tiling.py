@@ -9,6 +9,7 @@ from tdsl.codegen.builder import BYTE_DOT, GPU_DOT
 from tdsl.codegen.geometry import Geometry, Run
 from tdsl.codegen.target import Target
 from tdsl.ir import Size, Sym, bucket, sizes
+from tdsl.ir.hints import PANEL
 from tdsl.ir.sizes import Interval
 
 Config = Mapping[str, int]
@@ -89,6 +90,9 @@ def tile_runs(
     )
     longs["inner"] = longs["inner"] or (_LONG_LOOP if config.get("split", 1) == 1 else None)
     longs["inner"] = _LONG_TERMS if geometry.listed else longs["inner"]
+    columns = free("n")[-1:] if kernel.family == "contract" and not target.is_gpu else []
+    if any(sizes.exact_quotient(run.extent, PANEL) is not None for run in columns):
+        longs["n"] = max(config["n"], _LONG_RUN)  # no vector straddles two of its runs
     sides = {
         role: _joined(free(role), long, bounds if attends or target.is_gpu else {})
         for role, long in longs.items()

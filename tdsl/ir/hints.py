@@ -34,6 +34,8 @@ class Rates(NamedTuple):
 
 CPU = Rates(additions=1.5, launch=1 << 14, tile=512, room=128 << 20, tensor_cores=False)
 GPU = Rates(additions=10, launch=4 << 20, tile=128, room=576 << 20, tensor_cores=True)
+#: The columns in a panel of a CPU's weights: a line of the cache in float32, and whole vectors on any.
+PANEL = 16
 
 
 class Hints:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import DType, Graph, Hints, Node, Size, control, dtypes, prims, sizes
+from tdsl.ir import DType, Graph, Hints, Node, Size, ancestors, control, dtypes, prims, sizes
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
 from tdsl.ir.windows import has_windows, views_behind
 from tdsl.passes.anchors import SHORT
@@ -71,10 +71,6 @@ def _repays(hints: Hints, work: Size) -> bool:
     return hints(work) >= (8 if hints.rates.tensor_cores else 64) * hints.rates.launch
 
 
-def _at_most(hints: Hints, a: Size, b: Size) -> bool:
-    return hints(a) <= hints(b)
-
-
 def has_many_rows(hints: Hints, rows: Size) -> bool:
     """Whether a copy of the weights costs little beside the product."""
     return hints(rows) > 2 * hints.rates.tile
@@ -120,10 +116,8 @@ class _Layouts:
             return node if prims.is_transient(node) else self.contraction(node, old.args[0] in self.constant)
         if not (node.primitive.pointwise or node.op in ("reduce", "concat")):
             return node
-        # What is only broadcast, as a scale for each channel is, has no say.
-        whole = (x for x in node.args if has_windows(x) or all(v.op != "broadcast" for v in views_behind(x)))
-        if (axis := next((n for n in map(self.channels, whole) if n is not None), None)) is None:
-            return node
+        if (axis := next((n for n in map(self.channels, node.args) if n is not None), None)) is None:
+            return self.written_out(node) if self.is_pooling(node) else node
         order = _to_last(node.args[0].ndim, axis)
         args = [_permuted(x, order) for x in node.args]
         if node.op == "concat":
@@ -131,9 +125,16 @@ class _Layouts:
         if node.op != "reduce":
             return self.shown(replace(node.on(*args), shape=args[0].shape), order)
         total = prims.reduce(node["kind"], args[0], [order.index(n) for n in node["axes"]])
-        total = self.written_out(total) if has_windows(node.args[0]) else total
+        total = self.written_out(total) if self.is_pooling(node) else total
         left = other_axes(len(order), node["axes"])
         return self.shown(total, _to_last(len(left), left.index(axis))) if axis in left else total
+
+    def is_pooling(self, node: Node) -> bool:
+        """Whether it reduces windows, or elementwise work on them."""
+        if node.op != "reduce":
+            return False
+        work = ancestors(node.args, follow=lambda x: x.args if x.primitive.pointwise or x.op == "permute" else ())
+        return any(view.op == "slice" and view["skew"] != 0 for x in work for view in views_behind(x))
 
     def written_out(self, total: Node) -> Node:
         """A reduction over a few taps is best part of a map, and is too dear for its readers to repeat."""
@@ -182,9 +183,7 @@ class _Layouts:
         if laid is None and not self.hints.ask(_repays, node.size * depth):
             return node
         if laid is None and (axis is None or (trail := _trail(b, axis)) is None or trail.axis == 0):
-            # There is only one channel.
-            is_forward = not self.on_gpu and self.hints.ask(_at_most, depth, pixels)
-            return self.swapped(node, self.unmasked(b) or b, terms) if is_forward else node
+            return self.by_tables(node)  # there is only one channel
         assert axis is not None
         if axis not in terms:
             return self.weights_gradient(node, axis) if axis in rest else node
@@ -197,6 +196,11 @@ class _Layouts:
         if not (long and (constant or self.hints.ask(has_many_rows, pixels))) and (plain := self.unmasked(b)):
             return self.swapped(node, plain, by_taps if laid is not None and constant else terms)
         return self.swapped(node, self.along(b, axis), by_taps)
+
+    def by_tables(self, node: Node) -> Node:
+        """On a CPU, with the windows as its first operand, in their own order."""
+        plain = None if self.on_gpu else self.unmasked(node.args[1])
+        return self.swapped(node, plain, range(node["batch"], node["batch"] + node["inner"])) if plain else node
 
     def swapped(self, node: Node, image: Node, terms: Sequence[int]) -> Node:
         """With the pixels as its rows, and its terms in this order."""
@@ -212,7 +216,7 @@ class _Layouts:
         """Its columns are the taps and then the channels."""
         (a, b), batch, inner = node.args, node["batch"], node["inner"]
         if not _fills_vectors(b.shape[axis]) or not (self.on_gpu or self.channels(b) is not None):
-            return node
+            return self.by_tables(node)
         left = self.along(a, _innermost(a, range(batch, a.ndim - inner))) if self.on_gpu else a
         right = _permuted(self.along(b, axis), _to_last(b.ndim, axis))
         product = replace(prims.contract(left, right, batch, inner), dtype=node.dtype)

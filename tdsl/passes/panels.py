@@ -6,14 +6,13 @@ Otherwise each program packs the tile that it needs.
 from __future__ import annotations
 
 from tdsl.ir import Graph, Hints, Node, Size, control, prims, sizes
+from tdsl.ir.hints import PANEL
 from tdsl.ir.windows import has_windows, views_behind
 from tdsl.passes import layouts
 from tdsl.passes.channels import has_many_rows
 from tdsl.passes.constants import Constants
 from tdsl.passes.unpacking import unpacking
 
-#: The columns in a panel: a line of the cache in float32, and whole vectors on every processor.
-PANEL = 16
 _FEWEST_ROWS = 3  # with fewer, weights are only streamed, in any layout
 
 

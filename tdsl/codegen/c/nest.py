@@ -396,11 +396,8 @@ class Nest:
             return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
         if step == 0 and not mask:
             return f"load_one_{dtype}({address})"
-        if step == 2 and not valid and dtype.itemsize < 8 and self.lane is not None:
-            rest = f"{self.context.count(self.lane)} - {self.lane.name}_i"
-            return (
-                f"load_some_pairs({dtype}, {address}, {rest})" if mask else f"load_pairs({dtype}, {address})"
-            )
+        if step == 2 and dtype.itemsize < 8:
+            return f"load_pairs_if({dtype}, {address}, {mask})" if mask else f"load_pairs({dtype}, {address})"
         if not mask and (window := self.context.window(value, self.lane)):
             self._prefetch(value.param, offset, writing=False)
             start, places = self._spell(window[0], offset), ", ".join(map(str, window[1]))

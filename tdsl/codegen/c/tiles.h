@@ -47,8 +47,6 @@ INLINE vd permute_d(vd x, vl at) { return (vd)permute_l((vl)x, at); }
   } while (0)
 
 /* Interleaving the first half of the rows with the second, log2(W) times over, transposes them. */
-#define ZIP_LOW(l) ((l) / 2 + (l) % 2 * W)
-#define ZIP_HIGH(l) (ZIP_LOW(l) + W / 2)
 static __attribute__((noinline, unused)) void store_transposed(void *target, i64 stride, const vf *block, i64 count) {
   vf rows[W], next[W];
   UNROLLED EACH(r) rows[r] = block[r];

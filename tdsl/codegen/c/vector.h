@@ -75,6 +75,8 @@ INLINE vd where_d(vi m, vd a, vd b) { return (vd)where_l(m, (vl)a, (vl)b); }
 /* gcc compares and shuffles a vector that is wider than a register one lane at a time, so those go by halves. */
 #define HALVES(type, half) union { type whole; half part[2]; }
 #define EVEN(l) (2 * (l))
+#define ZIP_LOW(l) ((l) / 2 + (l) % 2 * W)
+#define ZIP_HIGH(l) (ZIP_LOW(l) + W / 2)
 #define COMPARE_WIDE(name, type, half, op) \
   INLINE vi name(type a, type b) { \
     HALVES(type, half) x = {a}, y = {b}; \
@@ -279,8 +281,8 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 /* p[0], p[2], p[4]…, from two loads that reach no further than the last of them. */
 #define EVERY_OTHER(l) (2 * (l) + ((l) >= W / 2))
 #define load_pairs(name, p) SHUFFLE(load_##name(p), load_##name((p) + W - 1), EVERY_OTHER)
-#define load_some_pairs(name, p, count) \
-  SHUFFLE(load_if_##name(p, IOTA < (i32)(2 * (count) - 1)), load_if_##name((p) + W - 1, IOTA < (i32)(2 * (count) - W)), EVERY_OTHER)
+#define load_pairs_if(name, p, m) \
+  SHUFFLE(load_if_##name(p, SHUFFLE(m, splat_i(0), ZIP_LOW)), load_if_##name((p) + W, SHUFFLE(m, splat_i(0), ZIP_HIGH)), EVEN)
 
 /* The first `count` lanes, a constant. Up to eight bytes need no mask. */
 #define load_first(name, p, count) ({ \

@@ -29,6 +29,7 @@ import torch
 
 import tdsl
 from benchmarks import limits, real_rows, report
+from benchmarks.cliffs import CLIFFS
 from benchmarks.models import MODELS, TINY, weights
 from benchmarks.workloads import WORKLOADS, matrices
 
@@ -110,7 +111,7 @@ def contenders(workload, arguments, peers, tune):
     makers |= {
         n: functools.partial(compiled, m) for n, m in modes.items() if n in peers and workload.kind != "loop"
     }
-    if "jax" in peers and importlib.util.find_spec("jax") and not first.is_cuda:
+    if "jax" in peers and workload.jax and importlib.util.find_spec("jax") and not first.is_cuda:
         makers["jax"] = in_jax
     return ours, makers
 
@@ -125,7 +126,7 @@ def worst_error(results, truth):
     return math.nan if any(map(math.isnan, errors)) else max(errors)
 
 
-def race(calls, device, seconds):
+def race(calls, device, seconds, pause=0.02):
     """The median time of each call. One that is far behind gets fewer turns."""
 
     def timed(call, count):
@@ -144,7 +145,7 @@ def race(calls, device, seconds):
             known = min(samples[name])
             if name != "tdsl" and number and known > max(0.3, 4 * min(samples["tdsl"])):
                 continue
-            time.sleep(0.02)  # lets the last contender's threads stop spinning
+            time.sleep(pause)  # lets the last contender's threads stop spinning
             if known < 0.1:
                 timed(call, 2)
             together = min(max(int(2e-3 / known), 1), 20) if device.type == "cuda" else 1
@@ -250,6 +251,7 @@ def machine(device):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="a regular expression that the rows' names must contain")
+    parser.add_argument("--rows", default="workloads", choices=["workloads", "cliffs"])
     parser.add_argument("--dtypes", nargs="+", default=list(TOLERANCE), choices=list(TOLERANCE))
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -270,6 +272,7 @@ def main(argv=None):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     options.scale = options.scale or (16 if device.type == "cuda" else 1)
     known = TINY_ROWS if options.tiny else [*ROWS, *GPU_ROWS] if device.type == "cuda" else ROWS
+    known = CLIFFS if options.rows == "cliffs" else known
     chosen = [workload for workload in known if re.search(options.only, workload.name)]
     if not chosen:
         parser.error(f"no row's name contains {options.only!r}")

@@ -141,6 +141,10 @@ class Program:
         self.check(values)
         return self._arranged(values, target).spaces
 
+    def runs(self, values: Sizes, target: Target) -> list[int]:
+        """How often it runs each of those."""
+        return [sizes.evaluate(count, values) for count in self._arranged(values, target).runs]
+
     def rates(self, target: Target) -> Rates:
         """What the passes weigh their choices by. The fuzzer has its own."""
         return GPU if target.is_gpu else CPU

@@ -36,6 +36,8 @@ _PAIRS = (
     *(("m", "n", 1), ("m", "n", -1), ("k", "stages", -1), ("k", "n", -1), ("split", "n", 1)),
     *((name, "warps", 1) for name in ("outer", "inner", "m", "n")),
 )
+#: Knobs of which any value is as near as any other.
+_UNORDERED = ("packs", "vectors", "across")
 #: Tiles to go with a change of algorithm, since those that suited the other one will not do.
 _OTHER_ALGORITHM = {
     1: ({"m": 16, "n": 64, "k": 128}, {"m": 64, "n": 16, "k": 128}, {"m": 64, "n": 64, "k": 64}),
@@ -71,8 +73,13 @@ def neighbours(space: Space, config: Config) -> Iterator[tuple[float, Config]]:
             result[name] = values[min(max(values.index(own[name]) + step, 0), len(values) - 1)]
         return result
 
-    for name, step in itertools.product(own, (1, -1, 2, -2, 4, -4)):
-        yield 1 + 0.04 * abs(step), moved(**{name: step})
+    # Trials find their data in the cache, as a model does not its weights, so they would undervalue fetching.
+    settled = {"prefetch"} if own.get("prefetch") and space.kernel.family == "contract" else set()
+    for name in (name for name in own if name not in settled):
+        if name in _UNORDERED:
+            yield from ((1.03, {**own, name: value}) for value in space.choices[name])
+        else:
+            yield from ((1 + 0.04 * abs(step), moved(**{name: step})) for step in (1, -1, 2, -2, 4, -4))
     for (first, second, sign), step in itertools.product(_PAIRS, (1, -1, 2, -2)):
         if first in own and second in own:
             yield 1.02 + 0.04 * abs(step), moved(**{first: step, second: sign * step})

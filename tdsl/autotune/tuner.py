@@ -54,6 +54,8 @@ class Request:
     tuner: Tuner
     space: Space
     sizes: Sizes
+    #: How often the call runs it.
+    runs: int = 1
 
 
 @contextmanager
@@ -99,17 +101,16 @@ class Tuner:
         """Each kernel, tuned as far as the policy allows. `runs` says how often a call runs each."""
         recorded = _recorded
         policy = self.settings.tune if recorded is None and self.backend.native else "off"
+        counts = [evaluate(count, sizes) for count in runs] or [1] * len(spaces)
         if recorded is not None:
-            recorded += (Request(self, space, space.own(sizes)) for space in spaces)
+            recorded += (Request(self, space, space.own(sizes), n) for space, n in zip(spaces, counts))
         builds = self._as_things_stand(spaces, sizes, policy, save=recorded is None)
         if policy not in BUDGETS or self.results.kind is None:
             return builds
         places = [_place(space, sizes) for space in spaces]
         new = [n for n, place in enumerate(places) if place not in self._considered]
         if new and not self.backend.capturing():
-            self._search_all(
-                [(builds[n], evaluate(runs[n], sizes) if runs else 1) for n in new], sizes, policy
-            )
+            self._search_all([(builds[n], counts[n]) for n in new if counts[n]], sizes, policy)
             self._considered.update(places)
         return self._as_things_stand(spaces, sizes, policy) if new else builds
 
@@ -194,9 +195,11 @@ class Tuner:
     def untuned(self, space: Space, sizes: Sizes) -> Built:
         return self._first_that_build([(space, sizes, self.configs(space, sizes))], self.binaries)[0]
 
-    def worthwhile(self, space: Space, sizes: Sizes, policy: str) -> bool:
-        schedule = draft(space, self.guess(space, sizes), sizes).schedule
-        return predict(schedule, sizes, space.target) >= _TOO_SMALL[policy][space.target.is_gpu]
+    def at_stake(self, untuned: Draft, sizes: Sizes) -> float:
+        """The predicted seconds of one run, or 0 if that is too short to repay a full search."""
+        target = untuned.space.target
+        seconds = predict(untuned.schedule, sizes, target)
+        return seconds if seconds >= _TOO_SMALL["full"][target.is_gpu] else 0
 
     def _is_settled(self, space: Space, sizes: Sizes, policy: str) -> bool:
         """To a quick call any entry is a hit, however brief the search that made it."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
+from typing import Any
 
 from tdsl.autotune.results import same_buckets, size_list
 from tdsl.autotune.search import Dropped
@@ -12,7 +15,12 @@ from tdsl.autotune.store import Entry
 from tdsl.autotune.tuner import BUDGETS, Request
 from tdsl.codegen.schedule import Config
 from tdsl.ir import bucket
-from tdsl.runtime.built import Draft, build, draft
+from tdsl.runtime.built import Built, Draft, build, draft
+
+#: A shorter search would hardly race a rival.
+_FEWEST_SECONDS = 2.0
+#: Kernels that are compiled together, which takes far less time than one by one.
+_AT_ONCE = 48
 
 
 @dataclass
@@ -29,14 +37,18 @@ class Warmed:
 
 
 def distinct(requests: Iterable[Request]) -> list[Request]:
-    """In an order that all processes agree on. A kernel's sizes rise, so that each helps the next."""
-    found = {}
+    """In an order that all processes agree on. A kernel's sizes rise, so that each helps the next.
+
+    One that several calls need counts the runs of all.
+    """
+    found: dict[Any, Request] = {}
     for request in requests:
         space, settings = request.space, request.tuner.settings
         folders = str(settings.tuning_cache), str(settings.cache_dir)
         kernel = space.target.name, space.kernel.key, space.tf32
         if request.tuner.backend.native:
-            found[kernel, size_list(space, request.sizes), space.aliases, folders] = request
+            key = kernel, size_list(space, request.sizes), space.aliases, folders
+            found[key] = replace(request, runs=request.runs + (found[key].runs if key in found else 0))
     return [found[key] for key in sorted(found)]
 
 
@@ -52,11 +64,11 @@ def _on_disk(request: Request, config: Config) -> bool:
     return all([request.tuner.binaries.on_disk(variant) for variant in variants])  # noqa: C419
 
 
-def _compile(request: Request, report: Warmed) -> None:
+def _compile(request: Request, report: Warmed, untuned: Built) -> None:
     """Whatever a frozen call might take: any entry in these buckets, or else the untuned config."""
     tuner, space, sizes = request.tuner, request.space, request.sizes
     entries = tuner.serving(space, sizes, "frozen")
-    configs = [*(entry.config for entry in entries), tuner.untuned(space, sizes).config]
+    configs = [*(entry.config for entry in entries), untuned.config]
     drafts = [
         one for config in configs if not _on_disk(request, config) for one in _variants(request, config)
     ]
@@ -81,40 +93,73 @@ def check(request: Request) -> Warmed:
     return replace(report, status="missing") if report.notes else report
 
 
-def compile_only(request: Request) -> Warmed:
+def compile_only(request: Request, untuned: Built | None = None) -> Warmed:
     entries = request.tuner.serving(request.space, request.sizes, "frozen")
     report = Warmed(request, "compiled", next(iter(entries), None))
-    _compile(request, report)
+    _compile(request, report, untuned or request.tuner.untuned(request.space, request.sizes))
     return report
+
+
+def shares(weights: Sequence[float], budget: float) -> list[float]:
+    """Seconds in proportion to the weights, up to a full search's. The lightest go without, or all would."""
+    most, seconds = BUDGETS["full"], [0.0] * len(weights)
+    ranked = sorted((n for n, weight in enumerate(weights) if weight), key=lambda n: -weights[n])
+    for count in range(int(min(len(ranked), max(budget / _FEWEST_SECONDS, 1))), 0, -1):
+        left, rest = budget, sum(weights[n] for n in ranked[:count])
+        for n in ranked[:count]:
+            seconds[n] = min(most, left * min(weights[n] / rest, 1))
+            left, rest = left - seconds[n], max(rest - weights[n], math.ulp(0))
+        if count == 1 or seconds[ranked[count - 1]] >= _FEWEST_SECONDS:
+            break
+        seconds[ranked[count - 1]] = 0
+    return seconds
+
+
+def _untuned(requests: Sequence[Request], drafts: Sequence[Draft]) -> Iterator[Built]:
+    """Each one's draft, built; or what its tuner has in place of one that fails."""
+    for _, run in groupby(zip(requests, drafts), lambda pair: _where(pair[0])):
+        while some := list(islice(run, _AT_ONCE)):
+            for (request, _), built in zip(some, build([one for _, one in some], some[0][0].tuner.binaries)):
+                yield built if isinstance(built, Built) else request.tuner.untuned(request.space, request.sizes)
+
+
+def _where(request: Request) -> object:
+    return request.tuner.backend.name, request.space.target, request.tuner.settings.cache_dir
 
 
 def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[Warmed]:
     """Each result is on disk before it is yielded, so a run that is stopped loses one search at most."""
-    deadline = time.monotonic() + (float("inf") if budget is None else budget)
-    large = [bool(r.tuner.results.kind) and r.tuner.worthwhile(r.space, r.sizes, "full") for r in requests]
-    share = BUDGETS["full"] if budget is None else min(BUDGETS["full"], budget / max(sum(large), 1))
-    due = [worth and _settled(request, share) is None for request, worth in zip(requests, large)]
-    for position, (request, worth) in enumerate(zip(requests, large)):
+    left = math.inf if budget is None else budget
+    drafts = [draft(r.space, r.tuner.guess(r.space, r.sizes), r.sizes) for r in requests]
+    once = [r.tuner.at_stake(one, r.sizes) if r.tuner.results.kind else 0 for r, one in zip(requests, drafts)]
+    weights = [seconds * request.runs for seconds, request in zip(once, requests)]
+    # One that an earlier run did not reach is due, however light it is.
+    wanted = [max(fair, min(_FEWEST_SECONDS, left)) * bool(w) for fair, w in zip(shares(weights, left), weights)]
+    due = [w if w and _settled(r, least) is None else 0 for r, w, least in zip(requests, weights, wanted)]
+    planned = shares(due, left)
+    for n, (request, untuned) in enumerate(zip(requests, _untuned(requests, drafts))):
         tuner, space, sizes = request.tuner, request.space, request.sizes
         if tuner.results.kind is None:
-            yield compile_only(request)
+            yield compile_only(request, untuned)
             continue
-        entry = _settled(request, share * worth)  # kernels that differ only in their aliases share one
+        entry = _settled(request, planned[n])  # kernels that differ only in their aliases share one
         report = Warmed(request, "kept", entry)
         if entry is None:
-            left = 1 + sum(due[position + 1 :])
-            seconds = min(BUDGETS["full"], (deadline - time.monotonic()) / left) if worth else 0
-            # One that the budget did not reach is kept as not searched, so that the next run does it.
-            allowed = BUDGETS["full"] if not worth else share if seconds > 0 else 0
-            if (outcome := tuner.search(tuner.untuned(space, sizes), sizes, seconds)) is None:
+            # What earlier searches have left or overdrawn goes to the later ones.
+            seconds = min(BUDGETS["full"], left * planned[n] / sum(planned[n:])) if planned[n] else 0
+            began, outcome = time.monotonic(), tuner.search(untuned, sizes, seconds)
+            left -= time.monotonic() - began if seconds > 0 else 0
+            if outcome is None:
                 report = Warmed(request, "compiled", notes=["it could not be timed"])
             else:
+                # One that the budget did not reach is kept as not searched, so that the next run does it.
+                allowed = BUDGETS["full"] if not once[n] else planned[n] * (seconds > 0)
                 entry = tuner.entry(space, sizes, outcome, allowed)
                 status = "tuned" if outcome.timed > 1 else "measured"
                 report = Warmed(request, status, entry, outcome.timed, outcome.dropped)
                 if trouble := tuner.results.save(space, entry, shared=True):
                     report.status, report.notes = "missing", [trouble]
-        _compile(request, report)
+        _compile(request, report, untuned)
         yield report
 
 

@@ -8,7 +8,8 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,6 +28,9 @@ from tdsl.ir import Spec, bucket
 from tdsl.ir.errors import CheckError, ConfigError, ShapeError
 from tdsl.lang import pytree
 from tdsl.runtime import choose, settings
+
+_MOST_ROWS = 20
+_BETWEEN_LINES = 10.0  # seconds
 
 
 def _shard(text: str | None) -> tuple[int, int]:
@@ -60,7 +64,8 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
         if grad and wanted:
             programs += function.differentiable(traced, wanted).programs({})  # which torch.compile runs
         for program in dict.fromkeys(programs):
-            yield from (Request(tuner, x, x.own(sizes)) for x in program.spaces(sizes, tuner.backend.target))
+            spaces, runs = (ask(sizes, tuner.backend.target) for ask in (program.spaces, program.runs))
+            yield from (Request(tuner, x, x.own(sizes), count) for x, count in zip(spaces, runs))
 
 
 def _same_buckets(values: Values, names: Sequence[str]) -> Iterator[Values]:
@@ -135,6 +140,7 @@ def _row(report: warming.Warmed) -> dict[str, Any]:
         "kernel": request.space.kernel.name,
         "status": report.status,
         "timed": report.timed,
+        "runs": request.runs,
     }
     row["sizes"] = {str(symbol): size for symbol, size in request.sizes.items()}
     if entry is not None:
@@ -144,7 +150,33 @@ def _row(report: warming.Warmed) -> dict[str, Any]:
     return row | {"dropped": dropped, "notes": report.notes}
 
 
+def _time(rows: Iterable[dict[str, Any]], key: str = "untuned_seconds") -> float:
+    """That of all their runs."""
+    return sum(row.get(key, 0) * row["runs"] for row in rows)
+
+
+def _summary(rows: list[dict[str, Any]], gaps: int) -> str:
+    text, searched = f"{len(rows)} kernels and sizes, {gaps} missing", [x for x in rows if x["status"] == "tuned"]
+    if not _time(searched):
+        return text
+    share, gain = _time(searched) / _time(rows), _time(searched) / _time(searched, "seconds")
+    return f"{text}; the {len(searched)} that were searched took {share:.0%} of the time, and gained {gain:.2f}×"
+
+
+def _logged(reports: Iterable[warming.Warmed], count: int) -> Iterator[warming.Warmed]:
+    """In place of the bar, which a log cannot show."""
+    began = last = time.monotonic()
+    print(f"tdsl: warming {count} kernels and sizes", file=sys.stderr, flush=True)
+    for done, report in enumerate(reports, 1):
+        if (now := time.monotonic()) - last >= _BETWEEN_LINES:
+            print(f"tdsl: warmed {done} of {count} ({now - began:.0f} s)", file=sys.stderr, flush=True)
+            last = now
+        yield report
+
+
 def _result(rows: list[dict[str, Any]], notes: list[str], stopped: bool) -> Result:
+    ranked = sorted(range(len(rows)), key=lambda n: (rows[n]["status"] != "missing", -_time([rows[n]])))
+    shown = [rows[n] for n in sorted(ranked[:_MOST_ROWS])]
     cells = [
         (
             *(row["kernel"], output.assigned(row["sizes"]), row["status"], row["timed"] or ""),
@@ -152,17 +184,16 @@ def _result(rows: list[dict[str, Any]], notes: list[str], stopped: bool) -> Resu
             f"{row['gain']:.2f}×" if "gain" in row else "",
             output.assigned(row.get("config", {})),
         )
-        for row in rows
+        for row in shown
     ]
-    lines = list(notes)
-    for row in rows:
+    rest = len(rows) - len(shown)
+    lines = [f"and {rest} more, which --json lists"] * bool(rest) + notes
+    for row in shown:
         label = f"{row['kernel']} {output.assigned(row['sizes'])}".rstrip()
         lines += (f"{label}: {note}" for note in row["notes"])
         lines += (f"{label}: dropped {output.assigned(x['config'])}: {x['reason']}" for x in row["dropped"])
     gaps = sum(row["status"] == "missing" for row in rows)
-    gains = [math.log(row["gain"]) for row in rows if row["status"] == "tuned"]
-    gained = f"; the searches gained {math.exp(sum(gains) / len(gains)):.2f}× on average" if gains else ""
-    lines.append(f"{len(rows)} kernels and sizes, {gaps} missing{gained}")
+    lines.append(_summary(rows, gaps))
     lines += ["Stopped. What was measured is kept: run the same command to go on."] if stopped else []
     columns = ["kernel", "sizes", "status", "tried ", "untuned ", "tuned ", "gain ", "config"]
     data = {"kernels": rows, "gaps": gaps, "notes": notes, "stopped": stopped}
@@ -208,6 +239,8 @@ def warm(
     rows: list[dict[str, Any]] = []
     try:
         with output.progress() as bar:
+            if bar.disable and mine and not check and mine[0].tuner.settings.progress == "on":
+                reports = _logged(reports, len(mine))
             rows.extend(map(_row, bar.track(reports, len(mine), description="Warming")))
         # Ranks of a script need not all make the same calls, so another's share may not hold these.
         for position, request in enumerate(requests if script and not check else ()):

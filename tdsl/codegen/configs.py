@@ -27,7 +27,7 @@ AnyGeometry = Geometry | LoopGeometry | HeldGeometry
 
 #: The knobs that a config may leave out. A new knob needs an entry that means what the schedule did before
 #: it, or stored configs would no longer be admitted.
-DEFAULTS = {"vendor": 0, "steps": 1, "vectors": 0, "across": 0}
+DEFAULTS = {"vendor": 0, "steps": 1, "vectors": 0, "across": 0, "packs": 0}
 
 
 def _powers(first: int, last: int) -> tuple[int, ...]:
@@ -83,6 +83,7 @@ class Space:
         turn           1 puts attention's rows in a CPU's lanes
         vectors        on a CPU, the vectors of sums in a row of a dot's registers, where 0 leaves it to the
                        printer; or without dots, the results that are summed side by side
+        packs          a CPU's dot packs its operands: 0 where that usually pays, 1 always, 2 only if it must
         across         1 has a CPU's next program keep its columns and take other rows, and 0 the reverse
         split          programs that share one reduction
         rows, side     a loop's tile of its batch; on a GPU, the tile of its contractions
@@ -109,7 +110,7 @@ class Space:
                 # On a CPU torch may accumulate in 16 bits.
                 choices["vendor"] = (0, 1)
             choices |= {"m": _powers(1, 512), "n": _powers(1, 4096), "k": _powers(4, 4096 if gpu else 32768)}
-            on_cpu = {"vectors": (0, 2, 3, 4, 5, 6), "across": (0, 1)}
+            on_cpu = {"vectors": (0, 2, 3, 4, 5, 6), "across": (0, 1), "packs": (0, 1, 2)}
             return choices | ({"stages": (1, 2, 3, 4, 5), "group": (1, 4, 8)} if gpu else on_cpu)
         choices |= {"outer": _powers(1, largest), "lane": _powers(1, largest)}
         if self.kernel.family != "map":

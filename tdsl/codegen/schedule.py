@@ -51,7 +51,7 @@ class Schedule:
 
 
 def launch_options(config: Config) -> dict[str, int]:
-    names = "warps", "stages", "group", "prefetch", "vectors"
+    names = "warps", "stages", "group", "prefetch", "vectors", "packs"
     return {name: config[name] for name in names if name in config}
 
 

@@ -26,6 +26,7 @@ class Right(NamedTuple):
     corner: Size
     width: int
     panel: Size
+    beside: Size  # how far on the next tile of columns lies
 
 
 def _offset(x: Value) -> Size | None:
@@ -46,7 +47,7 @@ def _table(expression: Size, along: Axis, load: Value, valid: Value | None = Non
     return Value("where", (valid, table, nothing), dtypes.int32, (along,), scope | valid.scope, None, place)
 
 
-def left_in_place(a: Value, m: Axis, k: Axis, wide: bool) -> Left | None:
+def left_in_place(a: Value, m: Axis, k: Axis, wide: bool, any_stride: bool) -> Left | None:
     """Tables serve an offset that is a part for the row plus a part for the term, as a window's is."""
     if (offset := _offset(a)) is None:
         return None
@@ -54,7 +55,7 @@ def left_in_place(a: Value, m: Axis, k: Axis, wide: bool) -> Left | None:
     first_terms = sizes.substitute(offset, {k.index: k.start})
     if row is not None and step is not None and valid is None:
         # A stride along k is as good as none only while it is short, and the tile stays in the cache.
-        near = isinstance(step, int) and abs(step) <= (128 if row == 1 else 32)
+        near = any_stride or (isinstance(step, int) and abs(step) <= (128 if row == 1 else 32))
         return Left(sizes.substitute(first_terms, {m.index: m.start}), row, step) if near else None
     if wide:
         return None
@@ -66,22 +67,24 @@ def left_in_place(a: Value, m: Axis, k: Axis, wide: bool) -> Left | None:
     return None
 
 
-def right_in_place(b: Value, k: Axis, n: Axis, lanes: int) -> Right | None:
-    """If it lies in panels of whole vectors. A matrix of few columns is one."""
+def right_in_place(b: Value, k: Axis, n: Axis, lanes: int, any_stride: bool) -> Right | None:
+    """If it lies in panels of whole vectors, or in rows, which must be short to stay in the cache."""
     if (offset := _offset(b)) is None or b.args[1:]:
         return None
     width = slope(offset, k.index)
-    if not isinstance(width, int) or not 0 < width <= _WIDEST_PANEL or width % lanes:
+    if not isinstance(width, int) or width < lanes or (width > _WIDEST_PANEL and not any_stride):
         return None
-    if n.tiles != 1 and n.tile % width:
+    whole = sizes.exact_quotient(n.extent, lanes) is not None
+    corner = sizes.substitute(offset, {k.index: k.start, n.index: n.start})
+    if slope(offset, n.index) == 1:
+        return Right(corner, width, 0, n.tile) if whole and sizes.at_most(n.extent, width) else None
+    if width % lanes or (n.tiles != 1 and n.tile % width):
         return None
-    number, column = (sizes.symbol(name, 0, most, "index") for name, most in (("panel", None), ("at", width - 1)))
+    number, column = sizes.symbol("panel", 0, None, "index"), sizes.symbol("column", 0, width - 1, "index")
     cut = sizes.substitute(offset, {n.index: number * width + column})
     if slope(cut, column) != 1 or (panel := slope(cut, number)) is None:
         return None
-    if sizes.exact_quotient(n.extent, lanes) is None:  # the last vector is read whole
-        end = sizes.substitute(offset, {n.index: sizes.ceildiv(n.extent, lanes) * lanes - 1})
-        if not sizes.nonnegative(panel) or not sizes.at_most(end + 1, b.param.size):
-            return None
-    corner = sizes.substitute(cut, {k.index: k.start, number: n.start // width, column: 0})
-    return Right(corner, width, panel)
+    end = sizes.substitute(offset, {n.index: sizes.ceildiv(n.extent, lanes) * lanes - 1})
+    if not (whole or (sizes.nonnegative(panel) and sizes.at_most(end + 1, b.param.size))):
+        return None  # the last vector is read whole
+    return Right(corner, width, panel, n.tile // width * panel)

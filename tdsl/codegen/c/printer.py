@@ -46,6 +46,7 @@ class CPrinter:
         self.launch = launch
         self.context = context
         self.registers = registers
+        self.packs = launch.options.get("packs", 0)
         self.blocks = [_Body(None)]
         self.declarations: list[str] = []
         self.micro_kernels: dict[str, str] = {}
@@ -371,7 +372,7 @@ class CPrinter:
 
     def _left_operand(self, a: Value, m: Axis, k: Axis) -> tuple[str, str]:
         """Its `struct left`, and how a row is walked."""
-        if left := operands.left_in_place(a, m, k, self.launch.wide):
+        if self.packs != 1 and (left := operands.left_in_place(a, m, k, self.launch.wide, self.packs == 2)):
             at = f"{self.context.names[a.param]} + {self.context.scalar(left.corner)}"
             (row, rows), (step, steps) = self._listed(left.rows, m), self._listed(left.terms, k)
             walk = "LISTED" if steps != "0" else "ADJACENT" if left.terms == 1 else "STRIDED"
@@ -387,9 +388,8 @@ class CPrinter:
     def _right_in_place(self, b: Value, k: Axis, n: Axis, right: operands.Right) -> str:
         """Its `struct right`. The next tile is that of the loop, or else of the next program."""
         scalar, onward = self.context.scalar, self._onward(n)
-        beside = n.tile // right.width * right.panel if onward else 0
         more, back = scalar(k.extent - k.start - k.tile), k.start * right.width
-        ahead = f"{more} > 0 ? {k.tile * right.width} : {scalar(beside - back if onward else 0)}"
+        ahead = f"{more} > 0 ? {k.tile * right.width} : {scalar(right.beside - back if onward else 0)}"
         at = f"{self.context.names[b.param]} + {scalar(right.corner)}"
         return f"(struct right){{{at}, {scalar(right.panel)}, {ahead}}}"
 
@@ -421,7 +421,7 @@ class CPrinter:
     def _dot(self, value: Value, out: ScratchTile | None = None) -> ScratchTile:
         (a, b, acc), (m, k, n) = value.args, value.param
         rows, vectors, columns = self._micro_tile(m, n, value.dtype)
-        in_place = operands.right_in_place(b, k, n, self.context.width)
+        in_place = self.packs != 1 and operands.right_in_place(b, k, n, self.context.width, self.packs == 2)
         next_panel = _NO_PANEL if in_place else self._next_panel(b, k, n)
         left, walk = self._left_operand(a, m, k)
         if in_place:

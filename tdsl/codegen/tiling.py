@@ -22,8 +22,8 @@ _LONG_LOOP = 512  # terms for which a GPU gladly starts its pipeline again, rath
 _LONE_ROW = Run((), 1, "m", 0, 0, False)
 _LONG_RUN = 48  # a run this long is tiled by itself, where dividing an index is dear
 _LONG_TERMS = 8  # …and these many terms, where joining them would take a mask into a table
-#: A CPU's micro-kernel wastes least on so many rows, terms and columns at a time.
-_UNITS = (6, 16, 64)
+#: A CPU's micro-kernel takes so many rows at a time; and for each width of its strips, its relative time.
+_ROWS, _STRIPS = 6, {64: 1.0, 48: 1.02, 80: 1.03, 96: 1.08, 32: 1.2}
 
 
 def _evened(tile: int, extent: Size, unit: int) -> int:
@@ -31,6 +31,25 @@ def _evened(tile: int, extent: Size, unit: int) -> int:
     if not isinstance(extent, int) or extent <= tile or tile < unit:
         return tile
     return -(-extent // (-(-extent // tile) * unit)) * unit
+
+
+def _in_strips(tile: int, extent: Size, others: Size, threads: int) -> int:
+    """A tile of columns near this one that leaves least of its last strip empty, and least threads idle.
+
+    `others` is the number of programs for each.
+    """
+    if not isinstance(extent, int) or min(tile, extent) < min(_STRIPS) * 2:
+        return tile
+
+    def time(choice: tuple[int, int]) -> tuple[float, int]:
+        width, size = choice
+        total = -(-extent // width) * width * _STRIPS[width]
+        if isinstance(others, int) and 0 < (programs := others * -(-extent // size)) < 4 * threads:
+            total *= -(-programs // threads) * threads / programs
+        return total, abs(size - tile)
+
+    choices = ((width, size) for width in _STRIPS for size in range(width, 3 * tile // 2 + 1, width))
+    return min(min((choice for choice in choices if 2 * choice[1] >= tile), key=time)[1], extent)
 
 
 def least_dot(config: Config, target: Target) -> int:
@@ -117,7 +136,11 @@ def tile_runs(
     least |= {"k": BYTE_DOT} if geometry.bytes and least["k"] == GPU_DOT else {}
     tiled = {run: fitted(config[name], run.extent, target, least[name]) for run, name in placed}
     if config["dot"] and len(placed) == 3 and not (target.is_gpu or attends or given or kernel.grouped):
-        tiled = {run: _evened(tile, run.extent, unit) for (run, tile), unit in zip(tiled.items(), _UNITS)}
+        rows, terms, columns = tiled
+        tiled[rows], tiled[terms] = _evened(tiled[rows], rows.extent, _ROWS), _evened(tiled[terms], terms.extent, PANEL)
+        beside = (run.extent for run in (*free("batch"), *sides["m"], *sides["n"]) if run not in tiled)
+        others = sizes.product((*beside, sizes.ceildiv(rows.extent, tiled[rows]), config.get("split", 1)))
+        tiled[columns] = _in_strips(tiled[columns], columns.extent, others, target.units)
     rest = [*free("batch"), *given, *(run for runs in sides.values() for run in runs)]
     return {run: given.get(run, 1) for run in rest if run not in tiled} | {
         r: given.get(r, t) for r, t in tiled.items()

@@ -238,7 +238,8 @@ def _too_dear(node: Node, arg: Node, expression: _Cost) -> bool:
         return after_reduction and expression.follows and expression.bytes > arg.dtype.itemsize
     if node.op == "broadcast":
         dear = expression.reduces or (expression.work > _IN_BROADCAST and not expression.follows)
-        return dear and arg.size != 1
+        finishes = expression.follows and any(x.op == "contract" for x in expression.loads)
+        return (dear or (finishes and expression.work > _RECOMPUTE)) and arg.size != 1
     return False
 
 

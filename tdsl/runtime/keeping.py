@@ -5,6 +5,7 @@ Programs that compute the same from the same weights share it, whatever their ot
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tdsl.runtime.backend import Backend
 from tdsl.runtime.storage import ask_for_huge_pages
 
 _GIVEN = "tdsl_given"
+_ADDRESS, _VERSION = torch.Tensor.data_ptr, operator.attrgetter("_version")
 
 
 class _Kept(NamedTuple):
@@ -48,9 +50,24 @@ class Keeper:
 
     def __init__(self, recipe: Hashable, size: int, backend: Backend) -> None:
         self._recipe, self._size, self._backend = recipe, size, backend
+        #: For a quick look: what told the last call's weights, and their memory while it has an entry.
+        self._last: tuple[object, Callable[[], torch.Tensor | None]] = None, lambda: None
 
     def find(self, *weights: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None] | None]:
         """The memory, and if it has yet to be filled, what to call when it has been."""
+        try:
+            stamp = (*map(id, weights), *map(_ADDRESS, weights), *map(_VERSION, weights))
+        except RuntimeError:  # an inference tensor has no version
+            stamp = ()
+        last, held = self._last
+        if stamp == last and (memory := held()) is not None:
+            return memory, None
+        memory, keep = self._look_up(weights)
+        if stamp and not keep and not any(_GIVEN in vars(x) for x in weights):
+            self._last = stamp, weakref.ref(memory)
+        return memory, keep
+
+    def _look_up(self, weights: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Callable[[], None] | None]:
         origins, places, versions = zip(*[_origin(vars(x).get(_GIVEN, x)) for x in weights])
         key, backend = (self._recipe, places), self._backend
         if (entry := _entries.get(key)) and entry.versions == [*versions]:

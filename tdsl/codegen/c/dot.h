@@ -13,7 +13,6 @@ INLINE void fetch_line(struct next_panel *c) {
  * zeros. Its term p is at p, at `p * step` or at `steps[p]`, as the micro-kernel's WALK says. */
 struct left { const void *at; i64 row, step; const i32 *rows, *steps; };
 enum { ADJACENT, STRIDED, LISTED };
-static double zero_row[4096] __attribute__((unused));
 
 /* The right operand is cut into panels of columns, `panel` apart. The next tile lies `ahead` of this one. */
 struct right { const void *at; i64 panel, ahead; };

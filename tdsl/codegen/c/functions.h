@@ -10,9 +10,8 @@
 /* exp(r) - 1 for |r| <= ln(2) / 2 is r + r² times this. */
 #define EXP_TAIL 1.381461322e-03f, 8.368710074e-03f, 4.166838738e-02f, 1.666652069e-01f, 4.999999345e-01f
 
-INLINE vf exp_f(vf x) {
-  vi vanishes = x < -104.0f; /* kept out of the arithmetic, since some processors are slow to underflow */
-  x = smaller(splat_f(89.0f), (vf)((vi)x & ~vanishes));
+/* For x from -104 to 89. */
+INLINE vf exp_within(vf x) {
   vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f)), n = shifted - 0x1.8p23f;
   vf r = fma_f(n, splat_f(-1.428606820e-06f), fma_f(n, splat_f(-0.693145751953125f), x));
   vf y = POLYNOMIAL(r, EXP_TAIL, 1.0f, 1.0f);
@@ -22,7 +21,12 @@ INLINE vf exp_f(vf x) {
   vi power = (vi)shifted - 0x4b400000, half = power >> 1; /* in two steps, to reach both ends of the range */
   y = y * (vf)((half + 127) << 23) * (vf)((power - half + 127) << 23);
 #endif
-  return (vf)((vi)y & ~vanishes);
+  return y;
+}
+
+INLINE vf exp_f(vf x) {
+  vi vanishes = x < -104.0f; /* kept out of the arithmetic, since some processors are slow to underflow */
+  return (vf)((vi)exp_within(smaller(splat_f(89.0f), (vf)((vi)x & ~vanishes))) & ~vanishes);
 }
 
 INLINE vf expm1_f(vf x) {
@@ -30,7 +34,7 @@ INLINE vf expm1_f(vf x) {
   return where_f(abs_f(x) < 0.34f, near, exp_f(x) - 1);
 }
 
-INLINE vf sigmoid_f(vf x) { return 1 / (1 + exp_f(-x)); }
+INLINE vf sigmoid_f(vf x) { return 1 / (1 + exp_within(clamped(-x, -20, 89))); }
 static inline vd sigmoid_d(vd x) { return 1 / (1 + exp_d(-x)); }
 
 /* The m between sqrt(1/2) and sqrt(2) for which x = m 2^e. */

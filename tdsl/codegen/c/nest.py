@@ -10,8 +10,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from tdsl.codegen.c import syntax
+from tdsl.codegen.c.operands import ZERO_ROW
 from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
 from tdsl.ir.elementwise import ELEMENTWISE
@@ -135,7 +137,13 @@ def _applied(value: Value, args: Sequence[str]) -> str:
     if value.op in ("convert", "bitcast"):
         change = syntax.conversion if value.op == "convert" else syntax.bitcast
         return change(args[0], value.args[0].dtype, value.dtype)
-    return syntax.operation(value.op, args, value.args[-1].dtype)
+    bound = value.args[-1]
+    if value.op in ("maximum", "minimum") and value.dtype is dtypes.float32 and bound.op == "const":
+        if bound.param > 0 or bound.param < 0:  # which is no NaN, and has no twin of the other sign
+            return f"{'larger' if value.op == 'maximum' else 'smaller'}({args[1]}, {args[0]})"
+        if value.op == "maximum" and repr(bound.param) == "0.0":
+            return f"larger({args[1]}, {args[0]}) + 0.0f"
+    return syntax.operation(value.op, args, bound.dtype)
 
 
 def _least_code(value: Value) -> int | None:
@@ -156,6 +164,7 @@ class _NestLoop:
     partial: bool = False  # some lanes are past the end
     lines: list[str] = field(default_factory=list)
     names: dict[Value, str] = field(default_factory=dict)
+    rows: dict[Value, str] = field(default_factory=dict)  # pointers for the loads of the loop inside it
     location: Location | None = None
 
 
@@ -378,10 +387,28 @@ class Nest:
 
     def _load(self, value: Value) -> str:
         conditions, masks = self._split(value.args[1]) if len(value.args) > 1 else ([], [])
+        if conditions and not masks and (row := self._row_or_zeros(value, conditions)):
+            live, address = self.live(value.axes), f"{row} + {cast(Axis, self.lane).name}_i"
+            return f"load_if_{value.dtype}({address}, {live})" if live else f"load_{value.dtype}({address})"
         text = self._masked_load(value, masks)
         return (
             f"{' && '.join(conditions)} ? {text} : {syntax.constant(0, value.dtype)}" if conditions else text
         )
+
+    def _row_or_zeros(self, load: Value, conditions: Sequence[str]) -> str | None:
+        """For conditions that hold all along the innermost loop or nowhere: a pointer, chosen before it."""
+        (offset, valid), lane = load.args, self.lane
+        if lane is None or self.levels[-1].axis is not lane or lane in valid.axes or offset.args:
+            return None
+        plain = all(not part.args for part in ancestors([valid]) if part.op == "test")
+        if not plain or slope(offset.param[0], lane.index) != 1 or not self.context.width < lane.tile <= ZERO_ROW:
+            return None
+        if load not in (level := self.levels[-2]).rows:
+            level.rows[load], element = self.context.fresh("row"), f"const {load.dtype}_t *"
+            start = self.context.scalar(sizes.substitute(offset.param[0], {lane.index: lane.start}))
+            chosen = f"{' && '.join(conditions)} ? {self.context.names[load.param]} + {start} : ({element})zero_row"
+            level.lines.append(f"{element}{level.rows[load]}_at = {chosen};")
+        return f"{level.rows[load]}_at"
 
     def _masked_load(self, value: Value, valid: Sequence[Value]) -> str:
         offset = value.args[0]

@@ -9,7 +9,7 @@ from tdsl.ir import Size, dtypes, sizes
 from tdsl.ir.tile import Axis, Value
 
 _WIDEST_PANEL = 64
-_ZERO_ROW = 4096  # as in dot.h
+ZERO_ROW = 4096  # its length in vector.h
 
 
 class Left(NamedTuple):
@@ -59,7 +59,7 @@ def left_in_place(a: Value, m: Axis, k: Axis, wide: bool, any_stride: bool) -> L
         return Left(sizes.substitute(first_terms, {m.index: m.start}), row, step) if near else None
     if wide:
         return None
-    if step == 1 and (valid is None or (k not in valid.axes and k.tile <= _ZERO_ROW)):
+    if step == 1 and (valid is None or (k not in valid.axes and k.tile <= ZERO_ROW)):
         return Left(0, _table(first_terms, m, a, valid), 1)
     rows = sizes.substitute(offset, {k.index: 0})
     if step is None and valid is None and m.index not in sizes.symbols(offset - rows):

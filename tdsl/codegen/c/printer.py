@@ -39,6 +39,12 @@ def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
+def _pieces(axis: Axis, size: int) -> int:
+    """Of that size, to cover each of its tiles; or one, where the last may be of any length."""
+    whole, rest = divmod(axis.extent, axis.tile) if isinstance(axis.extent, int) else (1, 0)
+    return whole * -(-axis.tile // size) + -(-rest // size)
+
+
 class CPrinter:
     """`registers` is the number of vector registers, which bounds the micro-kernel's tile."""
 
@@ -46,6 +52,8 @@ class CPrinter:
         self.launch = launch
         self.context = context
         self.registers = registers
+        #: The axis along which the next program has the next tile.
+        self.onward = next((axis for axis in reversed(launch.grid) if axis.tiles != 1), None)
         self.packs = launch.options.get("packs", 0)
         self.blocks = [_Body(None)]
         self.declarations: list[str] = []
@@ -91,7 +99,7 @@ class CPrinter:
         def cycles(shape: tuple[int, int, int]) -> float:
             rows, vectors, columns = shape
             step = max(rows * vectors, _IN_FLIGHT) + (rows + 1.5 * vectors) / 5  # loads are not quite free
-            return -(-m.tile // rows) * -(-n.tile // columns) * step
+            return _pieces(m, rows) * _pieces(n, columns) * step
 
         return min((s for s in shapes if (s[0] + 1) * s[1] < self.registers), key=cycles)
 
@@ -173,7 +181,7 @@ class CPrinter:
         """
         block = self.blocks[-1]
         apart = not self.prefetching or (len(offset.axes) > 1 and not self._is_swept(offset))
-        axis = block.axis or (self.launch.grid[-1] if self.launch.grid and apart else None)
+        axis = block.axis or (self.onward if apart else None)
         step = slope(offset.param[0], axis.index) if axis and self.launch.options.get("prefetch") else None
         if axis is None or step is None or step == 0 or offset in block.fetched:
             return None
@@ -296,7 +304,7 @@ class CPrinter:
 
     def _prefetch(self, nest: Nest) -> None:
         """In the busiest loop, asks for the rows that this program will write and the next will read."""
-        row = self.launch.grid[-1]
+        row = self.onward or self.launch.grid[-1]
         accesses = [(v.param, v.args[0], False) for v in self.launch.values if v.op == "load"]
         for buffer, offset, writing in [*accesses, *((s.buffer, s.offset, True) for s in self.launch.stores)]:
             step = slope(offset.param[0], row.index)
@@ -387,15 +395,11 @@ class CPrinter:
 
     def _right_in_place(self, b: Value, k: Axis, n: Axis, right: operands.Right) -> str:
         """Its `struct right`. The next tile is that of the loop, or else of the next program."""
-        scalar, onward = self.context.scalar, self._onward(n)
+        scalar, onward = self.context.scalar, n is self.onward
         more, back = scalar(k.extent - k.start - k.tile), k.start * right.width
         ahead = f"{more} > 0 ? {k.tile * right.width} : {scalar(right.beside - back if onward else 0)}"
         at = f"{self.context.names[b.param]} + {scalar(right.corner)}"
         return f"(struct right){{{at}, {scalar(right.panel)}, {ahead}}}"
-
-    def _onward(self, n: Axis) -> bool:
-        """Whether the next program has the next tile of `n`."""
-        return n is [None, *self.launch.grid][-1]
 
     def _next_panel(self, b: Value, k: Axis, n: Axis) -> str:
         """The tile of `b` that will be packed next, by this program or the one after it."""
@@ -406,7 +410,7 @@ class CPrinter:
         steps = {axis: slope(offset, axis.index) for axis in (k, n)}
         along, down = (n, k) if steps[n] == 1 else (k, n)
         stride = steps[down]
-        if not self._onward(n) or steps[along] != 1 or stride is None:
+        if n is not self.onward or steps[along] != 1 or stride is None:
             return _NO_PANEL
         self.blocks[-1].fetched.add(loads[0].args[0])
         further, onward = (

@@ -278,6 +278,9 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 
 #define scatter_add(p, at, v, m) do { vindex at_ = at; vi m_ = m; EACH(l) if (m_[l]) (p)[at_[l]] += (v)[l]; } while (0)
 
+/* What is read in place of a row of padding. */
+static double zero_row[4096] __attribute__((unused, aligned(64)));
+
 /* p[0], p[2], p[4]…, from two loads that reach no further than the last of them. */
 #define EVERY_OTHER(l) (2 * (l) + ((l) >= W / 2))
 #define load_pairs(name, p) SHUFFLE(load_##name(p), load_##name((p) + W - 1), EVERY_OTHER)

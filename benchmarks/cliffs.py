@@ -1,6 +1,6 @@
 """Single pieces of work that are easy to be slow at, and three larger ones, beside torch's best form of each.
 
-    python -m benchmarks.run --rows cliffs --dtypes float32
+python -m benchmarks.run --rows cliffs --dtypes float32
 """
 
 import torch
@@ -85,7 +85,8 @@ _IMAGE = (8, 64, 56, 56)
 # fmt: off
 CLIFFS = [
     _layer("depthwise 3×3", "conv2d", (8, 144, 56, 56), (144, 1, 3, 3), padding=1, groups=144),
-    _layer("depthwise 5×5, stride 2", "conv2d", (8, 240, 28, 28), (240, 1, 5, 5), padding=2, stride=2, groups=240),
+    _layer("depthwise 5×5, stride 2", "conv2d", (8, 240, 28, 28), (240, 1, 5, 5), padding=2, stride=2,
+           groups=240),
     _layer("depthwise 7×7", "conv2d", (8, 384, 14, 14), (384, 1, 7, 7), padding=3, groups=384),
     _layer("7×7 stem, stride 2", "conv2d", (8, 3, 224, 224), (64, 3, 7, 7), padding=3, stride=2),
     _layer("3×3, stride 2", "conv2d", _IMAGE, (128, 64, 3, 3), padding=1, stride=2),
@@ -93,7 +94,8 @@ CLIFFS = [
     _layer("3×3", "conv2d", _IMAGE, (64, 64, 3, 3), padding=1),
     _layer("3×3, 7×7 pixels", "conv2d", (8, 512, 7, 7), (512, 512, 3, 3), padding=1),
     _layer("1×1", "conv2d", _IMAGE, (256, 64, 1, 1)),
-    _layer("transposed 4×4, stride 2", "conv_transpose2d", (8, 128, 28, 28), (128, 64, 4, 4), padding=1, stride=2),
+    _layer("transposed 4×4, stride 2", "conv_transpose2d", (8, 128, 28, 28), (128, 64, 4, 4), padding=1,
+           stride=2),
     _layer("3×3×3", "conv3d", (2, 32, 16, 32, 32), (64, 32, 3, 3, 3), padding=1),
     _layer("max pooling", "max_pool2d", (8, 64, 112, 112), kernel_size=3, stride=2, padding=1),
     _row(
@@ -101,7 +103,7 @@ CLIFFS = [
         lambda *x: with_gradient(tdsl, lambda x, w: nn.conv2d(x, w, padding=1), *x),
         torch_gradient(lambda x, w: F.conv2d(x, w, padding=1), 0, 1), "compute",
     ),
-    _row("top_k, k = 50", matrices((64, 50_000)), lambda x: tdsl.top_k(x, 50)[0], lambda x: x.topk(50).values),
+    _row("top_k, k = 50", matrices((64, 50_000)), lambda x: tdsl.top_k(x, 50)[0], lambda x: x.topk(50)[0]),
     _row(
         "a transposed input", lambda dtype, times: [normal(2048, 2048 * times, dtype=dtype).T],
         lambda x: (x * x).sum(-1), lambda x: (x * x).sum(-1),
@@ -119,7 +121,8 @@ CLIFFS = [
     ),
     _row(
         "segment sum", _segments,
-        lambda x, i: tdsl.zeros((4096, 64), x.dtype).at[i].add(x), lambda x, i: x.new_zeros(4096, 64).index_add_(0, i, x),
+        lambda x, i: tdsl.zeros((4096, 64), x.dtype).at[i].add(x),
+        lambda x, i: x.new_zeros(4096, 64).index_add_(0, i, x),
     ),
     _row(
         "linear + cross-entropy with gradient", _labelled,

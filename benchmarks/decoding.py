@@ -1,6 +1,6 @@
 """Times one decoding step of SmolLM2-135M, as examples/llama.py writes it, beside only reading its weights.
 
-    python -m benchmarks.decoding --formats int8
+python -m benchmarks.decoding --formats int8
 """
 
 import argparse
@@ -51,7 +51,7 @@ def stepper(format, tune):
     function = tdsl.jit(step, donate="caches", tune=tune)
     truth = torch.as_tensor(function.reference(params, token, caches, PAST)[0])
     error = worst_error(function(params, token, caches, PAST)[0], [truth])
-    if not error <= TOLERANCE["float32" if format == "float32" else "float16"] * (8 if format == "bfloat16" else 1):
+    if not error <= TOLERANCE.get(format, TOLERANCE["float16"]):
         raise AssertionError(f"a step in {format} is wrong by {error:.2g}")
     return (lambda: function(params, token, caches, PAST)), params
 
@@ -66,9 +66,18 @@ def main(argv=None):
     for format in options.formats:
         call, params = stepper(format, options.tune)
         count = sum(x.nbytes for x in tdsl.tree_leaves(params))
-        own, least = race({"tdsl": call, "read": limits.reading(count)}, torch.device("cpu"), options.seconds).values()
+        own, least = race(
+            {"tdsl": call, "read": limits.reading(count)}, torch.device("cpu"), options.seconds
+        ).values()
         target = f"{TARGETS[format]:.0%}" if TARGETS[format] else ""
-        print(f"| {format} | {count / 2**20:.0f} | {own * 1e3:.2f} | {least * 1e3:.2f} | **{least / own:.0%}** | {target} |")
+        cells = (
+            format,
+            f"{count / 2**20:.0f}",
+            f"{own * 1e3:.2f}",
+            f"{least * 1e3:.2f}",
+            f"**{least / own:.0%}**",
+        )
+        print(f"| {' | '.join(cells)} | {target} |")
 
 
 if __name__ == "__main__":

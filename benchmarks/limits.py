@@ -50,7 +50,9 @@ def _library():
 
 def _on_each_thread(name, *sizes):
     library, threads = _library(), torch.get_num_threads()
-    call = cpu._words(ctypes.addressof(cpu._openmp), cpu._address(library, name), 0, 0, threads, threads, *sizes)
+    call = cpu._words(
+        ctypes.addressof(cpu._openmp), cpu._address(library, name), 0, 0, threads, 1, threads, *sizes
+    )
     return lambda: library.on_each_thread(call)
 
 

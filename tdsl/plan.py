@@ -121,7 +121,7 @@ class Plan:
         count = f"{len(self.kernels)} kernel{'' if len(self.kernels) == 1 else 's'}"
         yield f"{count}, {_bytes(self.bytes_moved)} moved, {_bytes(self.peak_bytes)} at the peak"
         if kept := self.storage.flow.kept:
-            yield f"{_bytes(self.kept_bytes)} kept between calls, in {len(kept)} values made from constant weights"
+            yield f"{_bytes(self.kept_bytes)} kept between calls, made from the constant weights"
         yield f"optional passes: {', '.join(pipeline.optional_names())}"
         for number, kernel in enumerate(self.kernels):
             fused = kernel.step.space.kernel

@@ -94,12 +94,11 @@ def _running_extreme(largest: bool, outs: Any, x: Tensor, dim: int) -> Any:
     rows = _rows(x, dim)
     keys = Tensor(sorting.ordinal(rows.node, descending=not largest))
     keys = lang.where(lang.isnan(rows), lang.iinfo(keys.dtype).max, keys)
-
-    def leader(a: list[Tensor], b: list[Tensor]) -> list[Tensor]:
-        return [lang.maximum(a[0], b[0]), lang.where(b[0] >= a[0], b[1], a[1])]
-
-    places = Tensor(formulas.positions(keys.node.shape, keys.ndim - 1))
-    _, index = lang.associative_scan(leader, [keys, places], axis=-1)
+    last, (*_, length) = keys.ndim - 1, keys.node.shape
+    places = Tensor(formulas.positions(keys.node.shape, last))
+    places = operands.in_dtype(places, dtypes.int32) if sizes.at_most(length, 2**31) else places
+    records = lang.where(keys == Tensor(prims.cumulate("max", keys.node, last)), places, 0)
+    index = operands.in_dtype(Tensor(prims.cumulate("max", records.node, last)), dtypes.int64)
     return [lang.moveaxis(one, -1, dim) for one in (Tensor(sorting.taken(rows.node, index.node)), index)]
 
 

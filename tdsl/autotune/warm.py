@@ -120,7 +120,9 @@ def _untuned(requests: Sequence[Request], drafts: Sequence[Draft]) -> Iterator[B
     for _, run in groupby(zip(requests, drafts), lambda pair: _where(pair[0])):
         while some := list(islice(run, _AT_ONCE)):
             for (request, _), built in zip(some, build([one for _, one in some], some[0][0].tuner.binaries)):
-                yield built if isinstance(built, Built) else request.tuner.untuned(request.space, request.sizes)
+                yield (
+                    built if isinstance(built, Built) else request.tuner.untuned(request.space, request.sizes)
+                )
 
 
 def _where(request: Request) -> object:
@@ -134,7 +136,9 @@ def warm(requests: Sequence[Request], budget: float | None = None) -> Iterator[W
     once = [r.tuner.at_stake(one, r.sizes) if r.tuner.results.kind else 0 for r, one in zip(requests, drafts)]
     weights = [seconds * request.runs for seconds, request in zip(once, requests)]
     # One that an earlier run did not reach is due, however light it is.
-    wanted = [max(fair, min(_FEWEST_SECONDS, left)) * bool(w) for fair, w in zip(shares(weights, left), weights)]
+    wanted = [
+        max(fair, min(_FEWEST_SECONDS, left)) * bool(w) for fair, w in zip(shares(weights, left), weights)
+    ]
     due = [w if w and _settled(r, least) is None else 0 for r, w, least in zip(requests, weights, wanted)]
     planned = shares(due, left)
     for n, (request, untuned) in enumerate(zip(requests, _untuned(requests, drafts))):

@@ -95,7 +95,7 @@ def _images(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _save_channels_last(forward: fx.Graph, backward: fx.Graph, results: int) -> None:
-    """That is how both halves have them. Whatever torch runs in the backward gets a copy with its own strides."""
+    """As both halves have them. What torch runs in the backward gets a copy with its own strides."""
     output, images = forward.output_node(), _images(forward)
     ends: Any = [*output.args[0]]  # type: ignore[misc]
     given = {node.name: node for node in backward.find_nodes(op="placeholder")}

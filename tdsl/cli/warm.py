@@ -64,7 +64,8 @@ def _for_call(subject: Subject, values: Values, tuner: Tuner, grad: bool) -> Ite
         if grad and wanted:
             programs += function.differentiable(traced, wanted).programs({})  # which torch.compile runs
         for program in dict.fromkeys(programs):
-            spaces, runs = (ask(sizes, tuner.backend.target) for ask in (program.spaces, program.runs))
+            target = tuner.backend.target
+            spaces, runs = program.spaces(sizes, target), program.runs(sizes, target)
             yield from (Request(tuner, x, x.own(sizes), count) for x, count in zip(spaces, runs))
 
 
@@ -156,11 +157,16 @@ def _time(rows: Iterable[dict[str, Any]], key: str = "untuned_seconds") -> float
 
 
 def _summary(rows: list[dict[str, Any]], gaps: int) -> str:
-    text, searched = f"{len(rows)} kernels and sizes, {gaps} missing", [x for x in rows if x["status"] == "tuned"]
+    text, searched = (
+        f"{len(rows)} kernels and sizes, {gaps} missing",
+        [x for x in rows if x["status"] == "tuned"],
+    )
     if not _time(searched):
         return text
     share, gain = _time(searched) / _time(rows), _time(searched) / _time(searched, "seconds")
-    return f"{text}; the {len(searched)} that were searched took {share:.0%} of the time, and gained {gain:.2f}×"
+    return (
+        f"{text}; the {len(searched)} that were searched took {share:.0%} of the time, and gained {gain:.2f}×"
+    )
 
 
 def _logged(reports: Iterable[warming.Warmed], count: int) -> Iterator[warming.Warmed]:

@@ -115,7 +115,10 @@ class Product(Fold):
         return (self.lowering.factors(self.node)[0], 0) if self.lowering.kernel.family == "attend" else None
 
     def advance(self, state: Partial | None) -> Partial:
-        lowering, plain = self.lowering, self.node.dtype.is_float and self.lowering.kernel.family == "contract"
+        lowering, plain = (
+            self.lowering,
+            self.node.dtype.is_float and self.lowering.kernel.family == "contract",
+        )
         streams = plain and not (lowering.on_gpu or lowering.dots or state) and len(self.inner) == 1
         if streams and (total := sum_by_words(lowering, self.node, self.inner[0])):
             return [total]

@@ -56,7 +56,7 @@ def _slope(expression: Sym, symbol: Sym) -> Size | None:
 class Geometry:
     """Found by lowering the kernel once with every axis by itself. A contraction's k axes extend the domain.
 
-    The axes in `apart` stay runs of their own. With `tables`, a dot can read its first operand at any offsets.
+    The axes in `apart` stay runs of their own. With `tables`, dots can read windows where they lie.
     """
 
     def __init__(self, kernel: Fused, apart: Container[int] = (), tables: bool = False) -> None:

@@ -119,7 +119,16 @@ class _Scheduler:
         surveys = self.survey(stage)
         stage.run()
         grid = stage.outer[-1:] + stage.outer[:-1] if self.config.get("across") else stage.outer
-        return [*surveys, self.finish(stage, grid)]
+        if self.target.is_gpu or not self.kernel.combines:
+            return [*surveys, self.finish(stage, grid)]
+        places = [
+            place
+            for node, place in stage.lowering.accesses
+            if node in self.kernel.outputs and node.op == "scatter"
+        ]
+        apart = [axis for axis in grid if all(axis.index in place for place in places)]
+        launch = self.finish(stage, [*apart, *(axis for axis in grid if axis not in apart)])
+        return [*surveys, replace(launch, apart=len(apart))]
 
     def survey(self, stage: Stage) -> list[Launch]:
         """The launch that lists for `stage` the tiles that its mask leaves, if that is worth one."""

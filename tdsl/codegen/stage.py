@@ -215,7 +215,9 @@ class Stage:
         """Once the reductions are known. `also` runs with the stores of each tile of the inner axes."""
         full = self.full_outputs
         first = self.build.test(-self.part.index) if self.part and full else None
-        self.store([node for node in self.kernel.outputs if node not in (*full, *self.late, *self.early)], first)
+        self.store(
+            [node for node in self.kernel.outputs if node not in (*full, *self.late, *self.early)], first
+        )
 
         def step() -> None:
             self.store(full)

@@ -109,8 +109,10 @@ def tile_runs(
     )
     longs["inner"] = longs["inner"] or (_LONG_LOOP if config.get("split", 1) == 1 else None)
     longs["inner"] = _LONG_TERMS if geometry.listed else longs["inner"]
-    columns = free("n")[-1:] if kernel.family == "contract" and not target.is_gpu else []
-    if any(sizes.exact_quotient(run.extent, PANEL) is not None for run in columns):
+    if geometry.listed and not geometry.in_panels:  # or each image would pack the weights again
+        longs["m"] = max(config["m"], _LONG_RUN)
+    last = free("n")[-1:] if kernel.family == "contract" and not target.is_gpu else []
+    if any(sizes.exact_quotient(run.extent, PANEL) is not None for run in last):
         longs["n"] = max(config["n"], _LONG_RUN)  # no vector straddles two of its runs
     sides = {
         role: _joined(free(role), long, bounds if attends or target.is_gpu else {})
@@ -137,7 +139,10 @@ def tile_runs(
     tiled = {run: fitted(config[name], run.extent, target, least[name]) for run, name in placed}
     if config["dot"] and len(placed) == 3 and not (target.is_gpu or attends or given or kernel.grouped):
         rows, terms, columns = tiled
-        tiled[rows], tiled[terms] = _evened(tiled[rows], rows.extent, _ROWS), _evened(tiled[terms], terms.extent, PANEL)
+        tiled[rows], tiled[terms] = (
+            _evened(tiled[rows], rows.extent, _ROWS),
+            _evened(tiled[terms], terms.extent, PANEL),
+        )
         beside = (run.extent for run in (*free("batch"), *sides["m"], *sides["n"]) if run not in tiled)
         others = sizes.product((*beside, sizes.ceildiv(rows.extent, tiled[rows]), config.get("split", 1)))
         tiled[columns] = _in_strips(tiled[columns], columns.extent, others, target.units)

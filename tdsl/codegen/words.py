@@ -50,13 +50,22 @@ def sum_by_words(lowering: Lowering, node: Node, k: Axis) -> Value | None:
         if words < 2:
             continue
         groups = depth // fields // words
-        axes = [*([build.axis("group", groups, groups)] if groups > 1 else []), build.axis("word", words, words)]
+        axes = [
+            *([build.axis("group", groups, groups)] if groups > 1 else []),
+            build.axis("word", words, words),
+        ]
         word: Size = axes[-1].index + (axes[0].index * words if groups > 1 else 0)
         first = word // apart * fields * apart + word % apart
         pairs = [lowering.factors(node, k=(first + field * apart,)) for field in range(fields)]
         codes = _codes([*itertools.chain(*pairs)], axes[-1])
-        if len(codes) == 1 and not codes[0].args[1:] and slope(codes[0].args[0].param[0], axes[-1].index) == 1:
+        if (
+            len(codes) == 1
+            and not codes[0].args[1:]
+            and slope(codes[0].args[0].param[0], axes[-1].index) == 1
+        ):
             wide = ([build.convert(x, node.dtype) for x in pair] for pair in pairs)
-            total = reduce(lambda sum_, pair: build.op("fma", *pair, sum_), wide, build.op("mul", *next(wide)))
+            total = reduce(
+                lambda sum_, pair: build.op("fma", *pair, sum_), wide, build.op("mul", *next(wide))
+            )
             return build.reduce("sum", total, axes)
     return None

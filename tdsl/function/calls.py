@@ -180,7 +180,9 @@ class Route:
         changes = (preparation(x, order_of.get(n, ()), traced, n, device) for n, x in enumerate(inputs))
         weights = function.constants(traced)
         self._changes = [
-            (n, _remembering(change) if n in weights else change) for n, change in enumerate(changes) if change
+            (n, _remembering(change) if n in weights else change)
+            for n, change in enumerate(changes)
+            if change
         ]
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Array)}
         #: The tensors whose memory must be looked into before anything touches it.

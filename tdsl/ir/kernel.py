@@ -138,6 +138,11 @@ class Fused(Kernel):
         return [node for node in self.nodes if node in self.layouts and node.primitive.contraction]
 
     @property
+    def combines(self) -> bool:
+        """Whether several of its updates may meet in one place."""
+        return any(x.op == "scatter" and x["mode"] != "set" and not x["unique"] for x in self.outputs)
+
+    @property
     def grouped(self) -> bool:
         return self.contraction is not None and is_grouped(self.contraction)
 

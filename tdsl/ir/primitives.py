@@ -327,12 +327,14 @@ def _reduce(node: Node, x: np.ndarray) -> Any:
 
 
 def cumulate(kind: str, x: Node, axis: int) -> Node:
-    """The running "sum" or "prod" along `axis`, each element included in its own."""
+    """The running "sum" or "prod", or "max" of integers, along `axis`, up to and with each element."""
     return Node(_cumulate, (x,), x.shape, x.dtype, {"kind": kind, "axis": axis})
 
 
 @primitive("cumulate", same_type, along=True)
 def _cumulate(node: Node, x: np.ndarray) -> Any:
+    if node["kind"] == "max":
+        return np.maximum.accumulate(x, node["axis"])
     if node["kind"] == "prod":
         return np.cumprod(x, node["axis"], x.dtype)
     return np.cumsum(x, node["axis"], np.float64 if node.dtype.is_float else x.dtype).astype(x.dtype)

@@ -87,7 +87,7 @@ class Value:
     (an elementwise op)         never on narrow floats, but for `where`
     exp       x                 on a GPU, "binary" for 2 ** x
     reduce    x                 (kind, axes); x is broadcast to any of these that it lacks
-    prefix    x                 (kind, axis): the inclusive running sum or product within the tile
+    prefix    x                 (kind, axis): the inclusive running sum, product or maximum within the tile
     dot       a, b, acc         (m, k, n): acc + the sum over k of a * b; a varies over at most m
                                 and k, b over k and n; 16-bit operands have a float32 acc. On a GPU
                                 so may 8-bit floats, and int8 has an int32 one, which must not overflow
@@ -211,6 +211,8 @@ class Launch:
     aliases: frozenset[tuple[Buffer, Buffer]] = frozenset()
     #: For a GPU: those of `buffers` that each hold a bool. A program returns at the first that is false.
     guards: tuple[Buffer, ...] = ()
+    #: How many of the grid's first axes are such that programs which differ along them update other places.
+    apart: int = 0
     #: For the symbols that loops gather, values with which to estimate the time.
     usual: Mapping[Sym, Size] = field(default_factory=dict)
 
@@ -219,6 +221,13 @@ class Launch:
         if self.jobs:
             return sizes.total(job.programs for job in self.jobs)
         return sizes.product(axis.tiles for axis in self.grid)
+
+    @cached_property
+    def in_turn(self) -> Size:
+        """How many programs in a row may update the same places, so that on a CPU one thread runs them."""
+        if not any(store.combines for store in self.stores):
+            return 1
+        return self.programs if self.jobs else sizes.product(axis.tiles for axis in self.grid[self.apart :])
 
     @cached_property
     def bodies(self) -> Mapping[Launch, tuple[Job, ...]]:

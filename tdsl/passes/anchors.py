@@ -20,7 +20,8 @@ _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather t
 _IN_OPERAND = 16  # …that a contraction repeats for each tile of its other operand
 _IN_BROADCAST = 40  # …that is repeated along a broadcast axis, once for each tile
 _LARGEST = 128  # operations in one anchor's expression, which also bounds the depth of lowering
-SHORT = 32  # terms of a reduction that is computed wherever it is read
+_SHORT = 32  # terms of a reduction that is computed wherever it is read
+TAPS = 64  # …and of one that is computed only where it is stored
 
 
 def _is_free(node: Node) -> bool:
@@ -109,13 +110,15 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         return x if hints.ask(_worth_storing, *reads, *facts) else None
 
     def overlapped(view: Node) -> Node | None:
-        """What several windows read each element of, if that is work which an earlier kernel can do."""
+        """What windows read, if an earlier kernel can do that work, and they overlap or it is an epilogue."""
         x = view
         while x not in anchors and _is_free(x):
             x = x.args[0]
-        if x in anchors or x in streamed or x in unpacked or at_most(view.size, x.size):
+        if x in anchors or x in streamed or x in unpacked or not expressions[x].follows:
             return None
-        return x if expressions[x].follows and expressions[x].bytes else None
+        loads = expressions[x].loads
+        is_epilogue = any(load.op == "contract" and readers[load] == 1 for load in loads)
+        return x if loads and (is_epilogue or not at_most(view.size, x.size)) else None
 
     def anchor_operand(arg: Node, x: Node) -> None:
         anchors.add(x)
@@ -141,10 +144,18 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         expression = expressions[node] = _measure(node, [read(arg) for arg in node.args], hints)
         if _is_free(node) or (node.primitive.inline and not node.args) or stays_inline(node):
             continue
+        if fuse and _is_written_out(node, graph) and not expression.loads:
+            continue
         dear = expression.work > _RECOMPUTE or expression.bytes > node.dtype.itemsize
         if not (fuse and expression.inline) or (readers[node] > 1 and dear and node.size != 1):
             anchors.add(node)
     return anchors - _only_starts(graph)
+
+
+def _is_written_out(node: Node, graph: Graph) -> bool:
+    if node.op != "reduce" or not all(map(control.is_stored, graph.users[node])):
+        return False
+    return at_most(product(node.args[0].shape[axis] for axis in node["axes"]), TAPS)
 
 
 def _only_starts(graph: Graph) -> set[Node]:
@@ -279,7 +290,7 @@ def _at_most(hints: Hints, size: Size, limit: int) -> bool:
 def _terms(node: Node, hints: Hints) -> int:
     """How many terms a reduction has, if it is short; else 0."""
     count = product(node.args[0].shape[axis] for axis in node["axes"])
-    if not hints.ask(_at_most, count, SHORT):
+    if not hints.ask(_at_most, count, _SHORT):
         return 0
     return (
         count if isinstance(count, int) else next(2**n for n in range(6) if hints.ask(_at_most, count, 2**n))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tdsl.ir import DType, Graph, Hints, Node, Size, ancestors, control, dtypes, prims, sizes
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
 from tdsl.ir.windows import has_windows, views_behind
-from tdsl.passes.anchors import SHORT
+from tdsl.passes.anchors import TAPS
 from tdsl.passes.constants import Constants
 from tdsl.passes.simplify import merge_views
 
@@ -41,12 +41,18 @@ def _step_back(view: Node, axis: int) -> int | None:
         return axis if view.args[0].shape[axis] != 1 else None
     if view.op in ("slice", "pad"):
         moves = view["skew"] != 0 or view["step"] != 1
-        return None if (moves and axis == view["axis"]) or (view["skew"] != 0 and axis == view.ndim - 1) else axis
+        return (
+            None
+            if (moves and axis == view["axis"]) or (view["skew"] != 0 and axis == view.ndim - 1)
+            else axis
+        )
     if (found := axis_before(view, axis)) is not None:
         return found
     # One group's channels are a stretch of them all, and all are the last group's and the others.
     shape, stride = view.args[0].shape, sizes.product(view.shape[axis + 1 :])
-    return next((n for n in range(len(shape)) if shape[n] != 1 and sizes.product(shape[n + 1 :]) == stride), None)
+    return next(
+        (n for n in range(len(shape)) if shape[n] != 1 and sizes.product(shape[n + 1 :]) == stride), None
+    )
 
 
 def _trail(operand: Node, axis: int) -> _Trail | None:
@@ -133,13 +139,15 @@ class _Layouts:
         """Whether it reduces windows, or elementwise work on them."""
         if node.op != "reduce":
             return False
-        work = ancestors(node.args, follow=lambda x: x.args if x.primitive.pointwise or x.op == "permute" else ())
+        work = ancestors(
+            node.args, follow=lambda x: x.args if x.primitive.pointwise or x.op == "permute" else ()
+        )
         return any(view.op == "slice" and view["skew"] != 0 for x in work for view in views_behind(x))
 
     def written_out(self, total: Node) -> Node:
         """A reduction over a few taps is best part of a map, and is too dear for its readers to repeat."""
         taps = sizes.product(total.args[0].shape[axis] for axis in total["axes"])
-        return control.stored(total) if sizes.at_most(taps, SHORT) else total
+        return control.stored(total) if sizes.at_most(taps, TAPS) else total
 
     def copy(self, x: Node, order: Sequence[int], dtype: DType | None = None) -> Node:
         if (key := (x, tuple(order), dtype)) not in self.copies:
@@ -158,7 +166,9 @@ class _Layouts:
         """The windows over a float32 copy that has their padding, if that comes before them."""
         views = views_behind(image)
         first = max(n for n, view in enumerate(views) if view.params.get("skew", 0) != 0)
-        first += next((n for n, view in enumerate(views[first + 1 :]) if view.op not in _MAKE_TAPS), len(views))
+        first += next(
+            (n for n, view in enumerate(views[first + 1 :]) if view.op not in _MAKE_TAPS), len(views)
+        )
         views, padded = views[: first + 1], views[: first + 1][-1].args[0]
         if any(view.op == "pad" for view in views):
             return None
@@ -191,7 +201,7 @@ class _Layouts:
         if self.on_gpu:
             weights = self.along(a, a.ndim - inner + axis - batch)
             return self.swapped(node.on(weights, b), self.along(b, axis), by_taps)
-        # A mask is free where each tap has a long row of channels, but the weights must be reordered for that.
+        # A mask is free where each tap has a long row of channels, if the weights are reordered for that.
         long = laid is not None and sizes.at_most(_LONG, b.shape[axis]) and not b.dtype.is_narrow
         if not (long and (constant or self.hints.ask(has_many_rows, pixels))) and (plain := self.unmasked(b)):
             return self.swapped(node, plain, by_taps if laid is not None and constant else terms)
@@ -200,7 +210,9 @@ class _Layouts:
     def by_tables(self, node: Node) -> Node:
         """On a CPU, with the windows as its first operand, in their own order."""
         plain = None if self.on_gpu else self.unmasked(node.args[1])
-        return self.swapped(node, plain, range(node["batch"], node["batch"] + node["inner"])) if plain else node
+        return (
+            self.swapped(node, plain, range(node["batch"], node["batch"] + node["inner"])) if plain else node
+        )
 
     def swapped(self, node: Node, image: Node, terms: Sequence[int]) -> Node:
         """With the pixels as its rows, and its terms in this order."""
@@ -209,7 +221,9 @@ class _Layouts:
         own_order = [*own[1:], *own[:1]]  # a transposed convolution's phases come after its channels
         left = _permuted(image, [*range(batch), *rest, *terms])
         right = _permuted(weights, [*range(batch), *(n + len(own) for n in terms), *own_order])
-        product = replace(prims.contract(left, prims.convert(right, left.dtype), batch, inner), dtype=node.dtype)
+        product = replace(
+            prims.contract(left, prims.convert(right, left.dtype), batch, inner), dtype=node.dtype
+        )
         return self.shown(product, [*range(batch), *range(batch + len(own), node.ndim), *own_order])
 
     def weights_gradient(self, node: Node, axis: int) -> Node:

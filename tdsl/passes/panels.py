@@ -47,7 +47,10 @@ def lay_out_weights(graph: Graph, hints: Hints) -> Graph:
         (a, b), batch, inner, weights = node.args, node["batch"], node["inner"], old.args[1]
         if b.op == "convert" and b.args[0].dtype.is_narrow:  # the copy is no wider than they are
             b, weights = b.args[0], weights.args[0]
-        rows, columns = sizes.product(a.shape[batch : a.ndim - inner]), sizes.product(b.shape[batch + inner :])
+        rows, columns = (
+            sizes.product(a.shape[batch : a.ndim - inner]),
+            sizes.product(b.shape[batch + inner :]),
+        )
         repeats = has_windows(b) or any(view.op == "broadcast" for view in views_behind(b))
         if repeats or weights in unpacked or sizes.at_most(columns, _FEWEST_ROWS - 1):
             return node
@@ -69,5 +72,7 @@ def _is_reordered(b: Node, batch: int, inner: int) -> bool:
     at: layouts.Layout | None = layouts.joined(axes)
     for view in views_behind(b):
         at = layouts.operands(view, at)[0][1]
-    sides = (layouts.leaves(layouts.joined(part)) for part in (axes[batch : batch + inner], axes[batch + inner :]))
+    sides = (
+        layouts.leaves(layouts.joined(part)) for part in (axes[batch : batch + inner], axes[batch + inner :])
+    )
     return at is None or not any(side and layouts.leaves(at)[-len(side) :] == side for side in sides)

@@ -24,6 +24,7 @@ from tdsl.codegen.c import AVX2, AVX512, HEADERS, PORTABLE, InstructionSet, prin
 from tdsl.codegen.c.joining import joined
 from tdsl.codegen.target import Target
 from tdsl.ir.errors import CompileError
+from tdsl.ir.sizes import evaluator
 from tdsl.ir.tile import Launch
 from tdsl.runtime import forks, jobs, leases
 from tdsl.runtime.backend import Backend, Resources, Variant
@@ -150,8 +151,8 @@ class CpuBinary:
 
     def __init__(self, launch: Launch, code: bytes, suffix: str) -> None:
         self._code, self._suffix = code, suffix
-        # Updates of shared places are made by one thread: that is quicker than atomics, and repeatable.
-        self._serial = any(store.combines for store in launch.stores)
+        # Updates of a shared place are made by one thread: that is quicker than atomics, and repeatable.
+        self._in_turn = evaluator([launch.in_turn], launch.symbols)
         library = _library(code)
         self.scratch_bytes = ctypes.c_int64.in_dll(library, f"tdsl_scratch_bytes{suffix}").value
         numbers: dict[str, Any] = {"float64": ctypes.c_double, "int64": ctypes.c_int64}
@@ -161,9 +162,12 @@ class CpuBinary:
     def bind(
         self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
     ) -> Callable[..., None]:
-        library, threads = _library(self._code), 1 if self._serial else min(threads, programs)
+        library, in_turn = _library(self._code), max(*self._in_turn(*sizes), 1)
+        programs //= in_turn
         head = ctypes.addressof(_openmp), _address(library, f"tdsl_programs{self._suffix}")
-        call = _words(*head, self.scratch_bytes, min(work, 2**62), threads, programs, *sizes)
+        call = _words(
+            *head, self.scratch_bytes, min(work, 2**62), min(threads, programs), in_turn, programs, *sizes
+        )
         bound = partial(self._prototype(_address(library, f"tdsl_run{self._suffix}")), ctypes.addressof(call))
         vars(bound).update(call=call, library=library)  # keeps the addresses valid
         return bound
@@ -178,7 +182,9 @@ def _words(*numbers: int) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
 
 
-_RUN_CHAIN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
+_RUN_CHAIN = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+)
 
 
 class Chain:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, zip_longest
 from typing import Any
@@ -80,8 +80,11 @@ class Launcher:
         return Graph(tuple(node for node in flow.inputs if node in read), flow.kept)
 
     @cached_property
-    def _recipe(self) -> str:
+    def _digest(self) -> str:
         return digest(self.preparation)
+
+    def _recipe(self, backend: Backend, values: Sizes) -> Hashable:
+        return self._digest, backend.name, *(values[symbol] for symbol in self.preparation.symbols)
 
     def bind(self, backend: Backend, builds: Sequence[Built], values: Sizes) -> Executable:
         results, schedules = self.storage.results, [built.schedule for built in builds]
@@ -119,8 +122,7 @@ class Launcher:
             each = [launch for built in builds for launch in built.bind(values)]
             return (*each, *(chain.bind(each, [*offsets, 0]) for chain in chains))
 
-        recipe = self.kept and (self._recipe, backend.name, *(values[s] for s in self.preparation.symbols))
-        keepers = [Keeper(recipe, kept, backend).find] if self.kept else []
+        keepers = [Keeper(self._recipe(backend, values), kept, backend).find] if self.kept else []
         routines = (library.bind(call, values, backend.device) for call in calls)
         empties = (_allocator(shape, node.dtype.torch, backend) for shape, node in zip(shapes, results))
         of_backend = backend.device, backend.stream, backend.capturing

@@ -128,7 +128,7 @@ class EmulatedBinary:
             #include <stdio.h>
             static char data[{sum(counts)}], scratch[1 << 22] __attribute__((aligned(64)));
             int main(void) {{
-              i64 call[] = {{0, (i64)tdsl_programs, 0, 0, 1, {", ".join(map(str, [programs, *sizes]))}}};
+              i64 call[] = {{0, (i64)tdsl_programs, 0, 0, 1, 1, {", ".join(map(str, [programs, *sizes]))}}};
               if (!fread(data, sizeof data, 1, stdin)) return 1;
               tdsl_run((void *)call, scratch, {", ".join(f"(void *)(data + {start})" for start in starts)});
               return !fwrite(data, sizeof data, 1, stdout);

@@ -68,7 +68,7 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
         ]
         scratch_bytes = max(scratch_bytes, printer.scratch_bytes)
     fields = {buffer: buffer.dtype.name if buffer.by_value else "address" for buffer in launch.buffers}
-    given = {buffer: f"arguments[{n}].{field}" for n, (buffer, field) in enumerate(fields.items())}
+    given = {buffer: f"given[{n}].{field}" for n, (buffer, field) in enumerate(fields.items())}
     packed = (f"{{.{field} = {'' if b.by_value else '(void *)'}{names[b]}}}" for b, field in fields.items())
     lines = [
         *(["#define WIDE"] if launch.wide else []),
@@ -77,7 +77,7 @@ def print_c(launch: Launch, instructions: InstructionSet, anonymous: bool = Fals
         "",
         f"const i64 tdsl_scratch_bytes = {scratch_bytes};",
         "",
-        "void tdsl_programs(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end) {",
+        "void tdsl_programs(const i64 *sizes, char *scratch, const argument *given, i64 first, i64 end) {",
         *(f"  {line}" for line in _run_programs(launch, functions, names, given)),
         "}",
         "",

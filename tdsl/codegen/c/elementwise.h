@@ -27,7 +27,7 @@ INLINE hd fma_h(hd a, hd b, hd c) { return a * b + c; }
 #endif
 INLINE vd fma_d(vd a, vd b, vd c) { return a * b + c; }
 
-/* What is rare, and everything in float64, goes to the C library lane by lane. */
+/* What is rare, and most of float64, goes to the C library lane by lane. */
 #define LIBRARY(name, type, call) static inline type name(type a) { EACH(l) a[l] = __builtin_##call(a[l]); return a; }
 #define LIBRARY_2(name, type, call) \
   static inline type name(type a, type b) { EACH(l) a[l] = __builtin_##call(a[l], b[l]); return a; }
@@ -35,8 +35,8 @@ LIBRARY(tan_d, vd, tan) LIBRARY(asin_d, vd, asin) LIBRARY(acos_d, vd, acos) LIBR
 LIBRARY(sinh_d, vd, sinh) LIBRARY(cosh_d, vd, cosh) LIBRARY(asinh_d, vd, asinh) LIBRARY(acosh_d, vd, acosh)
 LIBRARY(atanh_d, vd, atanh) LIBRARY_2(pow_d, vd, pow) LIBRARY_2(atan2_d, vd, atan2) LIBRARY_2(hypot_d, vd, hypot)
 LIBRARY_2(fmod_d, vd, fmod) LIBRARY_2(far_fmod, vf, fmodf)
-LIBRARY(exp_d, vd, exp) LIBRARY(expm1_d, vd, expm1) LIBRARY(log_d, vd, log) LIBRARY(log1p_d, vd, log1p)
-LIBRARY(tanh_d, vd, tanh) LIBRARY(erf_d, vd, erf) LIBRARY(sin_d, vd, sin) LIBRARY(cos_d, vd, cos)
+LIBRARY(far_exp, vd, exp) LIBRARY(expm1_d, vd, expm1) LIBRARY(far_log, vd, log) LIBRARY(log1p_d, vd, log1p)
+LIBRARY(erf_d, vd, erf) LIBRARY(sin_d, vd, sin) LIBRARY(cos_d, vd, cos)
 LIBRARY(log2_d, vd, log2) LIBRARY(log10_d, vd, log10)
 LIBRARY(far_sin, vf, sinf) LIBRARY(far_cos, vf, cosf)
 
@@ -68,8 +68,13 @@ INLINE vf clamped(vf x, float lo, float hi) { return smaller(splat_f(hi), larger
 
 INLINE vf maximum_f(vf a, vf b) { return where_f(a != a, a, larger(a, b)); }
 INLINE vf minimum_f(vf a, vf b) { return where_f(a != a, a, smaller(a, b)); }
+#if W > 4
+INLINE vi maximum_i(vi a, vi b) { vi r; __asm__("vpmaxsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
+INLINE vi minimum_i(vi a, vi b) { vi r; __asm__("vpminsd %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
+#else
 INLINE vi maximum_i(vi a, vi b) { return where_i(b < a, a, b); }
 INLINE vi minimum_i(vi a, vi b) { return where_i(a < b, a, b); }
+#endif
 CHOOSE_WIDE(maximum_d, vd, hd, >) CHOOSE_WIDE(minimum_d, vd, hd, <)
 CHOOSE_WIDE(maximum_l, vl, hl, >) CHOOSE_WIDE(minimum_l, vl, hl, <)
 

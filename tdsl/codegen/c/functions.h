@@ -1,4 +1,4 @@
-/* float32's elementary functions. The fitted coefficients minimise the greatest relative error. */
+/* The elementary functions. float32's fitted coefficients minimise the greatest relative error. */
 
 #define POLYNOMIAL(x, ...) ({ \
     const float c_[] = {__VA_ARGS__}; /* the highest power first */ \
@@ -10,18 +10,29 @@
 /* exp(r) - 1 for |r| <= ln(2) / 2 is r + r² times this. */
 #define EXP_TAIL 1.381461322e-03f, 8.368710074e-03f, 4.166838738e-02f, 1.666652069e-01f, 4.999999345e-01f
 
-/* For x from -104 to 89. */
-INLINE vf exp_within(vf x) {
-  vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f)), n = shifted - 0x1.8p23f;
-  vf r = fma_f(n, splat_f(-1.428606820e-06f), fma_f(n, splat_f(-0.693145751953125f), x));
+/* exp(r) 2^n, for a whole n that is `shifted` by 0x1.8p23. */
+INLINE vf scaled_exp(vf r, vf shifted) {
   vf y = POLYNOMIAL(r, EXP_TAIL, 1.0f, 1.0f);
 #if W == 16
-  __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(n));
+  __asm__("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(shifted - 0x1.8p23f));
 #else
   vi power = (vi)shifted - 0x4b400000, half = power >> 1; /* in two steps, to reach both ends of the range */
   y = y * (vf)((half + 127) << 23) * (vf)((power - half + 127) << 23);
 #endif
   return y;
+}
+
+/* For x from -104 to 89. */
+INLINE vf exp_within(vf x) {
+  vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  return scaled_exp(fma_f(n, splat_f(-1.428606820e-06f), fma_f(n, splat_f(-0.693145751953125f), x)), shifted);
+}
+
+INLINE vf exp2_f(vf x) {
+  vi vanishes = x <= -150.0f;
+  x = smaller(splat_f(129.0f), (vf)((vi)x & ~vanishes));
+  vf shifted = x + 0x1.8p23f;
+  return (vf)((vi)scaled_exp((x - (shifted - 0x1.8p23f)) * 0.693147182f, shifted) & ~vanishes);
 }
 
 INLINE vf exp_f(vf x) {
@@ -35,7 +46,6 @@ INLINE vf expm1_f(vf x) {
 }
 
 INLINE vf sigmoid_f(vf x) { return 1 / (1 + exp_within(clamped(-x, -20, 89))); }
-static inline vd sigmoid_d(vd x) { return 1 / (1 + exp_d(-x)); }
 
 /* The m between sqrt(1/2) and sqrt(2) for which x = m 2^e. */
 INLINE vf near_1(vf x, vf *e) {
@@ -173,4 +183,48 @@ static inline vf pow_f(vf x, vf y) {
   vi whole = floor_f(y) == y, odd = whole & (abs_f(y) >= 1) & (floor_f(y * 0.5f) != y * 0.5f);
   vf r = where_f((y == 0) | (x == 1) | ((a == 1) & whole), splat_f(1), CONVERT(powers.whole, vf));
   return where_f((x < 0) & (a < INF) & ~whole, splat_f(NOT_A_NUMBER), where_f(odd, copysign_f(r, x), r));
+}
+
+/* float64's, by their series, for the usual arguments. Each lane's own size picks its method. */
+
+#define LN2_HIGH 0x1.62e42fee00000p-1
+#define LN2_REST 0x1.a39ef35793c76p-33
+#define BY_HALVES(f, x) ({ HALVES(vd, hd) a_ = {x}, r_ = {.part = {f(a_.part[0]), f(a_.part[1])}}; r_.whole; })
+
+/* exp(x) is *scale (1 + the result). */
+INLINE hd exp_parts(hd x, hd *scale) {
+  const hd zero = {0}, shifted = x * 0x1.71547652b82fep0 + 0x1.8p52, n = shifted - 0x1.8p52;
+  const hd r = (x - n * LN2_HIGH) - n * LN2_REST;
+  double factorial = 6227020800;
+  hd series = zero + 1 / factorial;
+  UNROLLED for (int k = 13; k > 2; k--) series = fma_h(series, r, zero + 1 / (factorial /= k));
+  *scale = (hd)(((hu)shifted + 1023) << 52);
+  return fma_h(r * r, series, r);
+}
+INLINE hd exp_h(hd x) { hd scale, rest = exp_parts(x, &scale); return (1 + rest) * scale; }
+static inline vd exp_d(vd x) {
+  vi near = lt_d(abs_d(x), splat_d(700));
+  vd y = BY_HALVES(exp_h, x);
+  return all_lanes(near) ? y : where_d(near, y, far_exp(x));
+}
+static inline vd sigmoid_d(vd x) { return 1 / (1 + exp_d(-x)); }
+
+INLINE hd tanh_h(hd a) {
+  hd scale, rest = exp_parts(2 * minimum_d_half(a, (hd){0} + 20), &scale), less_1 = fma_h(scale, rest, scale - 1);
+  return less_1 / (less_1 + 2);
+}
+static inline vd tanh_d(vd x) { return copysign_d(BY_HALVES(tanh_h, abs_d(x)), x); }
+
+INLINE hd log_h(hd x) {
+  const hu bits = (hu)x + (0x3ff0000000000000 - 0x3fe6a09e667f3bcd);
+  const hd zero = {0}, e = (hd)(bits >> 52 | 0x4330000000000000) - (0x1p52 + 1023);
+  const hd f = (hd)((bits & 0xfffffffffffff) + 0x3fe6a09e667f3bcd) - 1, s = f / (2 + f), z = s * s;
+  hd series = zero + 2.0 / 21;
+  UNROLLED for (int n = 19; n > 1; n -= 2) series = fma_h(series, z, zero + 2.0 / n);
+  return e * LN2_HIGH + (f + fma_h(s, fma_h(z, series, -f), e * LN2_REST));
+}
+static inline vd log_d(vd x) {
+  vi near = le_d(splat_d(0x1p-1022), x) & lt_d(x, splat_d(INF));
+  vd y = BY_HALVES(log_h, x);
+  return all_lanes(near) ? y : where_d(near, y, far_log(x));
 }

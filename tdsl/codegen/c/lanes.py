@@ -107,7 +107,9 @@ def repeated(
     found: dict[Value, None] = {}
     for value in values:
         args = () if value in known else value.args
-        widened = value.op == "load" and (value.dtype.is_narrow or (value.dtype.is_byte and lane not in value.axes))
+        widened = value.op == "load" and (
+            value.dtype.is_narrow or (value.dtype.is_byte and lane not in value.axes)
+        )
         skips = value.op == "load" and lane and slope(value.args[0].param[0], lane.index) in range(2, 9)
         own = 3 if widened or skips else work(value)
         costs[value] = 0 if value in known else own + sum(costs[arg] for arg in args)

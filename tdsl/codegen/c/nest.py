@@ -137,6 +137,12 @@ def _applied(value: Value, args: Sequence[str]) -> str:
     if value.op in ("convert", "bitcast"):
         change = syntax.conversion if value.op == "convert" else syntax.bitcast
         return change(args[0], value.args[0].dtype, value.dtype)
+    if (
+        value.op == "pow"
+        and value.dtype is dtypes.float32
+        and (value.args[0].op, value.args[0].param) == ("const", 2)
+    ):
+        return f"exp2_f({args[1]})"
     bound = value.args[-1]
     if value.op in ("maximum", "minimum") and value.dtype is dtypes.float32 and bound.op == "const":
         if bound.param > 0 or bound.param < 0:  # which is no NaN, and has no twin of the other sign
@@ -289,7 +295,9 @@ class Nest:
 
         def is_at_hand(arg: Value) -> bool:
             named = any(arg in level.names for level in self.levels)
-            return named or arg in self.arrays or arg.op in ("index", "test", "load", "const") or arg in tabled
+            return (
+                named or arg in self.arrays or arg.op in ("index", "test", "load", "const") or arg in tabled
+            )
 
         if value in self.arrays:
             return []
@@ -401,12 +409,17 @@ class Nest:
         if lane is None or self.levels[-1].axis is not lane or lane in valid.axes or offset.args:
             return None
         plain = all(not part.args for part in ancestors([valid]) if part.op == "test")
-        if not plain or slope(offset.param[0], lane.index) != 1 or not self.context.width < lane.tile <= ZERO_ROW:
+        if (
+            not plain
+            or slope(offset.param[0], lane.index) != 1
+            or not self.context.width < lane.tile <= ZERO_ROW
+        ):
             return None
         if load not in (level := self.levels[-2]).rows:
             level.rows[load], element = self.context.fresh("row"), f"const {load.dtype}_t *"
             start = self.context.scalar(sizes.substitute(offset.param[0], {lane.index: lane.start}))
-            chosen = f"{' && '.join(conditions)} ? {self.context.names[load.param]} + {start} : ({element})zero_row"
+            row = f"{self.context.names[load.param]} + {start}"
+            chosen = f"{' && '.join(conditions)} ? {row} : ({element})zero_row"
             level.lines.append(f"{element}{level.rows[load]}_at = {chosen};")
         return f"{level.rows[load]}_at"
 
@@ -421,8 +434,13 @@ class Nest:
         if step == 1:
             self._prefetch(value.param, offset, writing=False)
             return f"load_if_{dtype}({address}, {mask})" if mask else f"load_{dtype}({address})"
-        if step == 0 and not mask:
-            return f"load_one_{dtype}({address})"
+        if step == 0:
+            text, zero = f"load_one_{dtype}({address})", syntax.constant(0, dtype)
+            return (
+                f"(bits_of({mask}) ? where_{syntax.suffix(dtype)}({mask}, {text}, {zero}) : {zero})"
+                if mask
+                else text
+            )
         if step == 2 and dtype.itemsize < 8:
             return f"load_pairs_if({dtype}, {address}, {mask})" if mask else f"load_pairs({dtype}, {address})"
         if not mask and (window := self.context.window(value, self.lane)):
@@ -432,6 +450,9 @@ class Nest:
         where, size = f"{self._offsets(offset)}, {mask or 'splat_i(-1)'}", value.param.size
         if offset.args and dtype.itemsize < 8 and isinstance(size, int) and size <= _TABLE:
             return f"look_up({dtype}, {pointer}, {size}, {where})"
+        tables = (part.args[0] for part in ancestors(offset.args) if part.op == "load")
+        if step is None and dtype.itemsize < 8 and all(table.axes != value.axes for table in tables):
+            return f"gather_near({dtype}, {pointer}, {where})"
         return f"gather_{dtype}({pointer}, {where})"
 
     def _read(self, array: ScratchTile) -> str:
@@ -472,6 +493,8 @@ class Nest:
 
         if self.lane not in store.axes:
             return f"{f'if ({mask}[0]) ' if mask else ''}{stored('one_', address, vector)}"
+        if step == 2 and dtype.itemsize == 4 and store.mode == "set":
+            return f"store_pairs_if({dtype}, {address}, {vector}, {mask or 'splat_i(-1)'});"
         if step != 1:
             offsets, mask = self._offsets(store.offset), mask or "splat_i(-1)"
             if store.combines and store.mode != "add":

@@ -249,10 +249,14 @@ class CPrinter:
         together = [value, *(v for v in squares if v.args[0].args == (x, x) and v not in self.arrays)]
         arrays = {one: self._allocate(kept, one.dtype) for one in together}
         # A contraction's results that are summed side by side share their other operand, and the loop.
-        abreast = min(self.launch.options.get("vectors") or 1, kept[-1].tile) if kept and lane in reduced else 1
+        abreast = (
+            min(self.launch.options.get("vectors") or 1, kept[-1].tile) if kept and lane in reduced else 1
+        )
         sums = [
             {
-                one: Accumulator(self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced, abreast > 1)
+                one: Accumulator(
+                    self.context.fresh("sum"), kind, one.dtype, terms, lane in reduced, abreast > 1
+                )
                 for one in arrays
             }
             for _ in range(abreast)
@@ -280,7 +284,9 @@ class CPrinter:
 
             def one_result() -> None:
                 nest.mention(value.location)
-                nest.lines.extend(line for totals in sums for total in totals.values() for line in total.begin())
+                nest.lines.extend(
+                    line for totals in sums for total in totals.values() for line in total.begin()
+                )
                 nest.loops(order[len(kept) :], take_in)
                 for totals in each():
                     for one, total in totals.items():
@@ -321,7 +327,7 @@ class CPrinter:
         others = [other for other in value.axes if other is not axis]
         lane = lanes.best_lane(self.context, values, self.arrays, others, [axis])
         array = self._room_for(value, lane)
-        combine, suffix = prims.COMBINERS[kind], syntax.suffix(value.dtype)
+        combine, suffix = syntax.combiner(prims.COMBINERS[kind], value.dtype), syntax.suffix(value.dtype)
         zero = syntax.constant(0, value.dtype)
         steps = axis.tile // (self.context.width if lane is axis else 1)
         drifts = kind == "sum" and value.dtype.is_float and steps > IN_A_ROW
@@ -341,7 +347,8 @@ class CPrinter:
                     nest.lines.append(f"if (SELDOM(!--left)) {{ {emptied} left = {IN_A_ROW}; }}")
 
             def one_row() -> None:
-                nest.lines.append(f"v{suffix} before = {syntax.constant(kind == 'prod', value.dtype)};")
+                nothing = syntax.constant(prims.identity_of(kind, value.dtype), value.dtype)
+                nest.lines.append(f"v{suffix} before = {nothing};")
                 if drifts:
                     nest.lines.append(f"vd wide = {{0}}; v{suffix} earlier = {zero}; int left = {IN_A_ROW};")
                 nest.loops([axis], advance)

@@ -9,11 +9,12 @@ struct openmp {
 /* A buffer's address, or the number that stands in its place. */
 typedef union { i64 int64; double float64; void *address; } argument;
 
-/* What the caller fixes once for each set of sizes. `run` runs the programs from `first` up to `end`. */
+/* What the caller fixes once for each set of sizes. `run` runs the programs from `first` up to `end`.
+ * Each of the `programs` here stands for so many that one thread must run `in_turn`. */
 struct call {
   const struct openmp *openmp;
   void (*run)(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end);
-  i64 scratch_bytes, work, threads, programs, sizes[];
+  i64 scratch_bytes, work, threads, in_turn, programs, sizes[];
 };
 
 /* For each launch, `wiring` has the number of its call, the count of its arguments, and for each of those
@@ -59,7 +60,7 @@ INLINE void run_shares(const struct call *call, char *scratch, const argument *a
   for (i64 n = 0; n < least(team, 1 + NEIGHBOURS); n++) {
     const i64 owner = (self + n) % team, begin = owner * each + least(owner, more), own = each + (owner < more);
     for (i64 at; (at = __atomic_fetch_add(&shares[owner].taken[turn], count, __ATOMIC_RELAXED)) < own;)
-      call->run(call->sizes, scratch, arguments, begin + at, begin + least(at + count, own));
+      call->run(call->sizes, scratch, arguments, (begin + at) * call->in_turn, (begin + least(at + count, own)) * call->in_turn);
   }
 }
 
@@ -80,7 +81,7 @@ SHARED void run_job(void *given) {
     if (before > 1 || (before && threads > 1)) wait_for_all(job, arrivals += team);
     if (threads > 1) job->shares[self].taken[turn] = 0, turn ^= 1;
     if (threads > 1 && self < threads) run_shares(call, scratch, arguments, job->shares, turn, self, threads);
-    else if (!self) call->run(call->sizes, scratch, arguments, 0, call->programs);
+    else if (!self) call->run(call->sizes, scratch, arguments, 0, call->programs * call->in_turn);
     before = greatest(threads, 1), work += call->work, at += 2 + 2 * count;
   } while (at < chain->length && work < MOST_WORK);
   if (!self) job->end = at;

@@ -287,6 +287,11 @@ static double zero_row[4096] __attribute__((unused, aligned(64)));
 #define load_pairs_if(name, p, m) \
   SHUFFLE(load_if_##name(p, SHUFFLE(m, splat_i(0), ZIP_LOW)), load_if_##name((p) + W, SHUFFLE(m, splat_i(0), ZIP_HIGH)), EVEN)
 
+#define store_pairs_if(name, p, x, m) do { \
+    store_if_##name(p, SHUFFLE(x, x, ZIP_LOW), SHUFFLE(m, splat_i(0), ZIP_LOW)); \
+    store_if_##name((p) + W, SHUFFLE(x, x, ZIP_HIGH), SHUFFLE(m, splat_i(0), ZIP_HIGH)); \
+  } while (0)
+
 /* The first `count` lanes, a constant. Up to eight bytes need no mask. */
 #define load_first(name, p, count) ({ \
     u64 word_ = 0; \

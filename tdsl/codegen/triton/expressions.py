@@ -214,6 +214,8 @@ def reduction(kind: str, dtype: DType, x: Expr, axis: Axis) -> Expr:
 
 
 def prefix(kind: str, dtype: DType, x: Expr, axis: Axis) -> Expr:
+    if kind == "max":
+        return Expr(f"tl.associative_scan({x}, {x.axes.index(axis)}, maximum)", x.axes)
     return _narrowed(Expr(f"tl.cum{kind}({x}, axis={x.axes.index(axis)})", x.axes), dtype)
 
 

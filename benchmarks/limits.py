@@ -50,8 +50,8 @@ def _library():
 
 def _on_each_thread(name, *sizes):
     library, threads = _library(), torch.get_num_threads()
-    call = cpu._words(
-        ctypes.addressof(cpu._openmp), cpu._address(library, name), 0, 0, threads, 1, threads, *sizes
+    call = cpu.words(
+        ctypes.addressof(cpu._openmp), cpu.address(library, name), 0, threads, 1, threads, *sizes
     )
     return lambda: library.on_each_thread(call)
 

@@ -55,7 +55,7 @@ def test_jit_takes_these_options_by_name():
     _, *options = inspect.signature(tdsl.jit).parameters.values()
     assert {option.name: option.default for option in options if option.kind is option.KEYWORD_ONLY} == {
         **dict.fromkeys(["specs", "example", "backend", "tune", "tuning_cache", "disable"]),
-        **{"donate": (), "checks": True, "tf32": False},
+        **{"donate": (), "checks": True, "tf32": False, "constant": ()},
     }
 
 

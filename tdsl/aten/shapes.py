@@ -58,6 +58,12 @@ def _same_elements(out: Type, x: Tensor, *_: Any) -> Tensor:
     return x
 
 
+@rule("roll")
+def _roll(out: Type, x: Tensor, shifts: Sequence[Any], axes: Sequence[int] = ()) -> Tensor:
+    """torch's decomposition gathers."""
+    return lang.roll(x, tuple(shifts), tuple(axes) if axes and x.ndim else None)
+
+
 rule("expand")(lambda out, x, size, implicit=False: as_type(x, *out))
 rule("prims.broadcast_in_dim")(lambda out, x, shape, axes: Tensor(formulas.spread(x.node, axes, out.shape)))
 rule("permute prims.transpose")(lambda out, x, order: lang.permute_dims(x, order))

@@ -87,7 +87,7 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -
         rows, columns = 512, 128 if m > 64 else 256
         tiles = batch * -(-m // rows) * -(-n // columns)
         if 0 < tiles < 4 * target.units and depth >= max(16 * m, 16 * n, _WORTH_SHARING):
-            split = bucket(4 * target.units // tiles)
+            split = bucket(max(2 * target.units // tiles, 2))
             return {"dot": 1, "m": rows, "n": 256, "k": 128, "prefetch": 1, "split": split}
         while batch * -(-m // rows) * -(-n // columns) < 4 * target.units and rows > 64:
             rows, columns = (rows, 64) if columns > 64 < n else (rows // 2, columns)

@@ -18,6 +18,7 @@ from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import evaluate, product
+from tdsl.ir.windows import has_windows
 
 #: The elements that one program works through in about the time of a second launch.
 _WORTH_SPLITTING = 1 << 16
@@ -182,7 +183,9 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool, t
         depth = 256
     else:
         depth = 128 if dtype.is_byte or rows * columns <= 2048 else 64
-    warps = 8 if rows * columns * sums > (4096 if ragged else 8192) else 4
+    # Without wgmma the operands take registers too, which leaves none for the addresses of many windows.
+    crowded = ragged or (has_windows(kernel.contractions[0].args[0]) and not has_wgmma(target))
+    warps = 8 if rows * columns * sums > (4096 if crowded else 8192) else 4
     if plain and has_wgmma(target) and sums == 1 and rows == columns == 128 and k >= _DEEP:
         # Twice the work for each thread halves the instructions between the dots.
         doubled = min((128, 256), (256, 128), key=turns)

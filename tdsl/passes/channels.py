@@ -14,7 +14,7 @@ from tdsl.ir import DType, Graph, Hints, Node, Size, ancestors, control, dtypes,
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
 from tdsl.ir.windows import has_windows, views_behind
 from tdsl.passes.anchors import TAPS
-from tdsl.passes.constants import Constants
+from tdsl.passes.constants import constant_sources
 from tdsl.passes.simplify import merge_views
 
 _VECTOR = 8
@@ -100,8 +100,7 @@ def _through(views: Sequence[Node], x: Node) -> Node:
 class _Layouts:
     def __init__(self, graph: Graph, hints: Hints) -> None:
         self.hints, self.on_gpu = hints, hints.rates.tensor_cores
-        constants = Constants(graph)
-        self.constant = {node for node in graph.nodes if constants.note(node)}
+        self.constant = constant_sources(graph)
         #: The values whose last axis has the channels.
         self.laid = {x for x in graph.inputs if any(map(_shows_channels, graph.users[x]))}
         self.copies: dict[object, Node] = {}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from tdsl.ir import Graph, Node, Size, control, prims, sizes
+from tdsl.ir import Graph, Hints, Node, Size, control, prims, sizes
+from tdsl.ir.windows import views_behind
 from tdsl.passes.unpacking import unpacking
 
 
@@ -20,50 +21,46 @@ def promised(graph: Graph, positions: Collection[int]) -> Graph:
     return graph.renamed(graph.apply(inputs))
 
 
-class Constants:
-    """The constant inputs behind each value that has no others, nor any size but theirs. Made as asked."""
-
-    def __init__(self, graph: Graph) -> None:
-        given = [node for node in graph.inputs if "constant" in node.params]
-        self._symbols = sizes.symbols(*(size for node in given for size in node.shape))
-        self._behind: dict[Node, frozenset[Node] | None] = {node: frozenset({node}) for node in given}
-        self.exist = bool(given)
-
-    def note(self, node: Node) -> frozenset[Node] | None:
-        """Its arguments must have been noted."""
-        if node not in self._behind:
-            parts = [self._behind.get(arg) for arg in node.args]
-            plain = node.primitive.inline or node.op in ("reduce", "cumulate", "concat", "contract")
-            fits = plain and None not in parts and not prims.is_transient(node) and self._is_fixed(node)
-            self._behind[node] = frozenset().union(*filter(None, parts)) if fits else None
-        return self._behind[node]
-
-    def _is_fixed(self, node: Node) -> bool:
-        return self._symbols.issuperset(Graph((node,), ()).symbols)
+def constant_sources(graph: Graph) -> dict[Node, frozenset[Node]]:
+    """The constant inputs behind each value that has some and no others, nor any size but theirs."""
+    found = {node: frozenset({node}) for node in graph.inputs if "constant" in node.params}
+    symbols = sizes.symbols(*(size for node in found for size in node.shape))
+    for node in graph.nodes[len(graph.inputs) :] if found else ():
+        plain = node.primitive.inline or node.op in ("reduce", "cumulate", "concat", "contract")
+        known = plain and not prims.is_transient(node) and all(arg in found for arg in node.args)
+        if known and symbols.issuperset(Graph((node,), ()).symbols):
+            found[node] = frozenset().union(*(found[arg] for arg in node.args))
+    return {node: sources for node, sources in found.items() if sources}
 
 
 def _bytes(nodes: Collection[Node]) -> Size:
     return sizes.total(node.size * node.dtype.itemsize for node in nodes)
 
 
-def keep_constants(graph: Graph) -> Graph:
-    """Marks as kept the last such values that are no larger than their inputs, and no wider.
+def is_no_wider(node: Node, sources: Collection[Node]) -> bool:
+    """Whether it takes no more bytes than these inputs, nor a wider dtype than the largest of them.
 
-    Weights that have been laid out anew may be larger by their padding.
+    Views that pad or reorder it do not count.
     """
-    constants = Constants(graph)
-    if not constants.exist:
+    views = views_behind(node)
+    shown, hints = views[-1].args[0] if views else node, Hints({})
+    largest = max(sources, key=lambda source: (hints(source.size), source.dtype.itemsize))
+    return node.dtype.itemsize <= largest.dtype.itemsize and sizes.at_most(_bytes([shown]), _bytes(sources))
+
+
+def keep_constants(graph: Graph) -> Graph:
+    """Marks as kept the last such values that are no wider than their inputs."""
+    if not (behind := constant_sources(graph)):
         return graph
-    behind, unpacked = {node: constants.note(node) for node in graph.nodes}, unpacking(graph)
+    unpacked = unpacking(graph)
 
     def is_worth_keeping(node: Node) -> bool:
-        sources = behind[node]
+        sources = behind.get(node)
         if not sources or node.op == "input" or node.primitive.view or node in unpacked:
             return False
-        narrow = node.dtype.itemsize <= max(source.dtype.itemsize for source in sources)
         if node.op == "barrier":
-            return narrow and control.is_stored(node)
-        return narrow and sizes.at_most(_bytes([node]), _bytes(sources))
+            return control.is_stored(node) and is_no_wider(node.args[0], sources)
+        return is_no_wider(node, sources)
 
     needed, kept = {*graph.outputs, *graph.effects}, set()
     for node in reversed(graph.nodes):

@@ -10,7 +10,7 @@ from tdsl.ir.hints import PANEL
 from tdsl.ir.windows import has_windows, views_behind
 from tdsl.passes import layouts
 from tdsl.passes.channels import has_many_rows
-from tdsl.passes.constants import Constants
+from tdsl.passes.constants import constant_sources, is_no_wider
 from tdsl.passes.unpacking import unpacking
 
 _FEWEST_ROWS = 3  # with fewer, weights are only streamed, in any layout
@@ -34,15 +34,15 @@ def in_panels(b: Node, batch: int, inner: int) -> Node:
 
 
 def lay_out_weights(graph: Graph, hints: Hints) -> Graph:
-    constants = Constants(graph)
+    behind = constant_sources(graph)
     windowed = any(node.params.get("skew", 0) != 0 for node in graph.nodes)
-    if hints.rates.tensor_cores or not (constants.exist or windowed):
+    if hints.rates.tensor_cores or not (behind or windowed):
         return graph
-    behind, unpacked = {node: constants.note(node) for node in graph.nodes}, unpacking(graph)
+    unpacked = unpacking(graph)
     copies: dict[tuple[Node, int, int], Node] = {}
 
     def lay_out(old: Node, node: Node) -> Node:
-        if node.op != "contract" or not node.dtype.is_float or prims.is_transient(node) or behind[old]:
+        if node.op != "contract" or not node.dtype.is_float or prims.is_transient(node) or old in behind:
             return node
         (a, b), batch, inner, weights = node.args, node["batch"], node["inner"], old.args[1]
         if b.op == "convert" and b.args[0].dtype.is_narrow:  # the copy is no wider than they are
@@ -54,9 +54,8 @@ def lay_out_weights(graph: Graph, hints: Hints) -> Graph:
         repeats = has_windows(b) or any(view.op == "broadcast" for view in views_behind(b))
         if repeats or weights in unpacked or sizes.at_most(columns, _FEWEST_ROWS - 1):
             return node
-        if sources := behind[weights]:
-            widens = b.dtype.itemsize > max(source.dtype.itemsize for source in sources)
-            repays = not widens and hints.ask(_has_dots, rows)
+        if weights in behind and is_no_wider(weights, behind[weights]):
+            repays = hints.ask(_has_dots, rows)
         else:
             repays = has_windows(a) and (_is_reordered(b, batch, inner) or hints.ask(has_many_rows, rows))
         if repays and (b, batch, inner) not in copies:

@@ -36,9 +36,9 @@ class Binary(Protocol):
     scratch_bytes: int
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
     ) -> Callable[..., None]:
-        """Fixes the grid, the symbols' values and each buffer's length in elements. `work` is in additions.
+        """Fixes the grid, the symbols' values and each buffer's length in elements.
 
         The result takes a context (the stream on a GPU, the address of the scratch on a CPU), and
         then for each buffer its address, or its number if it goes by value. GPU addresses are
@@ -52,6 +52,8 @@ class Backend(Protocol):
     device: torch.device
     #: Whether binaries are real machine code: worth keeping on disk, and worth timing.
     native: bool
+    #: Whether several of its launches can run in one call, as `chains.py` has it.
+    chains: bool = False
 
     def source(self, launch: Launch, anonymous: bool = False) -> str:
         """`anonymous` leaves out users' names and lines, so that equal kernels have equal text."""

@@ -58,17 +58,20 @@ class Built(Draft):
             needed += (launch.programs, *(buffer.size for buffer in launch.buffers))
         return evaluator(needed, self.space.kernel.symbols)
 
+    def work(self, sizes: Sizes) -> int:
+        """Roughly, in additions."""
+        return self._evaluate(*(sizes[symbol] for symbol in self.space.kernel.symbols))[0]
+
     def bind(self, sizes: Sizes) -> list[Callable[..., None]]:
         """For each launch, a function of its context and its buffers."""
         numbers = iter(self._evaluate(*(sizes[symbol] for symbol in self.space.kernel.symbols)))
-        threads = self.space.target.units if (work := next(numbers)) > _WORTH_THREADS else 1
+        threads = self.space.target.units if next(numbers) > _WORTH_THREADS else 1
         return [
             binary.bind(
                 next(numbers),
                 [sizes[symbol] for symbol in launch.symbols],
                 [next(numbers) for _ in launch.buffers],
                 threads,
-                work,
             )
             for launch, binary in zip(self.schedule.launches, self.binaries)
         ]

@@ -5,12 +5,10 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import hashlib
-import itertools
 import os
 import platform
 import shlex
 import shutil
-import struct
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -77,6 +75,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     #: The most launches for one run of the compiler.
     together = 12
+    chains = True
 
     def __init__(self, instructions: InstructionSet | None = None) -> None:
         self.instructions = instructions or host_instruction_sets()[0]
@@ -160,57 +159,21 @@ class CpuBinary:
         self._prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *types)
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
     ) -> Callable[..., None]:
         library, in_turn = _library(self._code), max(*self._in_turn(*sizes), 1)
         programs //= in_turn
-        head = ctypes.addressof(_openmp), _address(library, f"tdsl_programs{self._suffix}")
-        call = _words(
-            *head, self.scratch_bytes, min(work, 2**62), min(threads, programs), in_turn, programs, *sizes
-        )
-        bound = partial(self._prototype(_address(library, f"tdsl_run{self._suffix}")), ctypes.addressof(call))
+        head = ctypes.addressof(_openmp), address(library, f"tdsl_programs{self._suffix}")
+        call = words(*head, self.scratch_bytes, min(threads, programs), in_turn, programs, *sizes)
+        bound = partial(self._prototype(address(library, f"tdsl_run{self._suffix}")), ctypes.addressof(call))
         vars(bound).update(call=call, library=library)  # keeps the addresses valid
         return bound
 
 
-def _address(library: ctypes.CDLL, name: str) -> int:
+def address(library: ctypes.CDLL, name: str) -> int:
     """A function that ctypes finds by name would hold its library in a cycle."""
     return ctypes.addressof(ctypes.c_char.in_dll(library, name))
 
 
-def _words(*numbers: int) -> ctypes.Array[ctypes.c_int64]:
+def words(*numbers: int) -> ctypes.Array[ctypes.c_int64]:
     return (ctypes.c_int64 * len(numbers))(*numbers)
-
-
-_RUN_CHAIN = ctypes.CFUNCTYPE(
-    ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
-)
-
-
-class Chain:
-    """Launches that follow one another in one call from Python, for which the threads are woken once.
-
-    Each is given by its position among the bound launches, and for each argument by that of a value, which
-    every call passes, and that of an offset. `formats` are those of the values, as `struct` has them.
-    """
-
-    def __init__(self, launches: Sequence[tuple[int, Sequence[tuple[int, int]]]], formats: str) -> None:
-        self._used = {number: n for n, number in enumerate(dict.fromkeys(number for number, _ in launches))}
-        rows = ((self._used[n], len(wires), *itertools.chain(*wires)) for n, wires in launches)
-        self._wiring, self._pack = _words(*itertools.chain(*rows)), struct.Struct(formats).pack
-
-    def bind(self, launches: Sequence[Any], offsets: Sequence[int]) -> Callable[..., None]:
-        """The result takes the address of the scratch, and the values."""
-        used, pack = [launches[number] for number in self._used], self._pack
-        tables = _words(*(ctypes.addressof(x.call) for x in used)), self._wiring, _words(*offsets)
-        scratch_bytes, threads = (max(x.call[field] for x in used) for field in (2, 4))
-        chain = _words(*map(ctypes.addressof, tables), len(self._wiring), threads, scratch_bytes)
-        go_on = partial(_RUN_CHAIN(_address(used[0].library, "tdsl_run_chain")), ctypes.addressof(chain))
-        vars(go_on).update(held=(used, tables, chain))
-
-        def run(scratch: int, *values: float) -> None:
-            packed, position = pack(*values), 0
-            while position := go_on(scratch, packed, position):
-                pass
-
-        return run

@@ -50,7 +50,7 @@ class InterpretedBinary:
         self.kernel = internals().Interpreted(text, argument_types(variant.launch))
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
     ) -> Callable[..., None]:
         launch = self.variant.launch
         if any(sizes[position] % 16 for position in self.variant.aligned):

@@ -19,7 +19,7 @@ from tdsl.ir.kernel import LibraryCall, digest
 from tdsl.runtime import blocks, host, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
-from tdsl.runtime.cpu import Chain
+from tdsl.runtime.chains import LaunchChain
 from tdsl.runtime.keeping import Keeper
 from tdsl.runtime.leases import Launches, Lease
 from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages
@@ -70,7 +70,7 @@ class Launcher:
         self.needed = list(dict.fromkeys([*shapes, *self.lengths, *self.counts, *self.kept]))
         self.evaluate = sizes.evaluator(self.needed, symbols)
         self.borrower = blocks.Borrower()
-        self.factories: dict[object, tuple[Callable[..., Executable], list[Chain]]] = {}
+        self.factories: dict[object, tuple[Callable[..., Executable], list[LaunchChain]]] = {}
 
     @cached_property
     def preparation(self) -> Graph:
@@ -112,15 +112,16 @@ class Launcher:
             scope |= {"borrow": self.borrower.borrow, "give_back": self.borrower.give_back}
             scope |= {"huge": ask_for_huge_pages, "refuse": self._refuse_capture}
             scope |= {"refuse_loop": self._refuse_loop, "holds": _holds}
-            chains: list[Chain] = []
-            lines = self._source(schedules, calls, backend.target.is_gpu, chains, *form)
+            chains: list[LaunchChain] = []
+            lines = self._source(schedules, calls, backend, chains, *form)
             exec(compile("\n".join(lines), "<tdsl launcher>", "exec"), scope)
             self.factories[key] = scope["bind"], chains
         factory, chains = self.factories[key]
 
         def launches() -> Launches:
             each = [launch for built in builds for launch in built.bind(values)]
-            return (*each, *(chain.bind(each, [*offsets, 0]) for chain in chains))
+            works = [built.work(values) for built in builds for _ in built.binaries if chains]
+            return (*each, *(chain.bind(each, works, [*offsets, 0]) for chain in chains))
 
         keepers = [Keeper(self._recipe(backend, values), kept, backend).find] if self.kept else []
         routines = (library.bind(call, values, backend.device) for call in calls)
@@ -150,8 +151,8 @@ class Launcher:
         self,
         schedules: Sequence[Schedule],
         calls: Sequence[LibraryCall],
-        for_gpu: bool,
-        chains: list[Chain],
+        backend: Backend,
+        chains: list[LaunchChain],
         on_gpu: bool,
         memory: str | None,
         large: Sequence[int],
@@ -184,7 +185,7 @@ class Launcher:
                 (positions[one.subject[1]], [(values[wires[x][0]], wires[x][1]) for x in one.places])
                 for one in run
             ]
-            chains.append(Chain(rows, "".join("d" if name in floats else "q" for name in values)))
+            chains.append(LaunchChain(rows, "".join("d" if name in floats else "q" for name in values)))
             return f"chain{len(chains) - 1}({', '.join(['context', *values])})"
 
         def spell(one: host.Instruction) -> Iterator[str]:
@@ -221,12 +222,14 @@ class Launcher:
         parameters = [f"{stem}{n}" for stem, count in counts.items() for n in range(count)]
         parameters += ["find"] if flow.kept else []
         each = dict(zip(storage.kernels, (schedules[n] for n in self.shared)))
-        program = [one for one in host.host_program(storage, each, for_gpu) if one.kind != "free"]
+        program = [
+            one for one in host.host_program(storage, each, backend.target.is_gpu) if one.kind != "free"
+        ]
         # Results come first, so that running out of memory leaves what was donated as it is.
         program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
 
         def printed(part: Sequence[host.Instruction]) -> Iterator[str]:
-            return host.printed(part if for_gpu else host.in_chains(part), spell)
+            return host.printed(host.in_chains(part) if backend.chains else part, spell)
 
         once = [one for one in program if host.prepares(one, storage)]
         body = [*printed([one for one in program if not host.prepares(one, storage)])]

@@ -212,7 +212,7 @@ class TritonBinary:
             return use
 
     def bind(
-        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int, work: int = 0
+        self, programs: int, sizes: Sequence[int], extents: Sequence[int], threads: int
     ) -> Callable[..., None]:
         if programs == 0:
             return lambda stream, *buffers: None

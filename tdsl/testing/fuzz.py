@@ -52,7 +52,8 @@ def prepared(case: Case, backend: str, compiling: bool = True) -> tuple[Function
     scope = {"xp": tdsl, "at": operator.attrgetter("at"), **dict(zip("ABC", tdsl.dims("A B C")))}
     scope["min"] = lambda *pair: wrap(symbolic.minimum(*(x.size if isinstance(x, Dim) else x for x in pair)))
     tune = "quick" if compiling else "off"
-    options = Options(backend=backend, tune=tune, donate=case.donate, disable=case.disable)
+    promised = tuple(name for name in case.promised if name in case.arguments and name not in case.donate)
+    options = Options(backend=backend, tune=tune, donate=case.donate, disable=case.disable, constant=promised)
     function: Any = RandomFunction(case.define(scope, annotated=True), options)
     for _ in range(case.order):
         function = with_gradients(function, case.constant)
@@ -76,6 +77,8 @@ def _results(case: Case, function: Function, args: list[Any], backend: str, comp
     if case.exported and backend != "numpy" and triton_version() is not None:
         plan = function.lower(*args, target=None if backend == "triton" else GPU_TARGET)
         return pytree.tree_leaves(run_exported(plan, args, interpreting=backend != "triton"))
+    if case.promised and not case.donate:  # the second call has only what the first has kept
+        function(*args)
     return pytree.tree_leaves(function(*args))
 
 

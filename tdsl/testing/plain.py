@@ -113,7 +113,8 @@ def _like_torch(name: str) -> Callable[..., Any]:
 
 
 _TORCHS = """
-    adaptive_avg_pool1d adaptive_avg_pool2d elu glu hardswish interpolate kl_div logsigmoid mish nll_loss
+    adaptive_avg_pool1d adaptive_avg_pool2d avg_pool2d conv2d conv_transpose2d elu glu hardswish interpolate
+    kl_div logsigmoid max_pool2d mish nll_loss
 """
 
 

@@ -51,6 +51,8 @@ class Case:
     vendor: bool = False
     #: The arguments whose axes lie in memory in another order.
     permuted: tuple[str, ...] = ()
+    #: The arguments that `jit` is told are constant, unless they are donated.
+    promised: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         """Python for this case."""
@@ -203,4 +205,5 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
         not by_torch and not w.long and "call_torch" not in uses and w.one_in(24),
         vendor,
         tuple(x.text for x in w.inputs if x.ndim > 1 and not w.one_in(3)) if w.one_in(4) else (),
+        tuple(x.text for x in w.inputs[1:] if not w.one_in(4)) if w.one_in(3) else (),
     )

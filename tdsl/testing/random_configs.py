@@ -51,7 +51,8 @@ def _rates(choices: Choices, usual: Rates) -> Rates:
     """Mostly ones at which small values are planned as large ones are, and for either kind of target."""
     if choices.seed % 4 == 0:
         return usual
-    return (CPU if choices.seed % 4 == 3 else GPU)._replace(launch=0, tile=4, room=1024)
+    other = GPU if usual is CPU else CPU
+    return (other if choices.seed % 4 == 3 else usual)._replace(launch=0, tile=4, room=1024)
 
 
 class _RandomTuner(Tuner):

@@ -202,23 +202,25 @@ class _ScriptText:
         if function.options.specs is not (original.options.specs if isinstance(original, Function) else None):
             raise _Unwritable
         jitting = f"{name}.with_options(" if isinstance(original, Function) else f"tdsl.jit({name}, "
-        self.lines.append(f"fn = {jitting}{self._options(function, sorted(function.donated))})")
+        constant = function.options.constant is True or sorted(function.constant)
+        self.lines.append(f"fn = {jitting}{self._options(function, sorted(function.donated), constant)})")
         self._arguments(args, kwargs)
 
     def graph(self, function: Function, invocation: Invocation) -> None:
         """The same, for a function that takes the graph's inputs."""
         graph = invocation.traced.graph
-        options = self._options(function, function.donations(invocation.traced))
+        traced = invocation.traced
+        options = self._options(function, function.donations(traced), sorted(function.constants(traced)))
         conditions = [(c.left, c.relation, c.right) for c in graph.conditions]
         parts = ", ".join(map(self.literal, (graph, list(invocation.sizes), conditions)))
         self.lines.append(f"fn = {self.need(__name__, 'rebuilt')}({parts}, {options})")
         self._arguments([*invocation.inputs(), *invocation.sizes.values()], {})
 
-    def _options(self, function: Function, donate: Sequence[Any]) -> str:
+    def _options(self, function: Function, donate: Sequence[Any], constant: object) -> str:
         settings, options = function.settings, function.options
         return (
             f"backend={settings.backend!r}, tune={settings.tune!r}, disable={sorted(settings.disable)}, "
-            f"donate={tuple(donate)}, checks={options.checks!r}, tf32={options.tf32!r}"
+            f"donate={tuple(donate)}, checks={options.checks!r}, tf32={options.tf32!r}, constant={constant}"
         )
 
     def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

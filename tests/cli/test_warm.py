@@ -12,6 +12,8 @@ from tuning import entries, forget_binaries, only_candidates
 
 import tdsl
 from tdsl.autotune.tuner import Tuner
+from tdsl.autotune.warm import shares
+from tdsl.cli import warm
 from tdsl.cli.subject import load, parse_assignments
 
 pytestmark = pytest.mark.usefixtures("folders")
@@ -205,3 +207,18 @@ def test_sizes_too_large_to_time_are_still_compiled(cli, folders):
     with pytest.warns(UserWarning, match="MemoryError: its trials would need"):
         done = cli("warm", "model.py:norm", f"T={2**36}", "--json")
     assert [row["status"] for row in done.data["kernels"]] == ["compiled"] and not folders.shared.exists()
+
+
+def test_the_budget_goes_where_the_time_does():
+    assert shares([1, 100, 0, 20, 30], 60) == pytest.approx([15, 15, 0, 15, 15])
+    assert shares([1, 60, 0, 20, 20], 10) == pytest.approx([0, 6, 0, 2, 2])
+    assert shares([1, 3], 0.5) == [0, 0.5] and shares([1, 3], 0) == [0, 0] and shares([], 9) == []
+
+
+def test_a_log_gets_progress_and_a_short_summary(cli, monkeypatch):
+    monkeypatch.setenv("TDSL_PROGRESS", "on")
+    monkeypatch.setattr(warm, "_BETWEEN_LINES", 0)
+    monkeypatch.setattr(warm, "_MOST_ROWS", 2)
+    done = cli("warm", "model.py:norm", "T=1,2,4,4096", "--budget", "0")
+    assert "warming 4 kernels" in done.err and "warmed 3 of 4" in done.err
+    assert done.out.count("_kernel") == 2 and "T=4096" in done.out and "and 2 more" in done.out

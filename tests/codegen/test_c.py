@@ -102,7 +102,7 @@ def test_each_path_is_right_or_at_least_compiles(name, instructions, own_cache, 
 class Emulated(cpu.CpuBackend):
     """Builds each kernel into an aarch64 program that reads its buffers, runs, and writes them out."""
 
-    together = 1
+    together, chains = 1, False
 
     def __init__(self, folder):
         super().__init__(PORTABLE)
@@ -121,14 +121,14 @@ class EmulatedBinary:
     def __init__(self, launch, source, path):
         self.launch, self.source, self.path = launch, source, path
 
-    def bind(self, programs, sizes, extents, threads, work):
+    def bind(self, programs, sizes, extents, threads):
         counts = [extent * buffer.dtype.itemsize for extent, buffer in zip(extents, self.launch.buffers)]
         starts = [sum(counts[:n]) for n in range(len(counts))]
         main = f"""
             #include <stdio.h>
             static char data[{sum(counts)}], scratch[1 << 22] __attribute__((aligned(64)));
             int main(void) {{
-              i64 call[] = {{0, (i64)tdsl_programs, 0, 0, 1, 1, {", ".join(map(str, [programs, *sizes]))}}};
+              i64 call[] = {{0, (i64)tdsl_programs, 0, 1, 1, {", ".join(map(str, [programs, *sizes]))}}};
               if (!fread(data, sizeof data, 1, stdin)) return 1;
               tdsl_run((void *)call, scratch, {", ".join(f"(void *)(data + {start})" for start in starts)});
               return !fwrite(data, sizeof data, 1, stdout);

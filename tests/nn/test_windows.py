@@ -187,8 +187,11 @@ def test_every_derivative_of_a_convolution_is_a_contraction_that_stores_no_windo
 
     specs = tdsl.float16[8, 32, 32, 32], tdsl.float16[32, 32, 5, 5]
     function, image_size = tdsl.jit(tdsl.grad(penalty, (0, 1))), 8 * 32 * 32 * 32
-    products = [node for node in optimised(function.trace(*specs)).nodes if node.op == "contract"]
-    assert all(node.size <= 1.1 * image_size and node.args[0].dtype is tdsl.float16 for node in products)
+    kernels = (step.space.kernel for step in function.lower(*specs, target="cuda:90").steps)
+    products = [kernel.contraction for kernel in kernels if kernel.contraction]
+    assert products and all(
+        node.size <= 1.1 * image_size and node.args[0].dtype is tdsl.float16 for node in products
+    )
     for target in ("cpu", "cuda:90"):
         assert function.lower(*specs, target=target).peak_bytes < 25 / 4 * 2 * image_size * 1.5
 

@@ -62,6 +62,7 @@ def test_a_cpu_launches_nothing_of_the_branch_not_taken(monkeypatch):
         return [lambda *args, f=f: (ran.append(family), f(*args)) for f in bind(built, sizes)]
 
     monkeypatch.setattr(Built, "bind", counted)
+    monkeypatch.setattr("tdsl.runtime.cpu.CpuBackend.chains", False)
     function = tdsl.jit(routed, backend="cpu")
     function(*operands(2))
     assert set(ran) == {"map"}

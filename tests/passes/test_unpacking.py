@@ -1,5 +1,7 @@
 """Quantised weights are widened inside the contractions that read them, and never stored wide."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -83,7 +85,9 @@ def test_unpacking_and_the_contraction_are_one_kernel(form, rows, target):
 @each_form
 def test_one_row_on_a_cpu_is_read_along_its_vectors(form):
     (kernel,) = planned(once, form, 1, "cpu").kernels
-    assert "gather_" not in kernel.source
+    assert set(re.findall(r"gather_\w+\((?:\w+, )?(\w+_ptr)", kernel.source)) <= {
+        "x_ptr"
+    }  # once for many rows
 
 
 @each_form

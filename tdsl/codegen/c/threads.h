@@ -14,14 +14,14 @@ typedef union { i64 int64; double float64; void *address; } argument;
 struct call {
   const struct openmp *openmp;
   void (*run)(const i64 *sizes, char *scratch, const argument *arguments, i64 first, i64 end);
-  i64 scratch_bytes, work, threads, in_turn, programs, sizes[];
+  i64 scratch_bytes, threads, in_turn, programs, sizes[];
 };
 
 /* For each launch, `wiring` has the number of its call, the count of its arguments, and for each of those
  * the position of a value and that of an offset to add to it. A call of its own has none, and takes the values. */
 struct chain {
   const struct call *const *calls;
-  const i64 *wiring, *offsets;
+  const i64 *wiring, *offsets, *works;
   i64 length, threads, scratch_bytes;
 };
 
@@ -82,7 +82,7 @@ SHARED void run_job(void *given) {
     if (threads > 1) job->shares[self].taken[turn] = 0, turn ^= 1;
     if (threads > 1 && self < threads) run_shares(call, scratch, arguments, job->shares, turn, self, threads);
     else if (!self) call->run(call->sizes, scratch, arguments, 0, call->programs * call->in_turn);
-    before = greatest(threads, 1), work += call->work, at += 2 + 2 * count;
+    before = greatest(threads, 1), work += chain->works[wiring[0]], at += 2 + 2 * count;
   } while (at < chain->length && work < MOST_WORK);
   if (!self) job->end = at;
 }
@@ -100,5 +100,5 @@ i64 tdsl_run_chain(const struct chain *chain, char *scratch, const argument *val
 
 SHARED void run_call(const struct call *call, char *scratch, const argument *arguments) {
   static const i64 wiring[2];
-  tdsl_run_chain(&(struct chain){&call, wiring, 0, 2, call->threads, call->scratch_bytes}, scratch, arguments, 0);
+  tdsl_run_chain(&(struct chain){&call, wiring, 0, wiring, 2, call->threads, call->scratch_bytes}, scratch, arguments, 0);
 }

@@ -126,6 +126,7 @@ _WEIGHTS: dict[Callable[[Writer], None], int] = {
     layers.products: 2,
     layers.wide_loss: 1,
     layers.channels: 1,
+    layers.network: 2,
     layers.selective_scan: 2,
     indexing.gather: 3,
     indexing.scatter: 4,

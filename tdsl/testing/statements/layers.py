@@ -101,6 +101,59 @@ def channels(w: Writer) -> None:
         x = w.let(text, (x.shape[0], count, (x.shape[2] - 1) // stride + 1), x.dtype)
 
 
+def _convolved(w: Writer, x: Variable) -> Variable:
+    batch, count, *sides = x.shape
+    assert isinstance(count, int)
+    groups = w.choose((1, 1, count, 2 - count % 2))
+    each = w.choose((1, 1, 2) if groups == count else (16, 48, 8, 24, 3))
+    widths = w.choose((3, 1, 2, 5)), w.choose((3, 1))
+    stride, dilation, paddings = w.choose((1, 1, 2)), w.choose((1, 1, 1, 2)), tuple(n // 2 for n in widths)
+    options = f"stride={stride}, padding={paddings}, dilation={dilation}, groups={groups}"
+    spans = [(width - 1) * dilation + 1 - 2 * padding for width, padding in zip(widths, paddings)]
+    if w.one_in(4):
+        name, shape = "conv_transpose2d", (count, each)
+        sides = [(side - 1) * stride + span for side, span in zip(sides, spans)]
+    else:
+        name, shape = "conv2d", (groups * each, count // groups)
+        sides = [(side - span) // stride + 1 for side, span in zip(sides, spans)]
+    if min(map(w.number, sides)) < 1:
+        raise Abandoned
+    weight, scale = w.argument((*shape, *widths), x.dtype), w.argument((groups * each, 1, 1), x.dtype)
+    text = w.choose(("xp.tanh({} * {} / 8)", "xp.maximum({} / 8 + {}, 0)", "({} / 8 - {})"))
+    return w.let(
+        text.format(f"xp.nn.{name}({x}, {weight}, {options})", scale), (batch, groups * each, *sides), x.dtype
+    )
+
+
+def network(w: Writer) -> None:
+    """A few layers over images, between which the planner keeps a layout."""
+    w.wants_gradient, w.room = w.one_in(2), _ROOM
+    shape = w.choose((1, 2)), w.choose((3, 16, 48, 1)), _length(w, 5, 7), w.choose((4, 7, 18))
+    x = w.argument(shape, _narrow(w) if w.one_in(3) else w.float)
+    for number in range(1 + w.below(3)):
+        before, way = x, w.below(7) if number else 0
+        batch, count, *sides = x.shape
+        if way == 6:
+            pooled = (batch, count, *((side - 1) // 2 + 1 for side in sides))
+            x = w.let(f"xp.nn.{w.choose(('max', 'avg'))}_pool2d({x}, 3, 2, 1)", pooled, x.dtype)
+        elif way == 5:
+            x = w.let(
+                f"{x} * xp.tanh(xp.mean({x}, axis={w.choose(((2, 3), (0, 2, 3), 1))}, keepdims=True))",
+                x.shape,
+                x.dtype,
+            )
+        elif way == 4:
+            parts = w.choose((2, 5))
+            x = w.let(
+                f"xp.concat([{x} * n for n in range({parts})], axis=1)",
+                (batch, count * parts, *sides),
+                x.dtype,
+            )
+        else:
+            x = _convolved(w, x)
+            x = w.let(f"{x} + {before}", x.shape, x.dtype) if x.shape == before.shape else x
+
+
 def selective_scan(w: Writer) -> None:
     """A state of several numbers for each channel, which a step reads out by a sum."""
     w.wants_gradient = True

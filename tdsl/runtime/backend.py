@@ -52,8 +52,6 @@ class Backend(Protocol):
     device: torch.device
     #: Whether binaries are real machine code: worth keeping on disk, and worth timing.
     native: bool
-    #: Whether several of its launches can run in one call, as `chains.py` has it.
-    chains: bool = False
 
     def source(self, launch: Launch, anonymous: bool = False) -> str:
         """`anonymous` leaves out users' names and lines, so that equal kernels have equal text."""

@@ -75,6 +75,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     #: The most launches for one run of the compiler.
     together = 12
+    #: Whether several launches can run in one call, as `chains.py` has it.
     chains = True
 
     def __init__(self, instructions: InstructionSet | None = None) -> None:

@@ -20,6 +20,7 @@ from tdsl.runtime import blocks, host, library
 from tdsl.runtime.backend import Backend
 from tdsl.runtime.built import Built
 from tdsl.runtime.chains import LaunchChain
+from tdsl.runtime.cpu import CpuBackend
 from tdsl.runtime.keeping import Keeper
 from tdsl.runtime.leases import Launches, Lease
 from tdsl.runtime.storage import LARGE_RESULT, Storage, aligned, ask_for_huge_pages
@@ -229,7 +230,8 @@ class Launcher:
         program.sort(key=lambda one: one.kind not in ("clear", "allocate"))
 
         def printed(part: Sequence[host.Instruction]) -> Iterator[str]:
-            return host.printed(host.in_chains(part) if backend.chains else part, spell)
+            chained = isinstance(backend, CpuBackend) and backend.chains
+            return host.printed(host.in_chains(part) if chained else part, spell)
 
         once = [one for one in program if host.prepares(one, storage)]
         body = [*printed([one for one in program if not host.prepares(one, storage)])]

@@ -184,8 +184,10 @@ def cases(draw: Any, longest: int = max(LONG)) -> Case:
     narrow = any(x.dtype.is_narrow or (doubles and x.dtype.name != "float64") for x in floats)
     if by_torch and len(w.lines) < 6 and not narrow and w.one_in(2):
         order = by_torch = 2
-    # Attention need not pass on what is not finite at a masked position.
-    special = not order and not {"attention", "mT"} & {use.rpartition("_")[2] for use in uses} and w.one_in(6)
+    # Attention need not pass on what is not finite at a masked position, and a transposed convolution may
+    # multiply it by padding.
+    masks = {"attention", "mT", "transpose2d"} & {use.rpartition("_")[2] for use in uses}
+    special = not order and not masks and w.one_in(6)
     source = "\n".join([f"def program({head}):", *w.lines, ""])
     disable = {name for name in pipeline.optional_names() if w.one_in(3)} if w.one_in(5) else set()
     if vendor := bool(re.search("@|einsum|conv1d", source)) and w.one_in(2):

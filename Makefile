@@ -55,7 +55,11 @@ lint: $(VENV)/with-test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/with-bench
+	$(BIN)/python -m benchmarks.whole_models
+	$(BIN)/python -m benchmarks.decoding
 	$(BIN)/python -m benchmarks.run --json benchmarks/figures.json --plot benchmarks/figures.png
+	$(BIN)/python -m benchmarks.run --rows cliffs --dtypes float32
+	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.first_calls
 	$(BIN)/python -m benchmarks.sorting

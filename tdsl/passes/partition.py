@@ -16,12 +16,12 @@ def _is_costly(node: Node) -> bool:
     return costly and not prims.is_transient(node) and not control.is_runtime(*node.shape)
 
 
-def _worth_saving(graph: Graph) -> tuple[set[Node], set[Node]]:
+def _worth_saving(graph: Graph, hints: Hints) -> tuple[set[Node], set[Node]]:
     """The costly values, but for selections among values that the backward may round otherwise; and those
     values that must not be saved in their place.
 
-    It may sum attention's scores in another order, or fuse other products with their sums. A saved maximum
-    would then equal none of its elements, and its gradient would be lost.
+    It may sum attention's scores, or a product too large to save, in another order, or fuse other products
+    with their sums. A saved maximum would then equal none of its elements, and its gradient would be lost.
     """
     worth: set[Node] = set()
     products: set[Node] = set()
@@ -32,7 +32,7 @@ def _worth_saving(graph: Graph) -> tuple[set[Node], set[Node]]:
         selects = (node.params.get("kind") or node.params.get("mode")) in ("max", "min", "set")
         selects |= node.op == "concat"
         if _is_costly(node) and not (selects and follows):
-            worth.add(node)
+            (unsteady if is_outsized(node, hints) else worth).add(node)
             continue
         if _is_costly(node) or prims.is_transient(node) or not barred.isdisjoint(node.args):
             barred.add(node)
@@ -97,11 +97,11 @@ def partition(joint: Graph, inputs: int, outputs: int, hints: Hints) -> tuple[Gr
             late.add(node)
     early_effects = tuple(node for node in joint.effects if node not in late)
     late_effects = tuple(node for node in joint.effects if node in late or node.op == "bind_size")
-    computed, (worth, barred) = set(ancestors(results)), _worth_saving(joint)
+    computed, (worth, barred) = set(ancestors(results)), _worth_saving(joint, hints)
     barred |= unpacking(joint)
     # A loop's history and attention's statistics are by-products that only the gradient asks for.
     computed |= {x for x in joint.nodes if x.op in ("pick", "attend_statistic") and x.args[-1] in computed}
-    costly = {node for node in (worth & computed) - barred if not is_outsized(node, hints)}
+    costly = (worth & computed) - barred
     ends = {*gradients, *late_effects}
     needed = ancestors(ends, follow=lambda node: () if node in costly else node.args)
     rounded = _rounded(joint, set(needed) - costly)

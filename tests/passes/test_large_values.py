@@ -96,6 +96,11 @@ def test_torch_is_not_left_holding_the_logits(large):
     assert max(count for _, count in saved) == 26
 
 
+def test_the_maximum_of_a_product_that_is_computed_again_is_not_saved(large):
+    """The second product may round otherwise, and then no element would equal the maximum."""
+    assert not saved_by(lambda x, w: tdsl.max(x @ w, axis=-1).sum(), *half((26, 4), (4, 70)))
+
+
 @pytest.mark.parametrize(
     ("then", "dtype"),
     [

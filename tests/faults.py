@@ -66,7 +66,11 @@ FAULTS = {
         "tdsl.passes.branches:flatten_conds", "predicate, a, b", "predicate, b, a", "flatten_conds", "numpy"
     ),
     "a wrong gradient rule": Fault(
-        "tdsl.passes.gradient_rules:_sub", 'op("neg", g)', "g", "expand_gradients", "numpy"
+        "tdsl.passes.gradient_rules:_sub",
+        '[g, op("neg", g)]',
+        '[op("neg", g), g]',
+        "expand_gradients",
+        "numpy",
     ),
     "accumulation in float16": Fault(
         "tdsl.codegen.builder:Builder.reduce",

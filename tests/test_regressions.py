@@ -9,6 +9,7 @@ import torch
 import tdsl
 from tdsl.codegen.configs import Space
 from tdsl.testing.fuzz import Case, Data, prepared, run_case
+from tdsl.testing.verify import Expectation
 
 A, B = tdsl.dims("A B")
 
@@ -320,3 +321,13 @@ def test_a_constant_mask_that_ends_in_zeros_is_stored_whole():
 
     x, w = (torch.arange(math.prod(n)).cos().reshape(n) for n in ((2, 16, 8, 8), (16, 16, 1, 1)))
     tdsl.testing.verify(tdsl.jit(tdsl.grad(loss), tune="off"), x, w, backend="cpu")
+
+
+def test_a_cotangent_of_attention_that_overflows_is_no_fault_of_the_compiler():
+    def gradient(x, scale):
+        return tdsl.grad(lambda x: tdsl.sum(tdsl.nn.scaled_dot_product_attention(x, x, x) * scale * scale))(x)
+
+    x = torch.arange(64.0).cos().reshape(1, 8, 8).half()
+    expected = Expectation(tdsl.jit(gradient), (x, torch.tensor(1000.0).half()), {})
+    lost = [np.full(x.shape, np.nan, np.float16)]
+    assert expected.compare(lost, finite=False).unchecked == x.numel()

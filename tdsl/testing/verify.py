@@ -114,10 +114,13 @@ class Expectation:
         return pipeline.optimise(self.graph, self.hints, disable, last="pad_runtime_sizes")
 
     def _allow_for_cancelled_terms(self, tf32: bool) -> None:
-        """Attention drops what is added to a whole row, where the reference leaves a rounding error."""
+        """Attention drops what is added to a whole row, where the reference leaves a rounding error. Its
+        gradient also rounds by a cast, at which even the exact run may overflow.
+        """
         triples = zip(self.truth, self.bounds.exact, self.bounds.tolerance)
         with np.errstate(all="ignore"):
-            if any(a.dtype.kind == "f" and (np.abs(a - b) > room / 2).any() for a, b, room in triples):
+            apart = (np.isfinite(a) & ~(np.abs(a - b) <= r / 2) for a, b, r in triples if a.dtype.kind == "f")
+            if any(where.any() for where in apart):
                 spelled = bounds(self._lowered({"recognise_attention"}), self.inputs, self.sizes, tf32)
                 for tolerance, other in zip(self.bounds.tolerance, spelled.tolerance):
                     np.maximum(tolerance, other, out=tolerance)

@@ -73,8 +73,7 @@ def test_a_failure_shrinks_to_a_line_or_two_and_a_script(monkeypatch, tmp_path):
         seed(FAULTS["a wrong gradient rule"], patch)
         outcome = fuzz.fuzz_here(3000, 0, "numpy", shrink_seconds=1)
         (tmp_path / "case.py").write_text(fuzz.script(outcome.case, "numpy"))
-        # Under a second derivative, the first one is a result.
-        with pytest.raises(tdsl.NumericsError, match=r"the gradient of \w+ is wrong|result\['gradient'\]"):
+        with pytest.raises(tdsl.NumericsError, match=r"the gradient of \w+ is wrong"):
             runpy.run_path(str(tmp_path / "case.py"))
     assert len(outcome.case.results) <= 1
     runpy.run_path(str(tmp_path / "case.py"))

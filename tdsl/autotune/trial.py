@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import cast
 
@@ -14,7 +14,7 @@ import torch
 from tdsl.autotune.model import predict
 from tdsl.autotune.sample import Sampler, TooLarge
 from tdsl.codegen.configs import Space
-from tdsl.ir import DType, Node, Size, Sizes, ancestors, dtypes
+from tdsl.ir import DType, Node, Size, Sizes, ancestors, control, dtypes
 from tdsl.ir.grouped import is_grouped, row_count
 from tdsl.ir.kernel import Fused, FusedLoop, Kernel
 from tdsl.ir.sizes import byte_count, evaluate
@@ -33,6 +33,8 @@ _SAMPLED_WORK = 1 << 19
 _MOST_SAMPLES = 1024
 #: Where rounding can tip a comparison, one element in so many may differ by any amount.
 _TIPPED = 10_000
+#: Integers that are made of a sum's bits, as a sort's keys are, may differ by this share of their range.
+_BLURRED = 2**-12
 #: The elements in one step of torch's, between which Python can notice Ctrl-C.
 _PIECE = 1 << 22
 #: The predicted seconds from which a CPU's candidates run on another thread, for the same reason.
@@ -43,16 +45,17 @@ def _host_bytes() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
-def _has_steps(kernel: Kernel) -> bool:
-    """Whether a result can jump with the last bit of a sum, whose order a config chooses."""
+def _steps(kernel: Kernel) -> Iterator[Node]:
+    """What can jump with the last bit of a sum, whose order a config chooses."""
     summed: set[Node] = set()
     for node in kernel.nodes:
         sums = node.primitive.contraction or node.op == "cumulate" or node.params.get("kind") == "sum"
         if not summed.isdisjoint(node.args) and (not node.dtype.is_float or node.op in _ROUNDINGS):
-            return True
+            yield node
         if node.dtype.is_float and (sums or not summed.isdisjoint(node.args)):
             summed.add(node)
-    return isinstance(kernel, FusedLoop) and any(map(_has_steps, kernel.loop.stages))
+    for stage in kernel.loop.stages if isinstance(kernel, FusedLoop) else ():
+        yield from _steps(stage)
 
 
 def _kept_positive(kernel: Kernel) -> set[Node]:
@@ -218,9 +221,14 @@ class Trial:
             reference[node] = torch.from_numpy(offsets).to(self.backend.device), torch.from_numpy(stored)
         return reference
 
-    def _agree(self, got: torch.Tensor, expected: torch.Tensor) -> bool:
-        excused = 1 + len(got) // _TIPPED if len(got) >= 100 and _has_steps(self.kernel) else 0
+    def _agree(self, node: Node, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        steps = [*_steps(self.kernel)]
+        excused = 1 + len(got) // _TIPPED if len(got) >= 100 and steps else 0
         pieces = zip(got.split(_PIECE), expected.split(_PIECE))
+        casts = [step for step in steps if step.op == "bitcast"]
+        if casts and node.dtype.kind == "int" and len(got) and node in control.between(casts, [node]):
+            blur = _BLURRED * (expected.max().item() - expected.min().item())
+            return sum(int(((a.double() - b.double()).abs() > blur).sum()) for a, b in pieces) <= excused
         if not got.is_floating_point():  # a poisoned bool is neither true nor false
             bits = torch.uint8 if got.dtype is torch.bool else got.dtype
             return sum(int((a.view(bits) != b.view(bits)).sum()) for a, b in pieces) <= excused
@@ -247,9 +255,9 @@ class Trial:
             got = self.outputs[node]
             if node in self._reference:
                 offsets, expected = self._reference[node]
-                if not self._agree(got[offsets].cpu(), expected):
+                if not self._agree(node, got[offsets].cpu(), expected):
                     return "its results differ from NumPy's"
-            if node in self._trusted and not self._agree(got, self._trusted[node]):
+            if node in self._trusted and not self._agree(node, got, self._trusted[node]):
                 return "its results differ from another config's"
         self._trusted = self._trusted or {
             node: _copy(self._empty(node.size, node.dtype), self.outputs[node]) for node in self.results

@@ -197,7 +197,10 @@ def _result(rows: list[dict[str, Any]], notes: list[str], stopped: bool) -> Resu
     for row in shown:
         label = f"{row['kernel']} {output.assigned(row['sizes'])}".rstrip()
         lines += (f"{label}: {note}" for note in row["notes"])
-        lines += (f"{label}: dropped {output.assigned(x['config'])}: {x['reason']}" for x in row["dropped"])
+        for reason in dict.fromkeys(x["reason"] for x in row["dropped"]):
+            first, *others = (x["config"] for x in row["dropped"] if x["reason"] == reason)
+            more = f" and {len(others)} more" * bool(others)
+            lines.append(f"{label}: dropped {output.assigned(first)}{more}: {reason}")
     gaps = sum(row["status"] == "missing" for row in rows)
     lines.append(_summary(rows, gaps))
     lines += ["Stopped. What was measured is kept: run the same command to go on."] if stopped else []

@@ -164,7 +164,17 @@ def test_trial_data_is_signed_only_where_the_kernel_has_a_value_for_it(program, 
 def test_rounding_may_tip_only_a_few_comparisons_of_a_sum(flipped, agrees):
     (step,) = tdsl.jit(lambda x: x @ x > 0).lower(tdsl.float32[100, 100]).steps
     got, expected = torch.arange(10_000) < flipped, torch.zeros(10_000, dtype=torch.bool)
-    assert Trial(step.space, {}, CpuBackend())._agree(got, expected) == agrees
+    assert Trial(step.space, {}, CpuBackend())._agree(*step.space.kernel.outputs, got, expected) == agrees
+
+
+@pytest.mark.parametrize("dtype", [tdsl.float32, tdsl.bfloat16])
+def test_the_keys_of_a_sorted_product_may_differ_as_its_rounding_does_and_no_more(dtype):
+    step = tdsl.jit(lambda x, w: tdsl.argsort(x @ w / 0.7)).lower(dtype[2, 300], dtype[300, 4000]).steps[0]
+    trial = Trial(step.space, {}, CpuBackend())
+    tuner = tdsl.jit(softmax).lower(tdsl.float32[2, 2]).tuner
+    assert trial.fault(tuner.untuned(step.space, {})) is None
+    (keys,) = (node for node in trial.results if not node.dtype.is_float)
+    assert not trial._agree(keys, trial.outputs[keys].roll(1), trial.outputs[keys])
 
 
 def test_a_function_may_name_its_own_tuning_cache(monkeypatch, folders):

@@ -168,8 +168,8 @@ class CPrinter:
         """A table of `mask`, for a nest that has `lane` in its lanes."""
         phase = Axis(self.context.fresh("phase"), period, period, axis.order)
         first = lanes.moved_to(mask, axis, phase)
+        self.declarations.append(f"const i64 {phase.start.name} = 0;")  # parts of the mask may go further out
         with self._hoisted(first.scope):
-            self.lines.append(f"const i64 {phase.start.name} = 0;")
             array = self._room_for(first, lane)
             self._fill([(array, first)], keeping=False)
         return replace(array, cycle=(phase, axis))

@@ -59,16 +59,14 @@ def _leaves(checks: Checks, x: str, tree: Any) -> Iterator[tuple[str, Any]]:
         yield from _leaves(checks, checks.let(x + step), child)
 
 
-def _check_tensor(checks: Checks, x: str, tensor: torch.Tensor) -> None:
-    """Checks all that a route depends on but the type, the dtype and the shape."""
-    place = f"{x}.is_cpu" if tensor.is_cpu else f"{x}.device == {checks.constant(tensor.device)}"
-    checks.need(f"{place} and {'' if tensor.requires_grad else 'not '}{x}.requires_grad")
+def _condition(checks: Checks, tensor: torch.Tensor) -> str:
+    """That `x` is like this one in all that a route depends on but the type, the dtype and the shape."""
+    place = "x.is_cpu" if tensor.is_cpu else f"x.device == {checks.constant(tensor.device)}"
+    kind = f"{place} and {'' if tensor.requires_grad else 'not '}x.requires_grad"
     if arrays.is_plain(tensor):
-        checks.need(arrays.plain_condition(x, tensor.device, tensor.itemsize))
-    else:
-        checks.need(f"{checks.constant(memory_order)}({x}) == {(order := memory_order(tensor))}")
-        if not order:
-            checks.need(f"not {checks.constant(arrays.is_plain)}({x})")
+        return f"{kind} and {arrays.plain_condition('x', tensor.device, tensor.itemsize)}"
+    laid = f"{kind} and {checks.constant(memory_order)}(x) == {(order := memory_order(tensor))}"
+    return laid if order else f"{laid} and not {checks.constant(arrays.is_plain)}(x)"
 
 
 def _check_array(checks: Checks, x: str, array: np.ndarray) -> None:
@@ -102,8 +100,7 @@ class Site:
             if isinstance(value, np.ndarray):
                 _check_array(checks, x, value)
             elif isinstance(value, torch.Tensor):
-                checks.need(f"{x}.dtype is {checks.constant(value.dtype)}")
-                _check_tensor(checks, x, value)
+                checks.need_of(x, f"x.dtype is {checks.constant(value.dtype)} and {_condition(checks, value)}")
             if kind.role == "static" and (key := static_key(value)):
                 x = f"{checks.constant(key)}({x})"
             details.append({"tensor": f"{x}.shape", "number": "()"}.get(kind.role, x))
@@ -223,7 +220,7 @@ class Route:
             variables.append(x)
             if isinstance(value, torch.Tensor):
                 checks.need(f"type({x}) is {checks.constant(type(value))}")
-                _check_tensor(checks, x, value)
+                checks.need_of(x, _condition(checks, value))
         return checks.function("", None, f"return ({''.join(f'{x}, ' for x in variables)})")
 
     def takes(self, details: Details) -> bool:
@@ -256,9 +253,19 @@ class Route:
         packed = traced.packer(known)
         pack = (lambda results: packed([dtypes.to_numpy(x) for x in results])) if self._numpy else packed
 
+        apart: list[int] = []  # addresses at which tensors of these sizes have been seen not to overlap
+
+        def lie_apart(inputs: list[Any]) -> bool:
+            nonlocal apart
+            if (starts := [inputs[n].data_ptr() for n in plain]) != apart:
+                if arrays.overlapping([(start, inputs[n].nbytes, n) for start, n in zip(starts, plain)]):
+                    return False
+                apart = starts
+            return True
+
         def prepared(*values: Any) -> Any:
             inputs = list(values)
-            if plain and not arrays.overlapping([(inputs[n].data_ptr(), inputs[n].nbytes, n) for n in plain]):
+            if plain and lie_apart(inputs):
                 increment_version([inputs[n] for n in donated])
             elif donated:
                 for n in odd:

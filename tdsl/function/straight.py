@@ -16,9 +16,10 @@ class Checks:
         self._scope: dict[str, Any] = {}
         #: A variable and its value, or None and a condition; then what the line is about.
         self._lines: list[tuple[str | None, str, str]] = []
+        self._alike: dict[str, list[str]] = {}
 
     def __bool__(self) -> bool:
-        return any(variable is None for variable, _, _ in self._lines)
+        return bool(self._alike) or any(variable is None for variable, _, _ in self._lines)
 
     def constant(self, value: Any) -> str:
         name = f"k{id(value)}"
@@ -33,6 +34,13 @@ class Checks:
     def need(self, condition: str, about: str = "") -> None:
         self._lines.append((None, condition, about))
 
+    def need_of(self, variable: str, condition: str) -> None:
+        """A condition on `x`, which is tested after the lines so far, but perhaps not at once.
+
+        Variables with the same condition share a loop: hundreds of lines would each have to come from memory.
+        """
+        self._alike.setdefault(condition, []).append(variable)
+
     def _used(self, ending: Iterable[str]) -> list[tuple[str | None, str, str]]:
         used, kept = set(_VARIABLE.findall(" ".join(ending))), []
         for line in reversed(self._lines):
@@ -46,8 +54,12 @@ class Checks:
         failed = f"return {self.constant(failure)}"
 
         source = [f"def checked({parameters}):", " try:", "  pass"]
-        for variable, text, _ in self._used(ending):
+        loops = []
+        for condition, variables in self._alike.items():
+            loops += [f"  for x in ({', '.join(variables)},):", f"   if not ({condition}): {failed}"]
+        for variable, text, _ in self._used([*loops, *ending]):
             source.append(f"  {variable} = {text}" if variable else f"  if not ({text}): {failed}")
+        source += loops
         source += [f" except Exception: {failed}", *(f" {line}" for line in ending)]
 
         scope = {**self._scope, "__name__": __name__}

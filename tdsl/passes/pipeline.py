@@ -112,7 +112,9 @@ def fused(graph: Graph, donated: Sequence[int], hints: Hints, disable: Collectio
     if not (kept := tuple(node for node in graph.nodes if "kept" in node.params)):
         return _fused(graph, donated, hints, disable)
     first = _fused(Graph(graph.inputs, kept), (), hints, disable)
-    rest = _fused(replace(graph, inputs=(*graph.inputs, *kept)), donated, hints, disable)
+    # The rest gets nodes of its own: each has one place in memory, and both parts may compute the same.
+    later = replace(graph, inputs=(*graph.inputs, *kept)).rewrite(lambda old, node: node)
+    rest = _fused(later, donated, hints, disable)
     steps, reused = (*first.steps, *rest.steps), {**first.reused, **rest.reused}
     return replace(rest, inputs=graph.inputs, steps=steps, reused=reused, kept=kept, once=len(first.steps))
 

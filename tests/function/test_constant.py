@@ -135,6 +135,19 @@ def test_a_result_that_is_constant_is_the_callers_own(backend, device):
         doubled.zero_(), raised.zero_()
 
 
+def test_a_result_may_be_a_step_on_the_way_to_what_is_kept(backend, device):
+    def outer(a, b, c, spare):
+        wide = a @ b
+        return wide, tdsl.argmax(wide @ c, axis=1) + spare[:, 0].astype(tdsl.int64)
+
+    args = [sample(*shape, seed=n).to(device) for n, shape in enumerate([(20, 3), (3, 20), (20, 5)])]
+    function = tdsl.jit(outer, constant=("a", "b", "c"), donate="spare", backend=backend)
+    for _ in range(2):
+        wide, places = function(*args, torch.ones(20, 20, device=device))
+        assert_close(wide, args[0] @ args[1])
+        assert places.equal((wide @ args[2]).argmax(1) + 1)
+
+
 def test_gradients_still_reach_the_weights():
     x, w, scale = arguments()
     w.requires_grad_()

@@ -81,7 +81,10 @@ def _gemm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, tf32: bool) -> bo
         parts = zip(a.split(DEEPEST_PRODUCT, -1), b.split(DEEPEST_PRODUCT, -2))
         multiply(*next(parts), out=out)
         for left, right in parts:
-            add_to(out, left, right, out=out)
+            if a.is_cuda:
+                add_to(out, left, right, out=out)
+            else:  # for a small result, MKL would add each term to the total so far
+                out += multiply(left, right)
     return False
 
 

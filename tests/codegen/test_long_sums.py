@@ -103,14 +103,20 @@ def test_a_long_contraction_in_triton_does_not_drift(backend, device, monkeypatc
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_the_vendors_gemm_takes_a_long_contraction_in_parts(batch, monkeypatch):
     a, b = sample(*batch, 17, 20_000), sample(*batch, 20_000, 18, seed=1)
-    function, added = RandomFunction(lambda a, b: a @ b, Options(backend="cpu")), []
+    function, depths = RandomFunction(lambda a, b: a @ b, Options(backend="cpu")), []
     function.choices = Choices(vendor=True)
-    name = "baddbmm" if batch else "addmm"
-    add_to = getattr(torch, name)
-    monkeypatch.setattr(torch, name, lambda *args, out: added.append(add_to(*args, out=out)))
+    name = "bmm" if batch else "mm"
+    multiply = getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda a, b, **out: depths.append(a.shape[-1]) or multiply(a, b, **out))
     found = function(a, b)
-    assert len(added) == 2
+    assert depths == [8192, 8192, 3616]
     torch.testing.assert_close(found.double(), a.double() @ b.double(), rtol=0, atol=1e-3)
+
+
+def test_the_vendors_gemm_does_not_drift_where_its_result_is_small():
+    x, function = sample(1_000_000, 3), RandomFunction(lambda x: x.T @ x, Options(backend="cpu"))
+    function.choices = Choices(vendor=True)
+    torch.testing.assert_close(function(x).double(), x.double().T @ x.double(), rtol=0, atol=10)
 
 
 def test_every_state_survives_being_cut_at_every_level(backend, device, monkeypatch):

@@ -221,8 +221,12 @@ class Trial:
             reference[node] = torch.from_numpy(offsets).to(self.backend.device), torch.from_numpy(stored)
         return reference
 
+    @cached_property
+    def _jumps(self) -> list[Node]:
+        return [*_steps(self.kernel)]
+
     def _agree(self, node: Node, got: torch.Tensor, expected: torch.Tensor) -> bool:
-        steps = [*_steps(self.kernel)]
+        steps = self._jumps
         excused = 1 + len(got) // _TIPPED if len(got) >= 100 and steps else 0
         pieces = zip(got.split(_PIECE), expected.split(_PIECE))
         casts = [step for step in steps if step.op == "bitcast"]

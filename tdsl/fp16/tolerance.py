@@ -2,8 +2,7 @@
 
 Worst-case bounds grow useless with depth, so the graph is evaluated several times side by side, with
 noise of the size of each rounding, and the spread of the results is measured. A value here is a stack
-of *runs*: run 0 is exact, run 1 also rounds and overflows as float32 does, and the rest only have
-noise. A value that nothing has disturbed has the exact run alone.
+of runs, as `runs.py` has them.
 """
 
 from __future__ import annotations
@@ -18,6 +17,23 @@ import ml_dtypes
 import numpy as np
 
 from tdsl.fp16.orders import rivals
+from tdsl.fp16.runs import (
+    DOUBT,
+    RUNS,
+    all_runs,
+    as_exact,
+    disturbed,
+    half_step,
+    in_doubt,
+    noise_for,
+    perturbed,
+    rounded_to,
+    spread_of,
+    tolerance_of,
+    typical,
+    unknown,
+    unlike,
+)
 from tdsl.fp16.sums import accumulated, roundoff, scattered
 from tdsl.ir import (
     DType,
@@ -34,10 +50,6 @@ from tdsl.ir import (
     sizes,
 )
 from tdsl.ir.rules import PRIMITIVES
-
-RUNS = 8
-#: The tolerance, in spreads; and the distance, in spreads, within which a decision could go either way.
-_MARGIN, _DOUBT = 16, 8
 
 _CORRECTLY_ROUNDED = {"add", "sub", "mul", "mul_zero", "div", "sqrt", "fma", "const", "convert"}
 _EXACT = {"neg", "abs", "floor", "ceil", "round", "fmod", "copysign", "maximum", "minimum", "where"}
@@ -75,9 +87,9 @@ def bounds(graph: Graph, inputs: Sequence[Any], known: Sizes, tf32: bool = False
     evaluator = _Runs(known, tf32, set(graph.inputs))
     with np.errstate(all="ignore"):
         stacks = graph.evaluate(
-            (_held(x, n.dtype)[None] for n, x in zip(graph.inputs, inputs)), evaluator.step
+            (as_exact(x, n.dtype)[None] for n, x in zip(graph.inputs, inputs)), evaluator.step
         )
-        tolerance = [np.asarray(_tolerance(runs, node.dtype)) for runs, node in zip(stacks, graph.outputs)]
+        tolerance = [np.asarray(tolerance_of(runs, node.dtype)) for runs, node in zip(stacks, graph.outputs)]
     return Tolerances([np.array(runs[0]) for runs in stacks], tolerance, evaluator.overflows)
 
 
@@ -126,112 +138,15 @@ def resolution(dtype: DType) -> float:
 def least_tolerance(exact: np.ndarray, dtype: DType) -> np.ndarray:
     """That of values which nothing has disturbed."""
     with np.errstate(all="ignore"):
-        return _tolerance(exact[None], dtype)
-
-
-def _half_step(x: np.ndarray, dtype: DType) -> np.ndarray:
-    """The most that rounding to `dtype` moves numbers of this size."""
-    least = float(ml_dtypes.finfo(dtype.numpy).smallest_normal)
-    return np.ldexp(roundoff(dtype), np.frexp(np.maximum(np.abs(x), least))[1] - 1)
-
-
-def _held(x: Any, dtype: DType) -> np.ndarray:
-    return np.asarray(x).astype(np.float64 if dtype.is_float else dtype.numpy, copy=False)
-
-
-def _rounded(x: np.ndarray, dtype: DType) -> np.ndarray:
-    return x.astype(dtype.numpy).astype(np.float64)
-
-
-def _all_runs(runs: np.ndarray) -> np.ndarray:
-    """A copy that may be changed."""
-    return np.array(np.broadcast_to(runs, (RUNS, *runs.shape[1:])))
-
-
-def _spread(runs: np.ndarray) -> np.ndarray:
-    """The root mean square distance from the exact run; inf where they disagree on being finite."""
-    if len(runs) == 1:
-        return np.zeros(runs.shape[1:])
-    gaps = np.subtract(runs[1:], runs[0], dtype=np.float64)
-    spread = np.sqrt(np.einsum("i...,i...->...", gaps, gaps) / (RUNS - 1))
-    usable = (spread > 1e-150) & (spread < math.inf)
-    if not np.all(usable):  # squares are out of range, or there is a NaN
-        same = (runs[1:] == runs[0]) | ((runs[1:] != runs[1:]) & (runs[0] != runs[0]))
-        widest = np.where(same, 0, np.nan_to_num(np.abs(gaps), nan=math.inf, posinf=math.inf)).max(0)
-        spread = np.where(usable, spread, widest)
-    return np.asarray(spread)
-
-
-def _in_doubt(distance: np.ndarray) -> np.ndarray:
-    """Where rounding could take a distance to 0, or away from it."""
-    spread = _spread(distance)
-    return (spread > 0) & ~(np.abs(distance[0]) > _DOUBT * spread)
-
-
-def _unlike(exact: np.ndarray) -> np.ndarray:
-    """A run with these values makes the tolerance infinite."""
-    return np.where(np.isnan(exact), 0, math.nan)
-
-
-def _unknown(runs: np.ndarray) -> np.ndarray:
-    """With a last run that lies as far from the exact one as its dtype allows."""
-    runs, kind = _all_runs(runs), runs.dtype.kind
-    far = runs[0] ^ (np.iinfo(runs.dtype).max // 2 + 1) if kind in "iu" else None
-    runs[-1] = _unlike(runs[0]) if kind == "f" else ~runs[0] if kind == "b" else far
-    return runs
-
-
-def _tolerance(runs: np.ndarray, dtype: DType) -> np.ndarray:
-    spread = _spread(runs)
-    if not dtype.is_float:
-        return _MARGIN * spread
-    if spread.ndim and spread.size:
-        # So few runs make some spreads small by chance. Those are raised towards their row's.
-        spread = np.clip(np.median(spread, -1, keepdims=True), spread, 2.5 * spread)
-    size = np.nan_to_num(np.abs(runs[0]) + _MARGIN * spread, posinf=0)
-    flushed = np.where(size < (least := 2.0**-126), least, 0) if dtypes.widened(dtype).itemsize == 4 else 0
-    return _MARGIN * spread + _half_step(size, dtype) * (1 + 2.0**-12) + flushed
-
-
-def _noise(exact: np.ndarray, salt: int) -> np.ndarray:
-    """About ±1 for each run but the exact one. Like a rounding error, it is the same for equal values."""
-    bits = np.array(exact, np.float64).reshape(-1).view(np.uint64) ^ np.uint64(salt)
-    for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
-        bits ^= bits >> np.uint64(32)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(32)
-    second = np.uint64(0x4040404040404040)  # each byte is one run's; this bit keeps it away from 0
-    bits = bits & ~second | ~bits >> np.uint64(1) & second
-    noise = np.multiply(bits.view(np.int8).reshape(-1, RUNS).T, 1 / 97, order="C")
-    noise[0] = 0
-    return noise.reshape(RUNS, *np.shape(exact))
-
-
-def _disturbed(runs: np.ndarray, size: Any, noise: np.ndarray) -> np.ndarray:
-    noise *= np.where(np.isfinite(runs[0]), size, 0)
-    noise += runs
-    noise[0] = runs[0]
-    return noise
-
-
-def _perturbed(runs: np.ndarray, size: np.ndarray, dtype: DType) -> np.ndarray:
-    """Floats, off by a few roundings of numbers of this size."""
-    return (
-        _disturbed(runs, 4 * roundoff(dtype) * size, _noise(runs[0], 6)) if runs.dtype.kind == "f" else runs
-    )
-
-
-def _typical(x: np.ndarray) -> float:
-    finite = np.abs(x[np.isfinite(x)], dtype=np.float64)
-    return float(finite.mean()) if finite.size else 0.0
+        return tolerance_of(exact[None], dtype)
 
 
 def _stretched(op: str, runs: np.ndarray) -> np.ndarray:
     """Where noise is too large for a curve to look straight, visits both ends of what it could reach."""
-    spread = _spread(runs)
+    spread = spread_of(runs)
     if not np.any(spread > 0.25):
         return runs
-    runs, reach = runs.copy(), np.where(spread > 0.25, _DOUBT * spread, 0)
+    runs, reach = runs.copy(), np.where(spread > 0.25, DOUBT * spread, 0)
     runs[2] += reach
     runs[3] -= reach
     if not op.startswith("exp"):  # in a loop this is chaos, of which a few runs say nothing
@@ -242,7 +157,7 @@ def _stretched(op: str, runs: np.ndarray) -> np.ndarray:
 def _switched(node: Node, args: Sequence[np.ndarray]) -> np.ndarray | None:
     """For an operation that chooses between values, where it might choose otherwise."""
     if node.op in ("maximum", "minimum"):
-        return _in_doubt(np.where(args[0] == args[1], 0, args[0] - args[1]))
+        return in_doubt(np.where(args[0] == args[1], 0, args[0] - args[1]))
     for arg, x in zip(node.args, args) if node.op in ("where", "mul", "mul_zero") else ():
         while arg.primitive.view or arg.op in ("convert", "astype"):
             arg = arg.args[0]
@@ -254,9 +169,9 @@ def _switched(node: Node, args: Sequence[np.ndarray]) -> np.ndarray | None:
 def _meaning(node: Node, args: Sequence[np.ndarray]) -> np.ndarray:
     count = max(map(len, args), default=1)
     if node.primitive.pointwise:
-        return _held(node.primitive.meaning(node, *args), node.dtype)
+        return as_exact(node.primitive.meaning(node, *args), node.dtype)
     runs = [node.primitive.meaning(node, *(x[run % len(x), ...] for x in args)) for run in range(count)]
-    return _held(np.stack(runs) if count > 1 else np.asarray(runs[0])[None], node.dtype)
+    return as_exact(np.stack(runs) if count > 1 else np.asarray(runs[0])[None], node.dtype)
 
 
 @dataclass
@@ -285,7 +200,7 @@ class _Runs:
             return self._while(node, carries, consts)
         length, count = sizes.evaluate(node["length"], self.known), node["carries"]
         stacks = [
-            _held(np.zeros((RUNS, length, *(sizes.evaluate(n, self.known) for n in y.shape))), y.dtype)
+            as_exact(np.zeros((RUNS, length, *(sizes.evaluate(n, self.known) for n in y.shape))), y.dtype)
             for y in node["body"].outputs[count:]
         ]
         for step in range(length)[:: -1 if node["reverse"] else 1]:
@@ -301,21 +216,23 @@ class _Runs:
         while carries[0][0]:
             carries = node["body"].evaluate([*carries, *consts], self.step)
             doubt |= carries[0].any() != carries[0].all()
-        return [*map(_unknown, carries)] if doubt else carries
+        return [*map(unknown, carries)] if doubt else carries
 
     def _grouped(self, node: Node, a: np.ndarray, b: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        runs = _held(np.zeros((RUNS, *node.shape)), node.dtype)
+        runs = as_exact(np.zeros((RUNS, *node.shape)), node.dtype)
         for plain, left, right, place in grouped.pieces(node, a.shape[1:], offsets[0]):
             runs[:, *place] = self._value(plain, [a[:, *left], b[:, *right]])
-        return runs if (offsets == offsets[0]).all() else _unknown(runs)
+        return runs if (offsets == offsets[0]).all() else unknown(runs)
 
     def _call_torch(self, node: Node, args: list[np.ndarray]) -> list[np.ndarray]:
         """Its arguments may be off by a few roundings, and each result by a few of its typical size."""
-        args = [_perturbed(x, np.abs(x[0]), arg.dtype) for x, arg in zip(args, node.args)]
+        args = [perturbed(x, np.abs(x[0]), arg.dtype) for x, arg in zip(args, node.args)]
         each = ([x[run % len(x), ...] for x in args] for run in range(RUNS))
         results = zip(*(routines.in_numpy(node, self.known, one) for one in each))
-        stacks = [(_held(np.stack(runs), dtype), dtype) for runs, (_, dtype) in zip(results, node["types"])]
-        return [_perturbed(x, np.abs(x[0]) + _typical(x[0]), dtype) for x, dtype in stacks]
+        stacks = [
+            (as_exact(np.stack(runs), dtype), dtype) for runs, (_, dtype) in zip(results, node["types"])
+        ]
+        return [perturbed(x, np.abs(x[0]) + typical(x[0]), dtype) for x, dtype in stacks]
 
     def _value(self, node: Node, args: list[np.ndarray]) -> np.ndarray:
         op, dtype = node.op, node.dtype
@@ -332,7 +249,7 @@ class _Runs:
             args = [_stretched(op, args[0])]
         if node.primitive.library and dtype.is_float and not node.primitive.moves:
             # A routine is taken to give the exact result for arguments that are off by a few roundings.
-            args = [_perturbed(x, np.abs(x[0]), dtypes.widened(dtype)) for x in args]
+            args = [perturbed(x, np.abs(x[0]), dtypes.widened(dtype)) for x in args]
         runs = _meaning(node, args)
         if op in ("eq", "ne", "lt", "le") and len(runs) > 1 and node.args[0].dtype.kind != "bool":
             return self._tipped(runs, *args)
@@ -350,22 +267,22 @@ class _Runs:
             return _sorted_values(node, runs, args[0], args[-1])
         if op == "gather" and dtype.kind != "bool" and runs.size and args[0].size:
             return _misread(node, runs, args[0][0], args[1:])
-        if op == "bitcast" and not dtype.is_float and (unknown := np.isnan(args[0]).any(0)).any():
-            runs = _all_runs(runs)  # the reference does not keep a NaN's sign or payload
-            runs[2] = np.where(unknown, runs[0] ^ np.iinfo(runs.dtype).min, runs[2])
+        if op == "bitcast" and not dtype.is_float and (lost := np.isnan(args[0]).any(0)).any():
+            runs = all_runs(runs)  # the reference does not keep a NaN's sign or payload
+            runs[2] = np.where(lost, runs[0] ^ np.iinfo(runs.dtype).min, runs[2])
         if not dtype.is_float:
             return runs
         if op in ("reduce", "cumulate", "contract", "scatter"):
-            noise = _noise(runs[0], int(self.random.integers(2**63)))
-            noise += _noise(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
-            noise /= _spread(noise)  # or the two might cancel in every run
-            size = accumulated(node, runs[0], [x[0] for x in args], _DOUBT)
-            runs = self._in_float32(node, _disturbed(runs, size, noise))
+            noise = noise_for(runs[0], int(self.random.integers(2**63)))
+            noise += noise_for(self.random.random(runs.shape[1:]), 0)  # equal sums may differ in their order
+            noise /= spread_of(noise)  # or the two might cancel in every run
+            size = accumulated(node, runs[0], [x[0] for x in args], DOUBT)
+            runs = self._in_float32(node, disturbed(runs, size, noise))
             if not np.isfinite(runs[0]).all():
                 finite = [np.nan_to_num(x[0], posinf=0, neginf=0) for x in args]
-                size = accumulated(node, np.zeros(runs.shape[1:]), finite, _DOUBT)
+                size = accumulated(node, np.zeros(runs.shape[1:]), finite, DOUBT)
             # Where finite terms can overflow, their order decides between a number, an infinity and NaN.
-            runs[-1] = np.where(np.isinf(size), _unlike(runs[0]), runs[-1])
+            runs[-1] = np.where(np.isinf(size), unlike(runs[0]), runs[-1])
             return _strayed(node, runs, args) if op == "scatter" and node.args[-1].op == "argsort" else runs
         fills = (
             op == "pad" and math.isfinite(node["value"]) and np.float32(node["value"]).item() != node["value"]
@@ -373,16 +290,16 @@ class _Runs:
         if fills or op in _CORRECTLY_ROUNDED or not (node.primitive.moves or op in _EXACT):
             runs = self._inexact(node, runs, args)
         if op == "copysign" and (unsigned := np.isnan(args[1][0])).any():  # a NaN's sign is anyone's
-            runs = _all_runs(runs)
+            runs = all_runs(runs)
             runs[2] = np.where(unsigned, -runs[0], runs[2])
         if len(runs) == 1:
             return runs
         if (switched := _switched(node, args)) is not None and switched.any():
             # The value that was not chosen may matter, and all of its uncertainty with it.
-            doubt = sum(_spread(x) for x in args if x.dtype.kind == "f") * np.sign(_noise(runs[0], 5)[1])
+            doubt = sum(spread_of(x) for x in args if x.dtype.kind == "f") * np.sign(noise_for(runs[0], 5)[1])
             runs[5] += np.where(switched, doubt, 0)
         if op in _EDGES and any(len(x) > 1 for x in args):
-            runs[-1] = np.where(_in_doubt(_EDGES[op](*args)), _unlike(runs[0]), runs[-1])
+            runs[-1] = np.where(in_doubt(_EDGES[op](*args)), unlike(runs[0]), runs[-1])
         return runs
 
     def _inexact(self, node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
@@ -390,7 +307,7 @@ class _Runs:
         size = roundoff(dtype) * np.abs(runs[0])
         correct = node.op in _CORRECTLY_ROUNDED or node.op == "pad"
         if correct and (dtype is dtypes.float32 or node.op in ("const", "convert")):
-            inexact = (_rounded(runs[0], dtype) != runs[0]) | ((runs[0] != 0) & (size < 2.0**-150))
+            inexact = (rounded_to(runs[0], dtype) != runs[0]) | ((runs[0] != 0) & (size < 2.0**-150))
             if len(runs) == 1 and not inexact.any():
                 return runs
             size = size * inexact
@@ -398,10 +315,10 @@ class _Runs:
         if node.op in ("exp", "sigmoid"):
             exponent = np.abs(args[0][0]) if node.op == "exp" else np.maximum(-args[0][0], 0)
             size = size * (1 + _PER_EXPONENT * np.minimum(exponent, 750))
-        noise = _noise(runs[0], zlib.crc32(node.op.encode()))
+        noise = noise_for(runs[0], zlib.crc32(node.op.encode()))
         if correct and dtype is dtypes.float32:
             noise[1] = 0
-        return self._in_float32(node, _disturbed(runs, size, noise))
+        return self._in_float32(node, disturbed(runs, size, noise))
 
     def _in_float32(self, node: Node, runs: np.ndarray) -> np.ndarray:
         """Rounds run 1, which so shows the drift that noise lacks, and flushes it as a GPU may."""
@@ -411,7 +328,7 @@ class _Runs:
         return runs
 
     def _stored(self, x: np.ndarray, dtype: DType, node: Node) -> np.ndarray:
-        rounded = _rounded(x, dtype)
+        rounded = rounded_to(x, dtype)
         if dtype not in self.overflows and np.any(np.isinf(rounded) & np.isfinite(x)):
             self.overflows[dtype] = node
         return rounded
@@ -421,7 +338,7 @@ class _Runs:
         dtype = arg.dtype
         if self.tf32 and dtype is dtypes.float32:
             cut = (runs[1 % len(runs)].astype(np.float32).view(np.int32) & -(1 << 13)).view(np.float32)
-            runs = _disturbed(runs, 2.0**-10 * np.abs(runs[0]), _noise(runs[0], 2))
+            runs = disturbed(runs, 2.0**-10 * np.abs(runs[0]), noise_for(runs[0], 2))
             runs[1] = cut
             return runs
         while arg.primitive.view and arg.op != "pad":
@@ -431,8 +348,8 @@ class _Runs:
         rounded = self._stored(runs[1 % len(runs)], dtype, node)
         if len(runs) == 1 and np.array_equal(rounded, runs[0]):
             return runs
-        size = np.minimum(0.75 * _half_step(runs[0], dtype), np.abs(runs[0]))
-        runs = _disturbed(runs, size, _noise(runs[0], 3))
+        size = np.minimum(0.75 * half_step(runs[0], dtype), np.abs(runs[0]))
+        runs = disturbed(runs, size, noise_for(runs[0], 3))
         runs[1] = rounded
         return runs
 
@@ -441,12 +358,12 @@ class _Runs:
         dtype = node.dtype
         if not node.args[0].dtype.is_float or (node.op == "convert" and dtype.is_float):
             return runs
-        rounds, draws = node.op == "astype" and dtype.is_float, _noise(runs[0], 4)
-        step = 2 * _half_step(runs[0], dtype) if rounds else 1
-        push = np.fmin(_DOUBT * _spread(runs), step) * np.sign(draws[1])
+        rounds, draws = node.op == "astype" and dtype.is_float, noise_for(runs[0], 4)
+        step = 2 * half_step(runs[0], dtype) if rounds else 1
+        push = np.fmin(DOUBT * spread_of(runs), step) * np.sign(draws[1])
         # Roundings take turns among the runs, so that two of them seldom cancel in a sum.
         first = 2 + 2 * np.argmax(draws[2:5], 0) if rounds else 2
-        runs = _all_runs(runs)
+        runs = all_runs(runs)
         for run in range(2, RUNS):  # added to a run's own error, a push might cancel it
             pushed = (first == run - run % 2) & (np.abs(runs[run] - runs[0]) < np.abs(push))
             runs[run] = np.where(pushed, runs[0] + (-push if run % 2 else push), runs[run])
@@ -454,17 +371,17 @@ class _Runs:
 
     def _tipped(self, runs: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Gives each comparison that is in doubt the other answer: in run 2 all of them, in run 3 some."""
-        doubt = _in_doubt(np.where(a == b, 0, np.subtract(a, b, dtype=np.float64)))
+        doubt = in_doubt(np.where(a == b, 0, np.subtract(a, b, dtype=np.float64)))
         runs[2] = np.where(doubt, ~runs[0], runs[2])
         runs[3] = np.where(doubt & (self.random.random(doubt.shape) < 0.5), ~runs[0], runs[3])
         return runs
 
     def _contested(self, node: Node, runs: np.ndarray, x: np.ndarray) -> np.ndarray:
         """Moves a maximum that has a close second off its element, so that `x == max(x)` is in doubt."""
-        axes, reach = node["axes"], _DOUBT * _spread(x)
+        axes, reach = node["axes"], DOUBT * spread_of(x)
         signed = x[0] * (1.0 if node["kind"] == "max" else -1.0)
         close = ~(signed + reach < np.max(signed - reach, axes, keepdims=True, initial=-math.inf))
-        push = np.max(np.where(close, reach, 0), axes, initial=0) * (close.sum(axes) > 1) / _DOUBT
+        push = np.max(np.where(close, reach, 0), axes, initial=0) * (close.sum(axes) > 1) / DOUBT
         runs[4] += np.nan_to_num(push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
         return runs
 
@@ -477,7 +394,7 @@ class _Runs:
             return runs
         gaps = np.where(same, 0, np.abs(np.subtract(updates, kept, dtype=np.float64)))
         reach = scattered(node, np.zeros(base.shape), gaps, *indices)
-        runs = _all_runs(runs)
+        runs = all_runs(runs)
         runs[2] = runs[2] ^ (reach > 0) if node.dtype.kind == "bool" else runs[2] + reach.astype(runs.dtype)
         return runs
 
@@ -503,12 +420,12 @@ def _misread(node: Node, runs: np.ndarray, table: np.ndarray, indices: Sequence[
 def _outbid(node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
     """As `_contested`, for a scatter of maxima or minima."""
     sign, indices = 1.0 if node["mode"] == "max" else -1.0, [index[0, ...] for index in args[2:]]
-    (x, x_reach), (new, new_reach) = ((sign * one[0, ...], _DOUBT * _spread(one)) for one in args[:2])
+    (x, x_reach), (new, new_reach) = ((sign * one[0, ...], DOUBT * spread_of(one)) for one in args[:2])
     floor = scattered(node, x - x_reach, new - new_reach, *indices, mode="max")
     floors = PRIMITIVES["gather"].meaning(replace(node, shape=new.shape), floor, *indices)
     stays, enters = ~(x + x_reach < floor), ~(new + new_reach < floors)
     reach = scattered(node, np.where(stays, x_reach, 0), np.where(enters, new_reach, 0), *indices, mode="max")
-    push = np.where(scattered(node, 1.0 * stays, 1.0 * enters, *indices) > 1, reach / _DOUBT, 0)
+    push = np.where(scattered(node, 1.0 * stays, 1.0 * enters, *indices) > 1, reach / DOUBT, 0)
     runs[4] += np.nan_to_num(push if node.dtype.is_float else np.ceil(push)).astype(runs.dtype)
     return runs
 
@@ -519,18 +436,18 @@ def _reordered(node: Node, runs: np.ndarray, x: np.ndarray) -> np.ndarray:
     ranked = np.take_along_axis(x, order[None], -1).astype(np.float64)
     if node["descending"]:
         ranked = -np.nan_to_num(ranked, nan=math.inf, posinf=math.inf, neginf=-math.inf)
-    first, count = (part[..., : runs.shape[-1]] for part in rivals(ranked, _DOUBT * _spread(ranked)))
+    first, count = (part[..., : runs.shape[-1]] for part in rivals(ranked, DOUBT * spread_of(ranked)))
     for run in range(2, RUNS):
         turn = first + (np.arange(runs.shape[-1]) - first + run - 1) % count
         runs[run] = np.where(count > 1, np.take_along_axis(order, turn, -1), runs[run])
-    return np.where(count < RUNS, runs, _unknown(runs))
+    return np.where(count < RUNS, runs, unknown(runs))
 
 
 def _sorted_values(node: Node, runs: np.ndarray, x: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Whichever element takes a place, its value lies between those of the rows moved down and up."""
     if not (doubt := (order != order[0]).any(0)).any():
         return runs
-    spread, moved = _spread(x), x.astype(np.float64)
+    spread, moved = spread_of(x), x.astype(np.float64)
     moved[4], moved[5] = (np.where(np.isinf(spread), way * spread, x[0] + way * spread) for way in (1, -1))
     moved = np.sort(moved)[..., :: -1 if node.args[-1]["descending"] else 1][..., : runs.shape[-1]]
     if not node.dtype.is_float:

@@ -100,7 +100,8 @@ class Site:
             if isinstance(value, np.ndarray):
                 _check_array(checks, x, value)
             elif isinstance(value, torch.Tensor):
-                checks.need_of(x, f"x.dtype is {checks.constant(value.dtype)} and {_condition(checks, value)}")
+                dtype = checks.constant(value.dtype)
+                checks.need_of(x, f"x.dtype is {dtype} and {_condition(checks, value)}")
             if kind.role == "static" and (key := static_key(value)):
                 x = f"{checks.constant(key)}({x})"
             details.append({"tensor": f"{x}.shape", "number": "()"}.get(kind.role, x))

@@ -96,5 +96,6 @@ def _contraction(geometry: Geometry, sizes: Sizes, target: Target, dots: bool) -
     long, short = ("n", "m") if n >= m or grouped else ("m", "n")
     along_k = [run.role for run in sorted(geometry.of(long, "inner"), key=lambda run: run.contiguous)][-1:]
     if along_k == ["inner"]:
-        return {"dot": 0, short: 2, long: 32, "k": 32768, "prefetch": 1, "vectors": 4}
+        results = min(max(bucket(max(m, n) // (8 * target.units)), 32), 128)
+        return {"dot": 0, short: 2, long: results, "k": 32768, "prefetch": 1, "vectors": 4}
     return {"dot": 0, short: 2, long: 1024 if max(m, n) > 1024 else 512, "k": 8}

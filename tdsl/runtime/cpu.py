@@ -69,6 +69,10 @@ if hasattr(forks.openmp, "GOMP_parallel") and not forks.is_child:
 forks.in_child.append(lambda: _openmp.__setitem__(0, None))
 
 
+#: The compilers that have refused an instruction set's hints.
+_take_no_hints: set[tuple[str, ...]] = set()
+
+
 class CpuBackend(Backend):
     name = "cpu"
     native = True
@@ -87,7 +91,7 @@ class CpuBackend(Backend):
 
     def fingerprint(self, variant: Variant) -> str:
         machine = platform.system(), platform.machine(), platform.libc_ver()[0]
-        return f"c {machine} {self.instructions.flags} {FLAGS} {_headers_digest()}"
+        return f"c {machine} {self.instructions} {FLAGS} {_headers_digest()}"
 
     def compile(self, variant: Variant) -> dict[str, bytes]:
         return {"kernel.so": self._run_compiler(self.source(variant.launch), variant.launch.name)}
@@ -105,7 +109,11 @@ class CpuBackend(Backend):
             library = folder / "kernel.so"
             command = [*compiler, *FLAGS, *self.instructions.flags, f"-I{HEADERS}"]
             command += ["-shared", "-o", str(library), "-x", "c", "-", "-lm"]
-            status, said = jobs.run(command, source.encode())
+            hints = () if tuple(compiler) in _take_no_hints else self.instructions.hints
+            status, said = jobs.run([*command, *hints], source.encode())
+            if status and any(hint in said for hint in hints):
+                _take_no_hints.add(tuple(compiler))
+                status, said = jobs.run(command, source.encode())
             if status or not library.exists():
                 raise CompileError(f"{compiler[0]} could not compile kernel {name}", *said.splitlines()[:20])
             return library.read_bytes()

@@ -49,7 +49,8 @@ def everything(xp, x, h, w, n):
         "product": wide @ w.T,
         "double": cast(w, "float64") @ cast(w, "float64").T,
         "across": [xp.cumsum(wide, axis=1), xp.argmax(wide, axis=1), wide.sum(0)],
-        "moved": [h.T * 2, xp.concat([h[:, ::2], h[:, :7]], axis=1), h[n % 19]],
+        "moved": [h.T * 2, xp.concat([h[:, ::2], h[:, :7]], axis=1), h[n % 19], w[:, 1::2] * 2],
+        "whole": [cast(w * scale, "int64") for scale in (64, 2.0**31, 2.0**50)],
         "integers": [n // 3, n * n, cast(n, "int64") << 40 < 0],
     }
 
@@ -191,6 +192,9 @@ def test_masked_loads_stay_off_the_pages_around_a_tensor(dtype):
     x = memory[page : 2 * page].view(dtype).fill_(3)
     padded = tdsl.jit(lambda x: tdsl.pad(x, [(21, 19)]))(x)
     assert padded.equal(torch.nn.functional.pad(x, (21, 19)))
+    for start in (0, 1):
+        pairs = tdsl.jit(lambda x, start=start: tdsl.pad(x, [(20, 19)])[start::2])(x)
+        assert pairs.equal(torch.nn.functional.pad(x, (20, 19))[start::2])
 
 
 def test_threads_change_no_bit_of_the_result():

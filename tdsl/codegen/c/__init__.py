@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tdsl.codegen.bundles import Assignment, find_job
 from tdsl.codegen.c import syntax
-from tdsl.codegen.c.nest import Context
+from tdsl.codegen.c.context import Context
 from tdsl.codegen.c.printer import CPrinter
 from tdsl.ir import Size, Sym, shaping, sizes, tile
 from tdsl.ir.tile import Axis, Buffer, Launch, Loop
@@ -26,11 +26,14 @@ class InstructionSet:
     width: int  # float32 lanes in a register
     registers: int
     flags: tuple[str, ...]
+    #: Flags that only make the code faster, and that not every compiler knows.
+    hints: tuple[str, ...] = ()
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 AVX512 = InstructionSet("avx512", 16, 32, (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"))
-AVX2 = InstructionSet("avx2", 8, 16, _AVX2)
+# gcc would copy a vector of 64-bit lanes 16 bytes at a time, after which a wider load stalls.
+AVX2 = InstructionSet("avx2", 8, 16, _AVX2, ("-mmove-max=256", "-mstore-max=256"))
 PORTABLE = InstructionSet("portable", 4, 16, ())
 
 

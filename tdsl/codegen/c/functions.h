@@ -22,11 +22,7 @@ INLINE vf scaled_exp(vf r, vf shifted) {
   return y;
 }
 
-/* For x from -104 to 89. */
-INLINE vf exp_within(vf x) {
-  vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f)), n = shifted - 0x1.8p23f;
-  return scaled_exp(fma_f(n, splat_f(-1.428606820e-06f), fma_f(n, splat_f(-0.693145751953125f), x)), shifted);
-}
+INLINE vf less_ln2s(vf x, vf n) { return fma_f(n, splat_f(-1.428606820e-06f), fma_f(n, splat_f(-0.693145751953125f), x)); }
 
 INLINE vf exp2_f(vf x) {
   vi vanishes = x <= -150.0f;
@@ -37,7 +33,9 @@ INLINE vf exp2_f(vf x) {
 
 INLINE vf exp_f(vf x) {
   vi vanishes = x < -104.0f; /* kept out of the arithmetic, since some processors are slow to underflow */
-  return (vf)((vi)exp_within(smaller(splat_f(89.0f), (vf)((vi)x & ~vanishes))) & ~vanishes);
+  x = smaller(splat_f(89.0f), (vf)((vi)x & ~vanishes));
+  vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f));
+  return (vf)((vi)scaled_exp(less_ln2s(x, shifted - 0x1.8p23f), shifted) & ~vanishes);
 }
 
 INLINE vf expm1_f(vf x) {
@@ -45,7 +43,12 @@ INLINE vf expm1_f(vf x) {
   return where_f(abs_f(x) < 0.34f, near, exp_f(x) - 1);
 }
 
-INLINE vf sigmoid_f(vf x) { return 1 / (1 + exp_within(clamped(-x, -20, 89))); }
+/* The last bits of `shifted` are the exponent of 2^n. Where that is infinite, the result is below every normal number. */
+INLINE vf sigmoid_f(vf x) {
+  x = clamped(-x, -20, 89);
+  vf shifted = fma_f(x, splat_f(1.442695041f), splat_f(0x1.8p23f + 127)), n = shifted - (0x1.8p23f + 127);
+  return 1 / fma_f(POLYNOMIAL(less_ln2s(x, n), EXP_TAIL, 1.0f, 1.0f), (vf)((vu)shifted << 23), splat_f(1));
+}
 
 /* The m between sqrt(1/2) and sqrt(2) for which x = m 2^e. */
 INLINE vf near_1(vf x, vf *e) {

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tdsl.codegen.c.nest import Context, ScratchTile
+from tdsl.codegen.c.context import Context, ScratchTile
 from tdsl.codegen.geometry import slope
 from tdsl.ir import Size, ancestors, sizes, tile
 from tdsl.ir.elementwise import ELEMENTWISE

@@ -6,131 +6,17 @@ Each value is computed as a vector, in the outermost loop that gives it all its 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from tdsl.codegen.c import syntax
+from tdsl.codegen.c import codes, syntax
+from tdsl.codegen.c.context import Context, ScratchTile
 from tdsl.codegen.c.operands import ZERO_ROW
 from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Location, Size, Sym, ancestors, dtypes, sizes
-from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.tile import Axis, Buffer, Store, Value
-
-_TABLE = 16  # entries that are looked up in registers
-
-
-@dataclass(frozen=True)
-class ScratchTile:
-    """A tile in scratch memory, contiguous along its last axis, which is padded to whole vectors.
-
-    With a `panel`, that axis is cut into strips so many elements wide, each of them stored whole.
-    """
-
-    name: str
-    dtype: DType
-    axes: tuple[Axis, ...]
-    lengths: tuple[int, ...]
-    panel: int = 0
-    #: One of `axes`, and another whose positions go round and round it.
-    cycle: tuple[Axis, Axis] | None = None
-
-    def stride(self, axis: Axis) -> int:
-        if axis not in self.axes:
-            return 0
-        if self.panel and axis is not self.axes[-1]:
-            return self.panel
-        return math.prod(self.lengths[self.axes.index(axis) + 1 :])
-
-    @property
-    def address(self) -> str:
-        """Of the element at the loops' current position."""
-        positions = {axis: f"{axis.name}_i" for axis in self.axes}
-        if self.cycle:
-            positions[self.cycle[0]] = f"{self.cycle[1].name} % {self.cycle[0].tile}"
-        terms = [f"{at} * {self.stride(axis)}".removesuffix(" * 1") for axis, at in positions.items()]
-        if self.panel and self.panel < self.lengths[-1]:
-            last = terms.pop()
-            terms += [f"{last} / {self.panel} * {self.panel * self.lengths[0]}", f"{last} % {self.panel}"]
-        return " + ".join([self.name, *terms])
-
-
-@dataclass
-class Context:
-    """What all the nests of a program share."""
-
-    width: int
-    names: Mapping[Buffer | Sym, str]
-    anonymous: bool
-    counter: Iterator[int] = field(default_factory=itertools.count)
-
-    def fresh(self, stem: str) -> str:
-        return f"{stem}{next(self.counter)}"
-
-    def scalar(self, expression: Size) -> str:
-        return syntax.index(expression, lambda symbol: self.names.get(symbol) or symbol.name)
-
-    def count(self, axis: Axis) -> str:
-        """The positions in the current tile."""
-        return f"{axis.name}_count" if axis.has_tail else str(axis.tile)
-
-    def _by_lane(self, expression: Size, lane: Axis) -> tuple[Size, Sym] | None:
-        """`expression` in terms of a vector's number, and of a position within it, which is given too.
-
-        A vector starts at a multiple of its width, so it cannot straddle the place where `i // 64` moves on.
-        """
-        if lane.tile % self.width and lane.tiles != 1:
-            return None
-        vector = sizes.symbol(f"({lane.name} >> {self.width.bit_length() - 1})", 0, None, "index")
-        within = sizes.symbol("lane", 0, self.width - 1, "index")
-        return sizes.substitute(expression, {lane.index: vector * self.width + within}), within
-
-    def step(self, offset: Value, lane: Axis | None) -> Size | None:
-        return self.along(offset, lane)[1]
-
-    def uniform(self, test: Value, lane: Axis | None) -> Size | None:
-        """An expression that is >= 0 just where `test` holds, if all the lanes of a vector agree on that."""
-        if lane is None or lane not in test.axes:
-            return test.param[0]
-        split = None if test.args else self._by_lane(test.param[0], lane)
-        if split is None or split[1] in sizes.symbols(split[0] // self.width):
-            return None
-        return split[0] // self.width if split[1] in sizes.symbols(split[0]) else split[0]
-
-    def along(self, offset: Value, lane: Axis | None) -> tuple[Size, Size | None]:
-        """An index as its value in the first lane and its step from lane to lane, or else (0, None)."""
-        expression = offset.param[0]
-        if lane is None:
-            return expression, 0
-        if any(lane in arg.axes for arg in offset.args):
-            return 0, None
-        if (step := slope(expression, lane.index)) is not None:
-            return expression, step
-        split = self._by_lane(expression, lane)
-        step = None if split is None else slope(*split)
-        return (0, None) if split is None or step is None else (split[0] - step * split[1], step)
-
-    def pattern(self, offset: Value, lane: Axis | None) -> tuple[Size, list[int]] | None:
-        """An index such as `i // 2` as its least in a vector, and each lane's fixed distance from that."""
-        if lane is None or any(lane in arg.axes for arg in offset.args):
-            return None
-        if (split := self._by_lane(offset.param[0], lane)) is None:
-            return None
-        expression, within = split
-        own = sizes.total(
-            c * sizes.product(x) for c, x in sizes.terms(expression) if within in sizes.symbols(*x)
-        )
-        if sizes.symbols(own) != {within}:
-            return None
-        places = [sizes.evaluate(own, {within: n}) for n in range(self.width)]
-        return expression - own + min(places), [place - min(places) for place in places]
-
-    def window(self, load: Value, lane: Axis | None) -> tuple[Size, list[int]] | None:
-        """The `pattern` of a load whose lanes all lie within one vector's reach."""
-        found = self.pattern(load.args[0], lane) if load.dtype.itemsize < 8 else None
-        return found if found and max(found[1]) < self.width else None
 
 
 def _applied(value: Value, args: Sequence[str]) -> str:
@@ -150,17 +36,6 @@ def _applied(value: Value, args: Sequence[str]) -> str:
         if value.op == "maximum" and repr(bound.param) == "0.0":
             return f"larger({args[1]}, {args[0]}) + 0.0f"
     return syntax.operation(value.op, args, bound.dtype)
-
-
-def _least_code(value: Value) -> int | None:
-    """If it is a field of four bits: the least that it can be."""
-    if value.dtype.kind != "int" or value.dtype.itemsize == 8 or value.op not in ("and", "shr"):
-        return None
-    number = value.args[1].param if value.args[1].op == "const" else -1
-    if value.op == "and":
-        return 0 if 0 <= number < _TABLE else None
-    bits = 8 * value.dtype.itemsize
-    return (0 if value.dtype is dtypes.uint8 else -8) if bits - 4 <= number < bits else None
 
 
 @dataclass
@@ -238,16 +113,20 @@ class Nest:
         return None
 
     def rows(self, axis: Axis, count: int) -> AbstractContextManager[object]:
-        """A loop along `axis`, which takes `count` positions at a time."""
-        first = f"{axis.name}_block"
-        return self.block(f"for (i64 {first} = 0; {first} < {self.context.count(axis)}; {first} += {count})")
+        """A loop along `axis`, which takes a position from each of `count` stretches at a time.
+
+        Neighbouring rows would make one stream that jumps to and fro, which a processor does not foresee.
+        """
+        first, apart = f"{axis.name}_block", f"{axis.name}_apart"
+        length = f"({self.context.count(axis)} + {count - 1}) / {count}"
+        return self.block(f"for (i64 {first} = 0, {apart} = {length}; {first} < {apart}; {first}++)")
 
     @contextmanager
     def row(self, axis: Axis, number: int) -> Iterator[None]:
         """One of those positions. Any past the end repeat the last."""
         with self.block(""):
-            last = f"{self.context.count(axis)} - 1"
-            self.lines.append(f"const i64 {axis.name}_i = least({axis.name}_block + {number}, {last});")
+            at = f"{axis.name}_block + {number} * {axis.name}_apart"
+            self.lines.append(f"const i64 {axis.name}_i = least({at}, {self.context.count(axis)} - 1);")
             with self.block("", axis):
                 yield
 
@@ -295,43 +174,24 @@ class Nest:
 
         def is_at_hand(arg: Value) -> bool:
             named = any(arg in level.names for level in self.levels)
-            return (
-                named or arg in self.arrays or arg.op in ("index", "test", "load", "const") or arg in tabled
-            )
+            return named or arg in self.arrays or arg.op in ("index", "test", "load", "const")
 
         if value in self.arrays:
             return []
-        tabled: set[Value] = set()
-        tabled = {x for x in ancestors(value.args, is_at_hand) if self._chain(x)}
-        return sorted(
-            {*ancestors(value.args, is_at_hand), *(arg for arg in value.args if arg in tabled)},
-            key=lambda x: x.serial,
-        )
+        return ancestors(value.args, is_at_hand, follow=lambda x: () if self._chain(x) else x.args)
 
     def _chain(self, value: Value) -> list[Value]:
-        """From a code of four bits to `value`, if nothing else on the way differs from lane to lane."""
-        chain = [value]
-        while self.context.width == _TABLE and value.dtype.is_float and value.dtype.itemsize <= 4:
-            last = chain[0]
-            if last in self.arrays or not (last.op in ELEMENTWISE or last.op == "convert"):
-                break
-            if _least_code(last) is not None:
-                return chain if len(chain) > 3 else []
-            varying = {arg for arg in last.args if self.lane in arg.axes}
-            if len(varying) != 1 or last.dtype.itemsize == 8 or len(chain) > 8:
-                break
-            chain.insert(0, *varying)
-        return []
+        return codes.chain_to(value, self.lane, self.arrays) if self.context.width == codes.TABLE else []
 
     def _looked_up(self, value: Value) -> str | None:
         """A function of such a code is computed for all sixteen. The compiler shares equal tables."""
         if not (chain := self._chain(value)):
             return None
-        table = "IOTA" if _least_code(chain[0]) == 0 else "((IOTA ^ 8) - 8)"
+        table = "IOTA" if codes.least_code(chain[0]) == 0 else "((IOTA ^ 8) - 8)"
         for before, one in itertools.pairwise(chain):
             table = _applied(one, [f"({table})" if arg is before else self.vector(arg) for arg in one.args])
-        code = chain[0].args[0] if chain[0].op == "and" and chain[0].args[1].param == _TABLE - 1 else chain[0]
-        return f"one_of_16({table}, {self.vector(code)})"
+        masked = chain[0].op == "and" and chain[0].args[1].param == codes.TABLE - 1
+        return f"one_of_16({table}, {self.vector(chain[0].args[0] if masked else chain[0])})"
 
     def mention(self, location: Location | None) -> None:
         if location is not None and location != self.levels[-1].location and not self.context.anonymous:
@@ -448,7 +308,7 @@ class Nest:
             start, places = self._spell(window[0], offset), ", ".join(map(str, window[1]))
             return f"PICK(load_first({dtype}, {pointer} + {start}, {max(window[1]) + 1}), {places})"
         where, size = f"{self._offsets(offset)}, {mask or 'splat_i(-1)'}", value.param.size
-        if offset.args and dtype.itemsize < 8 and isinstance(size, int) and size <= _TABLE:
+        if offset.args and dtype.itemsize < 8 and isinstance(size, int) and size <= codes.TABLE:
             return f"look_up({dtype}, {pointer}, {size}, {where})"
         tables = (part.args[0] for part in ancestors(offset.args) if part.op == "load")
         if step is None and dtype.itemsize < 8 and all(table.axes != value.axes for table in tables):

@@ -83,6 +83,8 @@ def conversion(text: str, source: DType, target: DType) -> str:
         return f"to_{target}({conversion(text, source, dtypes.float32)})"
     if target is dtypes.bool:
         return f"ne_{suffix(source)}({text}, {constant(0, source)})"
+    if (suffix(source), suffix(target)) == ("f", "l"):
+        return f"truncated({text})"
     if source is dtypes.bool:
         text = f"({text} & 1)"
     return narrowed(

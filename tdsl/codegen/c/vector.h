@@ -164,6 +164,11 @@ PACKING(int64, vl, vl)
 PACKING(float32, vf, vf)
 PACKING(float64, vd, vd)
 
+/* Only AVX-512 converts a vector of floats to 64 bits. */
+INLINE vl truncated(vf x) {
+  return W == 8 && all_lanes((x < 0x1p31f) & (x > -0x1p31f)) ? CONVERT(CONVERT(x, vi), vl) : CONVERT(x, vl);
+}
+
 /* A format with so many `digits` after the point. What is too large for it becomes the code `top`. */
 INLINE vi to_float8(vf x, int digits, int bias, int top) {
   vi size = (vi)x & 0x7fffffff, unit = splat_i((151 - bias - digits) << 23);
@@ -203,27 +208,31 @@ INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16));
 #define WRITE_16(x, p, m) WRITE_MASKED("vmovdqu16", x, p, m)
 #define WRITE_32(x, p, m) WRITE_MASKED("vmovdqu32", x, p, m)
 #else
-#define READ_8 READ_LANES
 #define WRITE_8 WRITE_LANES
 #define WRITE_16 WRITE_LANES
 #define WRITE_32 WRITE_LANES
 #if W == 8
-/* AVX2 masks no load of 16-bit lanes. A page with one of the lanes in it can be read whole. */
-#define READ_16(x, p, m) \
+/* AVX2 masks no load of narrower lanes than 32 bits. A page with one of the lanes in it can be read whole. */
+#define READ_SHORT(masked, x, p, m) \
   if (bits_of(m) && (u64)(p) % 4096 <= 4096 - sizeof x) { \
-    vu16 halves; \
-    __asm__("vextracti128 $1, %t1, %0; vpackssdw %0, %x1, %0; vpand %2, %0, %0" \
-            : "=&x"(halves) : "x"(m), "m"(BYTES(p, x))); \
-    x = (__typeof__(x))halves; \
+    union { vu16 whole; __typeof__(x) lanes; } found; \
+    vu16 spare; \
+    __asm__("vextracti128 $1, %t2, %0; vpackssdw %0, %x2, %0; " masked \
+            : "=&x"(found.whole), "=&x"(spare) : "x"(m), "m"(BYTES(p, x))); \
+    x = found.lanes; \
   } else EACH(l) x[l] = m[l] ? p[l] : 0
+#define READ_8(x, p, m) READ_SHORT("vpacksswb %0, %0, %0; vmovq %3, %1; vpand %1, %0, %0", x, p, m)
+#define READ_16(x, p, m) READ_SHORT("vpand %3, %0, %0", x, p, m)
 #define READ_32(x, p, m) __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(BYTES(p, x)), "x"(m))
 #else
+#define READ_8 READ_LANES
 #define READ_16 READ_LANES
 #define READ_32 READ_LANES
 #endif
 #endif
 
-#define GATHER_LANES(x, p, at, m) EACH(l) if (m[l]) x[l] = p[at[l]]
+#define GATHERED(l) p[at[l]]
+#define GATHER_LANES(x, p, at, m) if (all_lanes(m)) x = (__typeof__(x)){LANES(GATHERED)}; else EACH(l) if (m[l]) x[l] = p[at[l]]
 #if W == 16 && !defined(WIDE) && !defined(__clang__) /* which has no operand for memory of any length */
 #define GATHER_32(x, p, at, m) \
   u16 k = bits_of(m); \
@@ -282,10 +291,20 @@ MEMORY(float64, double, vd, vd, READ_LANES, WRITE_LANES, GATHER_LANES)
 static double zero_row[4096] __attribute__((unused, aligned(64)));
 
 /* p[0], p[2], p[4]…, from two loads that reach no further than the last of them. */
-#define EVERY_OTHER(l) (2 * (l) + ((l) >= W / 2))
-#define load_pairs(name, p) SHUFFLE(load_##name(p), load_##name((p) + W - 1), EVERY_OTHER)
+#if W == 8 /* gcc would take three slower instructions */
+#define EVERY_OTHER(a, b) ({ \
+    __auto_type x_ = a; \
+    __asm__("vshufps $0xd8, %1, %0, %0; vpermpd $0xd8, %0, %0" : "+x"(x_) : "xm"(b)); \
+    x_; \
+  })
+#else
+#define EVEN_THEN_ODD(l) (2 * (l) + ((l) >= W / 2))
+#define EVERY_OTHER(a, b) SHUFFLE(a, b, EVEN_THEN_ODD)
+#endif
+#define ZIP_HIGH_LATE(l) ZIP_HIGH((l) ^ 1)
+#define load_pairs(name, p) EVERY_OTHER(load_##name(p), load_##name((p) + W - 1))
 #define load_pairs_if(name, p, m) \
-  SHUFFLE(load_if_##name(p, SHUFFLE(m, splat_i(0), ZIP_LOW)), load_if_##name((p) + W, SHUFFLE(m, splat_i(0), ZIP_HIGH)), EVEN)
+  EVERY_OTHER(load_if_##name(p, SHUFFLE(m, splat_i(0), ZIP_LOW)), load_if_##name((p) + W - 1, SHUFFLE(m, splat_i(0), ZIP_HIGH_LATE)))
 
 #define store_pairs_if(name, p, x, m) do { \
     store_if_##name(p, SHUFFLE(x, x, ZIP_LOW), SHUFFLE(m, splat_i(0), ZIP_LOW)); \

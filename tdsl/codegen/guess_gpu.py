@@ -18,7 +18,7 @@ from tdsl.ir.grouped import is_grouped
 from tdsl.ir.kernel import Fused
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.sizes import evaluate, product
-from tdsl.ir.windows import has_windows
+from tdsl.ir.windows import has_windows, is_sliding
 
 #: The elements that one program works through in about the time of a second launch.
 _WORTH_SPLITTING = 1 << 16
@@ -141,7 +141,7 @@ def _fitting(geometry: Geometry, config: Config, held: int, target: Target) -> C
 def _is_ragged(geometry: Geometry) -> bool:
     """Windows and odd rows are loaded element by element, through registers, so their tiles are smaller."""
     runs, nodes = geometry.runs, geometry.kernel.nodes
-    if any(node.op == "pad" or (node.op == "slice" and node["skew"] != 0) for node in nodes):
+    if any(node.op == "pad" or is_sliding(node) for node in nodes):
         return not (geometry.in_vectors and _operand_type(geometry.kernel).is_narrow)
     return any(run.contiguous and isinstance(run.extent, int) and run.extent % 8 for run in runs)
 

@@ -64,8 +64,18 @@ def views_behind(x: Node) -> list[Node]:
     return found
 
 
+def viewed(x: Node) -> Node:
+    """The value behind the views."""
+    return views[-1].args[0] if (views := views_behind(x)) else x
+
+
+def is_sliding(node: Node) -> bool:
+    """Whether it is a view that moves along one axis with another's position, as a window does."""
+    return node.params.get("skew", 0) != 0
+
+
 def has_windows(x: Node) -> bool:
-    return any(view.params.get("skew", 0) != 0 for view in views_behind(x))
+    return any(map(is_sliding, views_behind(x)))
 
 
 def overlap_add(node: Node, values: Node) -> Node:

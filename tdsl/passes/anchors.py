@@ -14,6 +14,7 @@ from tdsl.ir.elementwise import ELEMENTWISE
 from tdsl.ir.primitives import is_transient
 from tdsl.ir.shaping import squeezed
 from tdsl.ir.sizes import at_most, minimum, product
+from tdsl.ir.windows import is_sliding
 from tdsl.passes.unpacking import unpacking
 
 _RECOMPUTE = 12  # the work, in additions, that a second reader repeats rather than loads
@@ -129,7 +130,7 @@ def find_anchors(graph: Graph, fuse: bool, hints: Hints, given: Iterable[Node] =
         for position, arg in enumerate(node.args[:2] if node.primitive.contraction and fuse else ()):
             if x := repeated_in(node, position):
                 anchor_operand(arg, x)
-        if fuse and node.params.get("skew", 0) != 0 and (x := overlapped(node)):
+        if fuse and is_sliding(node) and (x := overlapped(node)):
             anchor_operand(node.args[0], x)
         for position, arg in enumerate(stored_arguments(node)):
             if _needs_buffer(node, position, read(arg)):

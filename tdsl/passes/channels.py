@@ -10,16 +10,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tdsl.ir import DType, Graph, Hints, Node, Size, ancestors, control, dtypes, prims, sizes
+from tdsl.ir import Graph, Hints, Node, Size, ancestors, control, dtypes, prims, sizes
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
-from tdsl.ir.windows import has_windows, views_behind
+from tdsl.ir.hints import PANEL
+from tdsl.ir.windows import has_windows, is_sliding, viewed, views_behind
 from tdsl.passes.anchors import TAPS
 from tdsl.passes.constants import constant_sources
 from tdsl.passes.simplify import merge_views
 
 _VECTOR = 8
+_CROWDING = 256  # rows so many floats apart fall into a few of the sets in a first-level cache
 _LONG = 48  # channels for which a CPU's micro-kernel gladly starts again at each tap
 _MAKE_TAPS = ("broadcast", "reshape")
+_MANY_TAPS = 32  # whose masks cost a CPU more than a copy that has the padding
 _MOST_SHARING = 8  # results for each channel of a convolution that counts as depthwise
 
 
@@ -40,12 +43,9 @@ def _step_back(view: Node, axis: int) -> int | None:
     if view.op == "broadcast":
         return axis if view.args[0].shape[axis] != 1 else None
     if view.op in ("slice", "pad"):
-        moves = view["skew"] != 0 or view["step"] != 1
-        return (
-            None
-            if (moves and axis == view["axis"]) or (view["skew"] != 0 and axis == view.ndim - 1)
-            else axis
-        )
+        moves = is_sliding(view) or view["step"] != 1
+        is_tap = is_sliding(view) and axis == view.ndim - 1
+        return None if is_tap or (moves and axis == view["axis"]) else axis
     if (found := axis_before(view, axis)) is not None:
         return found
     # One group's channels are a stretch of them all, and all are the last group's and the others.
@@ -59,7 +59,7 @@ def _trail(operand: Node, axis: int) -> _Trail | None:
     views, found = views_behind(operand), axis if operand.shape[axis] != 1 else None
     for view in views:
         found = None if found is None else _step_back(view, found)
-    return None if found is None else _Trail(views, views[-1].args[0] if views else operand, found)
+    return None if found is None else _Trail(views, viewed(operand), found)
 
 
 def _innermost(operand: Node, axes: Sequence[int]) -> int | None:
@@ -97,6 +97,14 @@ def _through(views: Sequence[Node], x: Node) -> Node:
     return x
 
 
+def _for_taps(x: Node) -> Node:
+    """A float32 copy whose rows do not crowd one another out of the cache."""
+    last, length = x.ndim - 1, x.shape[-1]
+    gap = PANEL if isinstance(length, int) and length % _CROWDING == 0 else 0
+    spaced = prims.pad_axis(prims.convert(x, dtypes.float32), last, 0, length + gap)
+    return prims.slice_axis(control.stored(spaced), last, 0, length)
+
+
 class _Layouts:
     def __init__(self, graph: Graph, hints: Hints) -> None:
         self.hints, self.on_gpu = hints, hints.rates.tensor_cores
@@ -107,8 +115,7 @@ class _Layouts:
 
     def channels(self, x: Node) -> int | None:
         """Its axis that runs along the channels of such a value."""
-        views = views_behind(x)
-        if (views[-1].args[0] if views else x) not in self.laid:
+        if viewed(x) not in self.laid:
             return None
         return next((n for n in reversed(range(x.ndim)) if (trail := _trail(x, n)) and trail.is_last), None)
 
@@ -141,17 +148,17 @@ class _Layouts:
         work = ancestors(
             node.args, follow=lambda x: x.args if x.primitive.pointwise or x.op == "permute" else ()
         )
-        return any(view.op == "slice" and view["skew"] != 0 for x in work for view in views_behind(x))
+        return any(view.op == "slice" and is_sliding(view) for x in work for view in views_behind(x))
 
     def written_out(self, total: Node) -> Node:
         """A reduction over a few taps is best part of a map, and is too dear for its readers to repeat."""
         taps = sizes.product(total.args[0].shape[axis] for axis in total["axes"])
         return control.stored(total) if sizes.at_most(taps, TAPS) else total
 
-    def copy(self, x: Node, order: Sequence[int], dtype: DType | None = None) -> Node:
-        if (key := (x, tuple(order), dtype)) not in self.copies:
-            moved = prims.convert(_permuted(x, order), dtype or x.dtype)
-            self.copies[key] = unpermute(control.stored(moved), order)
+    def copy(self, x: Node, order: Sequence[int], for_taps: bool = False) -> Node:
+        if (key := (x, tuple(order), for_taps)) not in self.copies:
+            moved = _permuted(x, order)
+            self.copies[key] = unpermute(_for_taps(moved) if for_taps else control.stored(moved), order)
         return self.copies[key]
 
     def along(self, operand: Node, axis: int | None) -> Node:
@@ -164,7 +171,7 @@ class _Layouts:
     def unmasked(self, image: Node) -> Node | None:
         """The windows over a float32 copy that has their padding, if that comes before them."""
         views = views_behind(image)
-        first = max(n for n, view in enumerate(views) if view.params.get("skew", 0) != 0)
+        first = max(n for n, view in enumerate(views) if is_sliding(view))
         first += next(
             (n for n, view in enumerate(views[first + 1 :]) if view.op not in _MAKE_TAPS), len(views)
         )
@@ -176,7 +183,7 @@ class _Layouts:
             return image
         axis = self.channels(padded)
         order = range(padded.ndim) if axis is None else _to_last(padded.ndim, axis)
-        return _through(views, self.copy(padded, order, dtypes.float32))
+        return _through(views, self.copy(padded, order, for_taps=True))
 
     def contraction(self, node: Node, constant: bool) -> Node:
         """In a convolution and in its gradients, the second operand has the windows."""
@@ -188,6 +195,8 @@ class _Layouts:
             return self.swapped(node, b, terms) if laid in terms and own != 1 and rest else node
         axis = _innermost(b, range(b.ndim)) if laid is None else laid
         if axis is not None and axis < batch and sizes.at_most(own, _MOST_SHARING):
+            if laid is None and not self.on_gpu and isinstance(depth, int) and _MANY_TAPS <= depth <= TAPS:
+                node = node.on(a, self.unmasked(b) or b)
             return self.depthwise(node, axis, laid is not None)
         if laid is None and not self.hints.ask(_repays, node.size * depth):
             return node
@@ -258,5 +267,4 @@ def _shows_channels(view: Node) -> bool:
 
 
 def lay_out_windows(graph: Graph, hints: Hints) -> Graph:
-    windowed = any(node.params.get("skew", 0) != 0 for node in graph.nodes)
-    return graph.rewrite(_Layouts(graph, hints).rewrite) if windowed else graph
+    return graph.rewrite(_Layouts(graph, hints).rewrite) if any(map(is_sliding, graph.nodes)) else graph

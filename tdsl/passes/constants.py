@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tdsl.ir import Graph, Hints, Node, Size, control, prims, sizes
-from tdsl.ir.windows import views_behind
+from tdsl.ir.windows import viewed
 from tdsl.passes.unpacking import unpacking
 
 
@@ -42,8 +42,7 @@ def is_no_wider(node: Node, sources: Collection[Node]) -> bool:
 
     Views that pad or reorder it do not count.
     """
-    views = views_behind(node)
-    shown, hints = views[-1].args[0] if views else node, Hints({})
+    shown, hints = viewed(node), Hints({})
     largest = max(sources, key=lambda source: (hints(source.size), source.dtype.itemsize))
     return node.dtype.itemsize <= largest.dtype.itemsize and sizes.at_most(_bytes([shown]), _bytes(sources))
 

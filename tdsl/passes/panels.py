@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tdsl.ir import Graph, Hints, Node, Size, control, prims, sizes
 from tdsl.ir.hints import PANEL
-from tdsl.ir.windows import has_windows, views_behind
+from tdsl.ir.windows import has_windows, is_sliding, views_behind
 from tdsl.passes import layouts
 from tdsl.passes.channels import has_many_rows
 from tdsl.passes.constants import constant_sources, is_no_wider
@@ -35,8 +35,7 @@ def in_panels(b: Node, batch: int, inner: int) -> Node:
 
 def lay_out_weights(graph: Graph, hints: Hints) -> Graph:
     behind = constant_sources(graph)
-    windowed = any(node.params.get("skew", 0) != 0 for node in graph.nodes)
-    if hints.rates.tensor_cores or not (behind or windowed):
+    if hints.rates.tensor_cores or not (behind or any(map(is_sliding, graph.nodes))):
         return graph
     unpacked = unpacking(graph)
     copies: dict[tuple[Node, int, int], Node] = {}

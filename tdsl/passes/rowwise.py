@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tdsl.ir import Node, Shape, Size, prims, sizes
 from tdsl.ir.formulas import counted_axis
 from tdsl.ir.shaping import replaced
+from tdsl.ir.windows import is_sliding
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def passage(node: Node, position: int, rows: Rows, whole: Shape) -> Passage | No
         found = moved if moved.within(node["order"]) == tuple(rows.axes) else None
     elif node.op == "broadcast":
         found = rows if rows.within(x.shape) == rows.within(node.shape) else None
-    elif node.op in ("slice", "pad", "cumulate") and node.params.get("skew", 0) == 0:
+    elif node.op in ("slice", "pad", "cumulate") and not is_sliding(node):
         found = _cut(node, rows, whole) if node["axis"] in rows.axes else rows
     elif node.op == "reduce" and set(node["axes"]).isdisjoint(rows.axes):
         found = rows.at(rows.axes.start - sum(axis < rows.axes.start for axis in node["axes"]))

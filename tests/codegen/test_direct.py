@@ -110,3 +110,34 @@ def test_one_row_reads_each_word_of_quantised_weights_once(form, instructions):
         v for v in kernel.launch.values if v.op == "load" and v.param.size * v.dtype.itemsize >= 37 * 256
     ]
     assert len(codes) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_one_row_rounds_every_code_times_every_scale(dtype, instructions):
+    """Each row has one code among zeros, so its sum is that weight. The largest overflow."""
+    scales = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    function = tdsl.jit(lambda x, codes, scales: (x @ (codes * scales).T).astype(tdsl.float32))
+    x, codes = torch.ones(1, 32, dtype=dtype), torch.zeros(len(scales), 32, dtype=torch.int8)
+    for code in range(-128, 128):
+        codes[:, 5] = code
+        expected = (codes.float() * scales.float()).to(dtype).float().sum(1)
+        torch.testing.assert_close(function(x, codes, scales)[0], expected, rtol=0, atol=0, equal_nan=True)
+    assert "isfinite" in function.lower(x, codes, scales).kernels[0].source
+
+
+@pytest.mark.parametrize("results", [1, 3, 5, 33, 130])
+def test_one_row_gives_every_result_of_a_ragged_tile(results, instructions):
+    x, w = sample(1, 70), sample(results, 70, seed=1)
+    assert_close(tdsl.jit(lambda x, w: x @ w.T)(x, w), x.double() @ w.double().T, roundings=4)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("channels", "width", "groups"), [(256, 3, 1), (6, 7, 6)])
+def test_windows_of_a_padded_copy(channels, width, groups, stride, instructions):
+    def layer(xp, x, w):
+        return xp.conv2d(x, w, stride=stride, padding=width // 2, groups=groups)
+
+    x, w = sample(1, 5, 11, channels).permute(0, 3, 1, 2), sample(6, channels // groups, width, width, seed=1)
+    x = x if groups == 1 else x.contiguous()
+    function = tdsl.jit(lambda x, w: layer(nn, x, w))
+    assert_close(function(x, w), layer(F, x.double(), w.double()), roundings=8)

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tdsl import lang
+from tdsl import lang, nn
 from tdsl.aten.rules import Declined, Type, as_type, need_no_order, pulled_back, rule, stretched, wide
 from tdsl.ir import Size, dtypes, formulas, prims, sizes
 from tdsl.lang.dims import wrap
 from tdsl.lang.operands import in_dtype, to_size
 from tdsl.lang.tensor import Tensor
-from tdsl.nn.resampling import FILTERS, adaptive_average, adaptive_taps, antialiased, cubic, windows
+from tdsl.nn.resampling import (
+    FILTERS,
+    adaptive_average,
+    adaptive_taps,
+    antialiased,
+    cubic,
+    even_widths,
+    windows,
+)
 
 
 def _adaptive_avg_pool(out: Any, x: Tensor, counts: Sequence[Any]) -> Tensor:
@@ -28,6 +37,8 @@ def _adaptive_avg_pool_backward(rank: int, out: Type, g: Tensor, x: Tensor) -> T
 def _adaptive_max_pool(outs: Any, x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Axis by axis from the last, so that the first of equals is chosen, or the last NaN."""
     axes = range(x.ndim - len(counts), x.ndim)
+    if widths := even_widths(x, [*map(to_size, counts)]):
+        return getattr(nn, f"max_pool{len(counts)}d")(x, widths, return_indices=True)
     places = Tensor(formulas.ordinals(x.node.shape, axes))
     for axis, count in zip(reversed(axes), reversed(counts)):
         taps, _, ends = adaptive_taps(x.node.shape[axis], to_size(count))
@@ -101,28 +112,42 @@ def _grid_taps(grid: Tensor, size: Size, mode: int, padding: int, aligned: bool)
     return lang.where((taps >= 0) & (taps < length), taps, -1).astype(dtypes.int64), weights
 
 
-@rule("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
-def _grid_sample(
-    out: Any, x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, aligned: bool = True
-) -> Tensor:
-    rank, grid = x.ndim - 2, wide(grid)
-    places, weight = [], as_type(1, (), grid.dtype)
-    for axis, size in enumerate(x.node.shape[2:]):
-        spread = (..., *[None] * axis, slice(None), *[None] * (rank - 1 - axis))
-        taps, weights = _grid_taps(grid[..., rank - 1 - axis], size, mode, padding, aligned)
-        places.append(taps[spread].node)
-        weight = weight * weights[spread]
+def _grid_terms(x: Tensor, places: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    """With the channels last. There are places and weights for each axis, which broadcast together."""
+    weight = functools.reduce(lang.multiply, weights)
     shape = weight.node.shape
-    indices = [formulas.positions(shape, 0), *(stretched(node, shape) for node in places)]
-    found = Tensor(prims.gather(in_dtype(x, grid.dtype).node, [0, *range(2, x.ndim)], indices))
-    return lang.moveaxis(lang.sum(found * weight[..., None], range(-rank - 1, -1)), -1, 1)
+    indices = [formulas.positions(shape, 0), *(stretched(one.node, shape) for one in places)]
+    found = Tensor(prims.gather(in_dtype(x, weight.dtype).node, [0, *range(2, x.ndim)], indices))
+    return found * weight[..., None]
+
+
+def _taps_of_axes(
+    x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, aligned: bool = True
+) -> list[tuple[Tensor, Tensor]]:
+    axes = enumerate(x.node.shape[2:], 1)
+    return [_grid_taps(wide(grid)[..., -n], size, mode, padding, aligned) for n, size in axes]
+
+
+@rule("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
+def _grid_sample(out: Any, x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    """Written out, the sum over the taps is part of a map, whose channels share the places and weights."""
+    each = (zip(*(lang.unstack(y, axis=-1) for y in pair)) for pair in _taps_of_axes(x, grid, *options))
+    terms = (_grid_terms(x, *zip(*tap)) for tap in itertools.product(*each))
+    return lang.moveaxis(functools.reduce(lang.add, terms), -1, 1)
+
+
+def _sampled_at_once(x: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    """The same from one gather, whose gradient is one scatter."""
+    rank, pairs = x.ndim - 2, enumerate(_taps_of_axes(x, grid, *options))
+    spread = ([y[..., *[None] * n, :, *[None] * (rank - 1 - n)] for y in pair] for n, pair in pairs)
+    return lang.moveaxis(lang.sum(_grid_terms(x, *zip(*spread)), range(-rank - 1, -1)), -1, 1)
 
 
 @rule("grid_sampler_2d_backward grid_sampler_3d_backward")
 def _grid_sample_backward(outs: Any, g: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Sequence[Tensor]:
     if outs[0]:
         need_no_order()
-    return pulled_back(lambda x, grid: _grid_sample(None, x, grid, *options[:3]), g, x, grid)
+    return pulled_back(lambda x, grid: _sampled_at_once(x, grid, *options[:3]), g, x, grid)
 
 
 rule("cudnn_grid_sampler_backward")(lambda outs, x, grid, g: _grid_sample_backward(outs, g, x, grid))

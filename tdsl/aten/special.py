@@ -61,6 +61,12 @@ def _erfinv(x: Tensor) -> Tensor:
     return x * lang.where(w < 5, _polynomial(w - 2.5, _CENTRE), lang.where(w == math.inf, w, tails))
 
 
+def _sine(angle: Tensor) -> Tensor:
+    """Within a quarter turn. On a CPU, float64's own goes lane by lane."""
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(10))]
+    return angle * _polynomial(angle * angle, terms)
+
+
 def _mirrored(x: Tensor) -> tuple[Tensor, Tensor]:
     """Where `x` is negative, 1 - x, and an angle with the sine and the tangent of πx, but for their sign."""
     return lang.where(x < 0, 1 - x, x), math.pi * lang.where(x < 0, x - lang.round(x), 0.5)
@@ -75,7 +81,7 @@ def _lgamma(x: Tensor) -> Tensor:
     )
     steps = functools.reduce(lang.multiply, (z + n for n in range(_SHIFT)))
     value = (far - 0.5) * lang.log(far) - far + math.log(2 * math.pi) / 2 + series - lang.log(steps)
-    value = lang.where(x < 0, math.log(math.pi) - lang.log(lang.abs(lang.sin(angle))) - value, value)
+    value = lang.where(x < 0, math.log(math.pi) - lang.log(lang.abs(_sine(angle))) - value, value)
     error = lang.where((x == 1) | (x == 2), value, 0)  # its zeros are exact, but keep their slopes
     return lang.where(lang.isinf(x), math.inf, value - lang.stop_gradient(error))
 
@@ -87,4 +93,5 @@ def _digamma(x: Tensor) -> Tensor:
     series = _polynomial(1 / (far * far), (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0))
     steps = functools.reduce(lang.add, (1 / (z + n) for n in range(1, _SHIFT)), 1 / z)
     value = lang.log(far) - 0.5 / far - series - steps
-    return lang.where(x < 0, lang.where(angle == 0, math.nan, value - math.pi / lang.tan(angle)), value)
+    mirrored = value - math.pi * _sine(math.pi / 2 - lang.abs(angle)) / _sine(angle)
+    return lang.where(x < 0, lang.where(angle == 0, math.nan, mirrored), value)

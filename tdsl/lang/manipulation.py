@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -232,9 +232,13 @@ def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return [Tensor(prims.slice_axis(x.node, axis, i * size, size)) for i in range(count)]
 
 
-def _gathered(x: Node, axis: int, index: Tensor) -> Node:
-    """`x` at the 1-d `index`, known to be in range, along `axis`."""
-    return moveaxis(Tensor(prims.gather(x, [axis], [index.node])), 0, axis).node
+def _gathered(x: Node, indices: Mapping[int, Node]) -> Node:
+    """`x` at a 1-d index, known to be in range, along each of some axes."""
+    shape = tuple(index.size for index in indices.values())
+    places = [formulas.spread(index, [n], shape) for n, index in enumerate(indices.values())]
+    operands.addressable(tuple(indices[n].size if n in indices else size for n, size in enumerate(x.shape)))
+    found = prims.gather(x, [*indices], places)
+    return formulas.unpermute(found, [*indices, *formulas.other_axes(x.ndim, [*indices])])
 
 
 @operation
@@ -258,7 +262,7 @@ def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
             places = Tensor(operands.fit(amount, (), dtypes.int64, "roll"))
             if not (isinstance(amount, int) and abs(amount) <= operands.LARGE):
                 places = places % wrap(length)
-            node = _gathered(node, a, (Tensor(prims.iota(length)) - places) % wrap(length))
+            node = _gathered(node, {a: ((Tensor(prims.iota(length)) - places) % wrap(length)).node})
     return Tensor(node)
 
 
@@ -300,7 +304,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
         node.shape[axis], "==", len(counts), f"repeat has {len(counts)} counts for axis {axis} of {node.type}"
     )
     index = np.repeat(np.arange(len(counts)), [operands.to_int(wrap(count), "a count") for count in counts])
-    return Tensor(_gathered(node, axis, operands.capture(index, constant=True)))
+    return Tensor(_gathered(node, {axis: operands.capture(index, constant=True).node}))
 
 
 def _pairs(given: Any, ndim: int, what: str) -> list[Sequence[Any]]:
@@ -333,6 +337,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
     if mode not in modes:
         raise TraceError._here(f"pad has no mode {mode!r}", f"The modes are {', '.join(modes)}.")
     fills = _pairs(constant_values, node.ndim, "constant_values")
+    sources: dict[int, Node] = {}
     for axis, widths in enumerate(_pairs(pad_width, node.ndim, "pad_width")):
         before, after = (to_length(width, "a padding width") for width in widths)
         length = node.shape[axis]
@@ -342,8 +347,7 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         operands.addressable(replaced(node.shape, axis, total))
         if mode != "constant":
             need(1, "<=", length, f"{mode} padding has nothing to copy from axis {axis} of {node.type}")
-            index = Tensor(prims.iota(total)) - wrap(before)
-            node = _gathered(node, axis, _source(mode, index, wrap(length)))
+            sources[axis] = _source(mode, Tensor(prims.iota(total)) - wrap(before), wrap(length)).node
             continue
         low, high = (operands.fit(fill, (), node.dtype, "pad") for fill in fills[axis])
         if low.op == high.op == "const" and repr(low["value"]) == repr(high["value"]):
@@ -353,4 +357,4 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
             index = operands.counting(padded.node.shape, axis)
             padded = ew.where(index < wrap(before + length), padded, Tensor(high))
             node = ew.where(index < wrap(before), Tensor(low), padded).node
-    return Tensor(node)
+    return Tensor(_gathered(node, sources) if sources else node)

@@ -52,10 +52,16 @@ def adaptive_taps(length: Size, count: Size) -> tuple[Tensor, Tensor, Tensor]:
     return starts[:, None] + lang.arange(wrap(width)), starts[:, None], ends[:, None]
 
 
+def even_widths(x: Tensor, counts: Sequence[Size]) -> list[Any] | None:
+    """Those of the windows along its last axes, if `counts` divide them."""
+    pairs = zip(x.node.shape[-len(counts) :], counts)
+    widths = [wrap(width) for pair in pairs if (width := sizes.exact_quotient(*pair)) is not None]
+    return widths if len(widths) == len(counts) else None
+
+
 def adaptive_average(x: Tensor, counts: Sequence[Size]) -> Tensor:
     pairs = [*zip(x.node.shape[-len(counts) :], counts)]
-    widths = [wrap(width) for pair in pairs if (width := sizes.exact_quotient(*pair)) is not None]
-    if len(widths) == len(counts):
+    if widths := even_widths(x, counts):
         return getattr(pooling, f"avg_pool{len(counts)}d")(x, widths)
     for axis, pair in enumerate(pairs, x.ndim - len(counts)):
         taps, starts, ends = adaptive_taps(*pair)

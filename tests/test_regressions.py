@@ -323,6 +323,23 @@ def test_a_constant_mask_that_ends_in_zeros_is_stored_whole():
     tdsl.testing.verify(tdsl.jit(tdsl.grad(loss), tune="off"), x, w, backend="cpu")
 
 
+def test_equal_weights_of_attention_need_not_cancel_if_they_lie_in_different_tiles():
+    """Each is rounded to 16 bits under the maximum so far."""
+    k, v = torch.full((1, 64, 16), -30.0), torch.zeros(1, 64, 16)
+    k[:, 20], v[:, 0], v[:, 63] = 0.0, 1.0, -1.0
+    q = torch.linspace(0.01, 0.05, 16).diag()[None]
+
+    def attention(q, k, v):
+        return tdsl.nn.softmax(q @ k.mT * 16, -1) @ v
+
+    given = [x.bfloat16() for x in (q, k, v)]
+    expected = Expectation(tdsl.jit(attention), given, {})
+    weight = torch.softmax(given[0].double() @ given[1].double().mT * 16, -1)[..., :1].numpy()
+    expected.compare([np.broadcast_to(weight * 2.0**-9, (1, 16, 16))])
+    with pytest.raises(tdsl.NumericsError):
+        expected.compare([np.broadcast_to(weight / 8, (1, 16, 16))])
+
+
 def test_a_cotangent_of_attention_that_overflows_is_no_fault_of_the_compiler():
     def gradient(x, scale):
         return tdsl.grad(lambda x: tdsl.sum(tdsl.nn.scaled_dot_product_attention(x, x, x) * scale * scale))(x)

@@ -112,7 +112,7 @@ def _without_attention(graph: Graph) -> Graph:
         for scale in node.args[2:]:
             weights = formulas.op("mul", weights, prims.convert(scale, weights.dtype))
         product = prims.contract(prims.convert(weights, node.args[1].dtype), node.args[1], node["batch"], 1)
-        return replace(product, dtype=node.dtype)
+        return replace(product, dtype=node.dtype, params={**product.params, "by_tiles": True})
 
     return graph.rewrite(spelled_out) if control.contains(graph, "attend", "attend_statistic") else graph
 
@@ -349,7 +349,10 @@ class _Runs:
         if len(runs) == 1 and np.array_equal(rounded, runs[0]):
             return runs
         size = np.minimum(0.75 * half_step(runs[0], dtype), np.abs(runs[0]))
-        runs = disturbed(runs, size, noise_for(runs[0], 3))
+        noise = noise_for(runs[0], 3)
+        if node.params.get("by_tiles"):  # each under the maximum so far: equal weights may round apart
+            noise[RUNS // 2 :] = noise_for(self.random.random(runs.shape[1:]), 0)[RUNS // 2 :]
+        runs = disturbed(runs, size, noise)
         runs[1] = rounded
         return runs
 

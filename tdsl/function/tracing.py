@@ -10,6 +10,7 @@ import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -186,7 +187,9 @@ class Traced:
             rest = iter(outputs)
             return pytree.unflatten(self.structure, [next(rest) if x is Tensor else x for x in results])
 
-        return operator.itemgetter(0) if self.structure is None and results[0] is Tensor else pack
+        if not all(x is Tensor for x in results):
+            return pack
+        return operator.itemgetter(0) if self.structure is None else partial(pytree.unflatten, self.structure)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tdsl.runtime.storage import Storage
 
 #: The owner of some memory, a kernel's scratch, or a loop's counter.
 Owner = Node | Buffer
+_FEW_ARGUMENTS = 16  # ctypes takes far longer to convert each than a chain does to pack it
 
 
 class Instruction(NamedTuple):
@@ -87,11 +88,12 @@ def prepares(one: Instruction, storage: Storage) -> bool:
 
 
 def in_chains(program: Sequence[Instruction]) -> list[Instruction]:
-    """With each run of several launches as one instruction."""
+    """With each run of several launches as one instruction. So is a launch that has many arguments."""
     found: list[Instruction] = []
     for launches, run in groupby(program, lambda one: one.kind == "launch"):
         each = [one._replace(body=in_chains(one.body)) for one in run]
-        found += [Instruction("chain", each, ())] if launches and each[1:] else each
+        chained = launches and (each[1:] or len(each[0].places) > _FEW_ARGUMENTS)
+        found += [Instruction("chain", each, ())] if chained else each
     return found
 
 

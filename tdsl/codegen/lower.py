@@ -320,15 +320,17 @@ class Lowering:
         return build.convert(total, node.dtype)
 
     def _total(self, kind: str, terms: Sequence[Value]) -> Value:
-        chains = 1 + len(terms) // 8  # so that few additions wait for one another
-        totals = list(terms[:chains])
-        for number, term in enumerate(terms[chains:]):
-            total = totals[number % chains]
+        """In stretches, so that few additions wait for one another, and few sums are held at once."""
+
+        def taken_in(total: Value, term: Value) -> Value:
             fuses = kind == "sum" and term.op == "mul" and term.dtype.is_float
-            totals[number % chains] = (
-                self.builder.op("fma", *term.args, total) if fuses else self.combine(kind, total, term)
-            )
-        return reduce(partial(self.combine, kind), totals)
+            return self.builder.op("fma", *term.args, total) if fuses else self.combine(kind, total, term)
+
+        length = -(-len(terms) // (1 + len(terms) // 8))
+        stretches = (
+            reduce(taken_in, terms[first : first + length]) for first in range(0, len(terms), length)
+        )
+        return reduce(partial(self.combine, kind), stretches)
 
     def combine(self, kind: str, total: Value, term: Value) -> Value:
         return self.builder.op(prims.COMBINERS[kind], total, term)

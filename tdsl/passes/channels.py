@@ -22,7 +22,6 @@ _VECTOR = 8
 _CROWDING = 256  # rows so many floats apart fall into a few of the sets in a first-level cache
 _LONG = 48  # channels for which a CPU's micro-kernel gladly starts again at each tap
 _MAKE_TAPS = ("broadcast", "reshape")
-_MANY_TAPS = 32  # whose masks cost a CPU more than a copy that has the padding
 _MOST_SHARING = 8  # results for each channel of a convolution that counts as depthwise
 
 
@@ -195,11 +194,11 @@ class _Layouts:
             return self.swapped(node, b, terms) if laid in terms and own != 1 and rest else node
         axis = _innermost(b, range(b.ndim)) if laid is None else laid
         if axis is not None and axis < batch and sizes.at_most(own, _MOST_SHARING):
-            if laid is None and not self.on_gpu and isinstance(depth, int) and _MANY_TAPS <= depth <= TAPS:
-                node = node.on(a, self.unmasked(b) or b)
             return self.depthwise(node, axis, laid is not None)
         if laid is None and not self.hints.ask(_repays, node.size * depth):
             return node
+        if laid is None and not self.on_gpu and batch and sizes.at_most(2 * own, PANEL):
+            return node  # a group's few channels would leave lanes empty, which costs more than packing
         if laid is None and (axis is None or (trail := _trail(b, axis)) is None or trail.axis == 0):
             return self.by_tables(node)  # there is only one channel
         assert axis is not None
@@ -249,7 +248,8 @@ class _Layouts:
         (a, b), batch, inner = node.args, node["batch"], node["inner"]
         shape = (*node.shape, *a.shape[a.ndim - inner :])
         terms, rest = range(node.ndim, len(shape)), range(a.ndim - inner, node.ndim)
-        order = _to_last(len(shape), axis) if is_laid else [*range(len(shape))]
+        # The next term should be the next position's along an axis that is not in the lanes.
+        order = _to_last(len(shape), axis) if is_laid else [*range(node.ndim), *reversed(terms)]
         weights = self.copy(a, _to_last(a.ndim, axis)) if is_laid and self.channels(a) is None else a
         factors = (
             spread(weights, [*range(a.ndim - inner), *terms], shape),

@@ -45,6 +45,35 @@ def arguments(dtype=torch.float32, batch=2, height=13):
     return [x.to(dtype) for x in (sample(batch, 3, height, 19), *weights)]
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "pixels"])
+@pytest.mark.parametrize(
+    ("side", "taps", "stride", "padding", "dtype"),
+    [(7, 5, 1, 2, torch.float32), (19, 7, 1, 3, torch.float16), (23, 7, 2, 0, torch.float32)],
+)
+def test_neighbours_share_the_loads_of_a_large_window(
+    side, taps, stride, padding, dtype, layout, instructions
+):
+    def layer(x, w):
+        y = nn.relu(nn.conv2d(x, w, stride=stride, padding=padding, groups=24))
+        return y, y.mean((2, 3))
+
+    x = sample(2, 24, side, side + 2).to(dtype).contiguous(memory_format=layout)
+    w, function = sample(24, 1, taps, taps, seed=1).to(dtype), tdsl.jit(layer, tune="off")
+    verify(function, x, w)
+    assert any("_i = least(" in one.source and "fma_f" in one.source for one in function.lower(x, w).kernels)
+
+
+def test_a_stencil_may_update_another_buffer_in_place(instructions):
+    """Its last block overlaps the one before."""
+
+    def smoothed(total, x):
+        return total + sum(x[n : n + 29, 1:] * (n + 1) for n in range(24))
+
+    function = tdsl.jit(smoothed, donate="total", tune="off")
+    verify(function, sample(29, 40), sample(52, 41, seed=1))
+    assert "_i = least(" in function.lower(sample(29, 40), sample(52, 41)).kernels[0].source
+
+
 def packs_windows(kernel):
     """Whether a dot's first operand comes from scratch."""
     return "(struct left){tile" in kernel.source
@@ -117,10 +146,10 @@ def test_one_row_rounds_every_code_times_every_scale(dtype, instructions):
     """Each row has one code among zeros, so its sum is that weight. The largest overflow."""
     scales = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
     function = tdsl.jit(lambda x, codes, scales: (x @ (codes * scales).T).astype(tdsl.float32))
-    x, codes = torch.ones(1, 32, dtype=dtype), torch.zeros(len(scales), 32, dtype=torch.int8)
+    x, codes = torch.ones(1, 256, dtype=dtype), torch.zeros(len(scales), 256, dtype=torch.int8)
     for code in range(-128, 128):
         codes[:, 5] = code
-        expected = (codes.float() * scales.float()).to(dtype).float().sum(1)
+        expected = (codes[:, 4:6].float() * scales.float()).to(dtype).float().sum(1)
         torch.testing.assert_close(function(x, codes, scales)[0], expected, rtol=0, atol=0, equal_nan=True)
     assert "isfinite" in function.lower(x, codes, scales).kernels[0].source
 
@@ -132,12 +161,10 @@ def test_one_row_gives_every_result_of_a_ragged_tile(results, instructions):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize(("channels", "width", "groups"), [(256, 3, 1), (6, 7, 6)])
-def test_windows_of_a_padded_copy(channels, width, groups, stride, instructions):
+def test_windows_of_a_padded_copy(stride, instructions):
     def layer(xp, x, w):
-        return xp.conv2d(x, w, stride=stride, padding=width // 2, groups=groups)
+        return xp.conv2d(x, w, stride=stride, padding=1)
 
-    x, w = sample(1, 5, 11, channels).permute(0, 3, 1, 2), sample(6, channels // groups, width, width, seed=1)
-    x = x if groups == 1 else x.contiguous()
+    x, w = sample(1, 5, 11, 256).permute(0, 3, 1, 2), sample(6, 256, 3, 3, seed=1)
     function = tdsl.jit(lambda x, w: layer(nn, x, w))
     assert_close(function(x, w), layer(F, x.double(), w.double()), roundings=8)

@@ -157,7 +157,7 @@ class Nest:
         if value not in level.names:
             deeper, self.levels = self.levels[depth + 1 :], self.levels[: depth + 1]
             if not (text := self._looked_up(value)):
-                for needed in self._unnamed_behind(value):
+                for needed in self._unnamed(() if value in self.arrays else value.args):
                     self.vector(needed)
                 text = self._read(self.arrays[value]) if value in self.arrays else self._compute(value)
             self.mention(value.location)
@@ -169,16 +169,20 @@ class Nest:
             self.levels += deeper
         return level.names[value]
 
-    def _unnamed_behind(self, value: Value) -> list[Value]:
-        """The operations that `value` waits for, in order, so that a long chain needs no deep recursion."""
+    def vectors(self, values: Sequence[Value]) -> list[str]:
+        """Those of several values, whose operations are mingled in the order in which they were made."""
+        for needed in self._unnamed(values):
+            self.vector(needed)
+        return [*map(self.vector, values)]
+
+    def _unnamed(self, values: Sequence[Value]) -> list[Value]:
+        """The operations up to `values`, in order, so that a long chain needs no deep recursion."""
 
         def is_at_hand(arg: Value) -> bool:
             named = any(arg in level.names for level in self.levels)
             return named or arg in self.arrays or arg.op in ("index", "test", "load", "const")
 
-        if value in self.arrays:
-            return []
-        return ancestors(value.args, is_at_hand, follow=lambda x: () if self._chain(x) else x.args)
+        return ancestors(values, is_at_hand, follow=lambda x: () if self._chain(x) else x.args)
 
     def _chain(self, value: Value) -> list[Value]:
         return codes.chain_to(value, self.lane, self.arrays) if self.context.width == codes.TABLE else []

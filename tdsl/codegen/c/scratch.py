@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from tdsl.codegen.c import lanes, syntax
+from tdsl.codegen.c import lanes, sliding, syntax
 from tdsl.codegen.c.context import Context, ScratchTile
 from tdsl.codegen.c.nest import Nest
 from tdsl.codegen.geometry import slope
@@ -134,6 +134,8 @@ class NestPrinter:
         self, roots: Sequence[Value], order: Sequence[Axis], lane: Axis | None, keeping: bool = True
     ) -> Iterator[Nest]:
         """First puts into scratch what the nest would read across the grain, or compute many times."""
+        while lane and self._slide(roots, lane):
+            pass
         found = lanes.periodic_masks(lanes.cone(roots, self.arrays), self.arrays, lane)
         cycles = {mask: self._one_period(mask, *along, lane) for mask, along in found.items()}
         known = self.arrays.new_child(cycles)
@@ -162,6 +164,18 @@ class NestPrinter:
         yield nest
         self.lines.extend(syntax.braced("", nest.lines))
         self.blocks[-1].arrays.update(kept)
+
+    def _slide(self, roots: Sequence[Value], lane: Axis) -> bool:
+        """Puts into scratch the result of a window that `roots` need, if there is one to gain from that."""
+        arrays = dict(self.arrays)
+        slide = sliding.find(self.context, lanes.cone(roots, arrays), arrays, lane, self.registers)
+        if slide:
+            with self._hoisted(slide.value.scope):
+                array = self._room_for(slide.value, lane)
+                sliding.fill(nest := Nest(self.context, lane, arrays), slide, array)
+                self.lines.extend(syntax.braced("", nest.lines))
+                self.blocks[-1].arrays[slide.value] = array
+        return slide is not None
 
     def _one_period(self, mask: Value, axis: Axis, period: int, lane: Axis | None) -> ScratchTile:
         """A table of `mask`, for a nest that has `lane` in its lanes."""

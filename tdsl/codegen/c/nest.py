@@ -316,7 +316,7 @@ class Nest:
             return f"look_up({dtype}, {pointer}, {size}, {where})"
         tables = (part.args[0] for part in ancestors(offset.args) if part.op == "load")
         if step is None and dtype.itemsize < 8 and all(table.axes != value.axes for table in tables):
-            return f"gather_near({dtype}, {pointer}, {where})"
+            return f"gather_near({dtype}, {pointer}, {self.context.scalar(size)}, {where})"
         return f"gather_{dtype}({pointer}, {where})"
 
     def _read(self, array: ScratchTile) -> str:

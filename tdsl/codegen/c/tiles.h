@@ -62,21 +62,17 @@ static __attribute__((noinline, unused)) void store_transposed(void *target, i64
   UNROLLED EACH(r) if (r < count) store_float32((float *)target + r * stride, rows[r]);
 }
 
-/* A gather whose places come from positions alone, or serve many rows. They often lie in a row, or within one vector's reach. */
+/* A gather from `size` elements, whose places come from positions alone, or serve many rows. They often lie
+ * within a vector's length of the first, on either side. */
 #if W > 4 && !defined(WIDE) && !defined(__clang__)
-#define gather_near(name, p, places, mask) ({ \
+#define gather_near(name, p, size, places, mask) ({ \
     const vi at_ = places, on_ = mask; \
-    all_lanes(on_ & (at_ == at_[0] + IOTA)) ? load_##name((p) + at_[0]) : ({ \
-      vi lo_ = where_i(on_, at_, splat_i(0x7fffffff)); \
-      fold_lanes(minimum_i, lo_); \
-      const vi away_ = (at_ - lo_) & on_; \
-      vi far_ = away_; \
-      fold_lanes(maximum_i, far_); \
-      far_[0] < W && bits_of(on_) \
-        ? (__typeof__(load_##name(p)))((vi)__builtin_shuffle(load_if_##name((p) + lo_[0], IOTA <= far_), away_) & on_) \
-        : gather_##name(p, at_, on_); \
-    }); \
+    const i32 first_ = least(greatest((i64)at_[0] - W, 0), (size) - 2 * W); \
+    const vi away_ = at_ - first_; \
+    first_ >= 0 && !bits_of(on_ & ((away_ & -2 * W) != 0)) \
+      ? (__typeof__(load_##name(p)))((vi)__builtin_shuffle(load_##name((p) + first_), load_##name((p) + first_ + W), away_) & on_) \
+      : gather_##name(p, at_, on_); \
   })
 #else
-#define gather_near(name, p, places, mask) gather_##name(p, places, mask)
+#define gather_near(name, p, size, places, mask) gather_##name(p, places, mask)
 #endif

@@ -257,7 +257,7 @@ INLINE vf from_float8_e5m2(vi x) { return unpack_float16(CONVERT(x << 8, vu16));
   INLINE void store_one_##name(element *p, held v) { *p = pack_##name(v)[0]; } \
   INLINE void scatter_##name(element *p, vindex at, held v, vi m) { \
     stored x = pack_##name(v); \
-    EACH(l) if (m[l]) p[at[l]] = x[l]; \
+    if (bits_of(m)) EACH(l) if (m[l]) p[at[l]] = x[l]; \
   }
 
 /* A kernel defines WIDE when its offsets need 64 bits. */

@@ -106,7 +106,7 @@ def _convolved(w: Writer, x: Variable) -> Variable:
     assert isinstance(count, int)
     groups = w.choose((1, 1, count, 2 - count % 2))
     each = w.choose((1, 1, 2) if groups == count else (16, 48, 8, 24, 3))
-    widths = w.choose((3, 1, 2, 5)), w.choose((3, 1))
+    widths = w.choose((3, 1, 2, 5)), w.choose((3, 1, 5, 7) if groups == count else (3, 1))
     stride, dilation, paddings = w.choose((1, 1, 2)), w.choose((1, 1, 1, 2)), tuple(n // 2 for n in widths)
     options = f"stride={stride}, padding={paddings}, dilation={dilation}, groups={groups}"
     spans = [(width - 1) * dilation + 1 - 2 * padding for width, padding in zip(widths, paddings)]

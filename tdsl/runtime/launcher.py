@@ -235,10 +235,13 @@ class Launcher:
 
         once = [one for one in program if host.prepares(one, storage)]
         body = [*printed([one for one in program if not host.prepares(one, storage)])]
+        addresses = {node: f"{x}_at = {x}.data_ptr()" for node, x in tensors.items() if not node.by_value}
         if flow.kept:
             weights = ", ".join(tensors[node] for node in self.preparation.inputs)
             head = [f"held, keep = find({weights})", "kept = held.data_ptr()", "if keep:"]
-            body = [*head, *(f"    {line}" for line in (*printed(once), "keep()")), *body]
+            read = {node for step in flow.steps[flow.once :] for node in step.inputs}
+            seldom = [addresses.pop(node) for node in self.preparation.inputs if node not in read]
+            body = [*head, *(f"    {line}" for line in (*seldom, *printed(once), "keep()")), *body]
         yield f"def bind(device, stream, capturing, lease, {', '.join(parameters)}):"
         yield f"  def run({', '.join(tensors.values())}):"
         if on_gpu and any(loop.waits for loop in self.loops):
@@ -246,7 +249,7 @@ class Launcher:
         if launches:
             names = [*launches.values(), *(f"chain{n}" for n in range(len(chains)))]
             yield f"    {', '.join(names)}, = lease.launches or lease.renew()"
-        yield from (f"    {x}_at = {x}.data_ptr()" for node, x in tensors.items() if not node.by_value)
+        yield from (f"    {line}" for line in addresses.values())
         if memory == "torch":  # its allocator knows about streams and graph capture
             yield f"    arena = (memory := torch.empty({size}, dtype=torch.uint8, device=device)).data_ptr()"
         elif memory == "pool":

@@ -46,9 +46,10 @@ def guess(
         return {"outer": 16384, "lane": min(max(bucket(columns // target.units), 64), 4096), "prefetch": 1}
     if geometry.kernel.family == "map":
         crossed = sum(run.stride == 1 and run.contiguous > 0.02 for run in geometry.runs) > 1
-        if any(node.op == "reduce" for node in geometry.kernel.nodes) and not crossed:
-            return {"outer": 8192, "lane": 128}
-        return {"outer": 16384, "lane": 16, "prefetch": 1} if crossed else {"outer": 16384, "lane": 4096}
+        if any(node.op == "reduce" for node in geometry.kernel.nodes):
+            return {"outer": 16384, "lane": 16, "prefetch": 1} if crossed else {"outer": 8192, "lane": 128}
+        # A small square has whole cache lines on both sides, and its neighbour is fetched in time.
+        return {"outer": 1024, "lane": 32, "prefetch": 1} if crossed else {"outer": 16384, "lane": 4096}
     return _reduction(geometry, sizes, target.units)
 
 

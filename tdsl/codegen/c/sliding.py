@@ -17,7 +17,7 @@ _WORTH_SAVING = 14  # loads for each result, which then passes through scratch
 _KEPT = 3  # the terms within which an element must be needed again, or it would leave the registers
 
 
-class Slide(NamedTuple):
+class Neighbours(NamedTuple):
     """`value` is computed for `width` positions along `axis` at a time."""
 
     value: Value
@@ -27,7 +27,7 @@ class Slide(NamedTuple):
 
 def find(
     context: Context, values: Sequence[Value], known: Container[Value], lane: Axis, registers: int
-) -> Slide | None:
+) -> Neighbours | None:
     """The first of `values` that takes in all the taps of a window, if its neighbours share enough."""
     loads = [value for value in values if value.op == "load" and value not in known and lane in value.axes]
     if len(loads) <= _WORTH_SAVING:
@@ -41,7 +41,7 @@ def find(
         weights = sum(load in behind and axis not in load.axes for load in loads)
         saved = (weights + sum(taps.values())) * (1 - 1 / width)
         if saved >= _WORTH_SAVING and all(_can_move(context, one, known, axis, lane) for one in behind):
-            return Slide(value, axis, width)
+            return Neighbours(value, axis, width)
     return None
 
 
@@ -90,7 +90,7 @@ def _can_move(context: Context, value: Value, known: Container[Value], axis: Axi
     return True
 
 
-def _moved(slide: Slide, known: Container[Value]) -> list[Value]:
+def _moved(slide: Neighbours, known: Container[Value]) -> list[Value]:
     """The value at each position of a block. Equal parts are one, and the positions take turns."""
     value, axis, width = slide
     firsts: dict[Sym, sizes.Interval] = {axis.index: (0, sizes.interval(axis.extent)[1] - width)}
@@ -118,7 +118,7 @@ def _moved(slide: Slide, known: Container[Value]) -> list[Value]:
     return [version for version in versions[value] if version]
 
 
-def fill(nest: Nest, slide: Slide, array: ScratchTile) -> None:
+def fill(nest: Nest, slide: Neighbours, array: ScratchTile) -> None:
     """A last block that would stick out starts earlier."""
     (_, axis, width), results = slide, _moved(slide, nest.arrays)
     position, first, length = array.axes.index(axis), f"{axis.name}_block", nest.context.count(axis)

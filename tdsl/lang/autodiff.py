@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeGuard
 
@@ -21,9 +21,9 @@ from tdsl.lang.trace import operation
 
 __all__ = ["checkpoint", "custom_vjp", "grad", "stop_gradient", "value_and_grad", "vjp"]
 
-#: How many times the code being traced may yet be differentiated: once by torch's autograd, and once
+#: How many times the code being traced may yet be differentiated: twice by torch's autograd, and once
 #: by each enclosing `grad` or `jvp`. It ends the recursion of a `custom_vjp` whose rules call the function.
-_orders: ContextVar[int] = ContextVar("orders", default=1)
+_orders: ContextVar[int] = ContextVar("orders", default=2)
 
 
 def differentiating() -> AbstractContextManager[int]:
@@ -236,8 +236,11 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
         bound.apply_defaults()
         fixed = positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
-        with trace.setting(_orders, _orders.get() - 1):
+        # The last order is traced in case torch takes a second derivative, which some rules refuse to give.
+        with suppress(*[Exception] * (_orders.get() == 1)), trace.setting(_orders, _orders.get() - 1):
             return _with_rules(plain, fwd, rules[1], bound.args, fixed)
+        with trace.setting(_orders, 0):
+            return f(*args, **kwargs)
 
     function = transformed(f, call)
     function.defvjp = defvjp
@@ -257,7 +260,7 @@ def _with_rules(
     primals = [leaf.node for leaf in pytree.tree_leaves(varying) if _is_float(leaf)]
     own, since = set(primals), control.now()
     result, residuals = need_pair(fwd(*args), "fwd must return (result, residuals)")
-    if not _orders.get():  # no grad encloses this call
+    if _orders.get() < 2:  # no grad encloses this call
         result = f(*args)
     outputs = _tensor_nodes(result)
     closed = [node for node in control.captures([], outputs, since) if node not in own]

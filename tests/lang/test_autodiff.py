@@ -279,3 +279,25 @@ def test_mistakes_are_reported_at_their_line(mistake, error, words):
     with pytest.raises(error, match=words) as caught:
         reference(mistake, X)
     assert caught.value.location.file == __file__
+
+
+def test_torchs_second_derivative_follows_a_rule_that_a_rule_calls():
+    tripled = tdsl.custom_vjp(lambda x: x * 2)
+    tripled.defvjp(lambda x: (x * 2, None), lambda _, g: (g * 3,))
+    square = tdsl.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (g * tripled(x),))
+    x = torch.tensor(5.0, requires_grad=True)
+    (slope,) = torch.autograd.grad(tdsl.jit(square)(x), x, create_graph=True)
+    assert (slope, *torch.autograd.grad(slope, x)) == (10, 3)
+
+
+def test_a_rule_may_call_a_function_that_refuses_a_gradient():
+    def refuse(_, g):
+        raise NotImplementedError
+
+    doubled = tdsl.custom_vjp(lambda x: x * 2)
+    doubled.defvjp(lambda x: (x * 2, None), refuse)
+    square = tdsl.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, x), lambda x, g: (g * doubled(x),))
+    x = torch.tensor(5.0, requires_grad=True)
+    assert torch.autograd.grad(tdsl.jit(square)(x), x) == (10,)

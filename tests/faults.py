@@ -88,7 +88,7 @@ FAULTS = {
         "kernel",
     ),
     "a lost tail mask in C": Fault(
-        "tdsl.codegen.c.printer:CPrinter._reduce", "live = nest.live(reduced)", "live = None", "kernel"
+        "tdsl.codegen.c.printer:CPrinter._totals", "live = nest.live(reduced)", "live = None", "kernel"
     ),
     "truncating division in C": Fault(
         "tdsl.codegen.c.syntax:operation",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeGuard
 
@@ -236,9 +236,13 @@ def custom_vjp(f: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> An
         bound.apply_defaults()
         fixed = positions(nondiff_argnums, len(bound.args), "nondiff_argnums")
         plain, fwd = (functools.partial(function, **bound.kwargs) for function in (f, rules[0]))
-        # The last order is traced in case torch takes a second derivative, which some rules refuse to give.
-        with suppress(*[Exception] * (_orders.get() == 1)), trace.setting(_orders, _orders.get() - 1):
-            return _with_rules(plain, fwd, rules[1], bound.args, fixed)
+        try:
+            with trace.setting(_orders, _orders.get() - 1):
+                return _with_rules(plain, fwd, rules[1], bound.args, fixed)
+        except Exception:
+            if _orders.get() > 1:
+                raise
+        # The last order is traced only in case torch takes a second derivative, which some rules refuse.
         with trace.setting(_orders, 0):
             return f(*args, **kwargs)
 

@@ -96,6 +96,7 @@ def _moved(slide: Neighbours, known: Container[Value]) -> list[Value]:
     firsts: dict[Sym, sizes.Interval] = {axis.index: (0, sizes.interval(axis.extent)[1] - width)}
     made: dict[object, Value] = {}
     versions: dict[Value, list[Value | None]] = {}  # None stands for true
+    true = Value("const", (), dtypes.bool, (), frozenset(), True, None)
 
     def one(old: Value, n: int) -> Value | None:
         args, param = [versions[arg][n] if arg in versions else arg for arg in old.args], old.param
@@ -105,7 +106,6 @@ def _moved(slide: Neighbours, known: Container[Value]) -> list[Value]:
             return None
         if old.op == "and" and None in args:
             return args[0] or args[1]
-        true = made.setdefault(True, Value("const", (), dtypes.bool, (), frozenset(), True, None))
         given = tuple(filter(None, args) if old.op == "load" else (arg or true for arg in args))
         if (key := (old.op, old.dtype, given, param)) not in made:
             axes = tuple(x for x in old.axes if not given or any(x in arg.axes for arg in given))

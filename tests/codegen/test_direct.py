@@ -1,5 +1,7 @@
 """A CPU's convolutions, which read windows and weights where they lie, and its products of one row."""
 
+import re
+
 import pytest
 import quantised
 import torch
@@ -45,6 +47,11 @@ def arguments(dtype=torch.float32, batch=2, height=13):
     return [x.to(dtype) for x in (sample(batch, 3, height, 19), *weights)]
 
 
+def slides(kernel):
+    """Whether it has a loop over blocks of neighbours. A transposition's blocks are spelled otherwise."""
+    return bool(re.search(r"_i = least\(\w+_block, ", kernel.source))
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "pixels"])
 @pytest.mark.parametrize(
     ("side", "taps", "stride", "padding", "dtype"),
@@ -60,7 +67,7 @@ def test_neighbours_share_the_loads_of_a_large_window(
     x = sample(2, 24, side, side + 2).to(dtype).contiguous(memory_format=layout)
     w, function = sample(24, 1, taps, taps, seed=1).to(dtype), tdsl.jit(layer, tune="off")
     verify(function, x, w)
-    assert any("_i = least(" in one.source and "fma_f" in one.source for one in function.lower(x, w).kernels)
+    assert any(slides(one) and "fma_f" in one.source for one in function.lower(x, w).kernels)
 
 
 def test_a_stencil_may_update_another_buffer_in_place(instructions):
@@ -71,7 +78,7 @@ def test_a_stencil_may_update_another_buffer_in_place(instructions):
 
     function = tdsl.jit(smoothed, donate="total", tune="off")
     verify(function, sample(29, 40), sample(52, 41, seed=1))
-    assert "_i = least(" in function.lower(sample(29, 40), sample(52, 41)).kernels[0].source
+    assert slides(function.lower(sample(29, 40), sample(52, 41)).kernels[0])
 
 
 def packs_windows(kernel):

@@ -28,6 +28,8 @@ _OFTEN_EMPTY = (2, 0, 3, 0, 1, 0, 17, 32)
 #: A tall or wide program has one of these axes, and its others are narrow.
 LONG, _NARROW = (4099, 20_000, 20_000, 70_001, 70_001, 1_000_000), (3, 2, 1, 3)
 _OFFSETS = (1000, 10**4, 10**6, 10**6)
+#: From here Hypothesis also draws the numbers in our source, so an edit would change a seed's programs.
+_PLAIN_DRAW = 100
 
 
 class Data(NamedTuple):
@@ -95,6 +97,8 @@ class Writer:
             self.argument(self.shuffled([self.choose(axis) for axis in options]), self.float)
 
     def below(self, count: int) -> int:
+        if count > _PLAIN_DRAW:
+            return (2 * self.below((count + 1) // 2) + self.below(2)) % count
         return int(self.draw(st.integers(0, count - 1))) if count > 1 else 0
 
     def choose(self, options: Sequence[T]) -> T:

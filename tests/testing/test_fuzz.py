@@ -1,5 +1,6 @@
 """The fuzzer: a seeded slice of it, what it covers, and that it finds faults put in its way."""
 
+import importlib
 import operator
 import runpy
 
@@ -94,3 +95,16 @@ def test_a_fault_in_tracing_cannot_hide_behind_the_reference(monkeypatch):
     monkeypatch.setattr(tdsl.Tensor, "__neg__", lambda x: operator.mul(x, 1))
     with pytest.raises(tdsl.NumericsError, match="4 of 4 elements"):
         fuzz.run_case(case, "numpy")
+
+
+def test_a_seed_names_the_same_programs_whatever_numbers_are_in_the_source(monkeypatch, tmp_path):
+    def programs():
+        found = []
+        search(cases(), found.append, lambda: len(found) >= 60, 3, 0)
+        return found
+
+    before = programs()
+    (tmp_path / "many_numbers.py").write_text(f"NUMBERS = {list(range(300))}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("many_numbers")
+    assert programs() == before

@@ -98,14 +98,14 @@ FAULTS = {
         "kernel",
     ),
     "a lost tail mask in Triton": Fault(
-        "tdsl.codegen.triton.printer:_TritonPrinter.masked",
+        "tdsl.codegen.triton.printer:BodyPrinter.masked",
         "if mask is not None:",
         "if False:",
         "kernel",
         "interpret",
     ),
     "TF32 operands in Triton": Fault(
-        "tdsl.codegen.triton.printer:_TritonPrinter.dot", "self.launch.tf32 and ", "", "kernel", "interpret"
+        "tdsl.codegen.triton.printer:BodyPrinter.dot", "self.launch.tf32 and ", "", "kernel", "interpret"
     ),
     "truncating division in Triton": Fault(
         "tdsl.codegen.triton.expressions:_spell",

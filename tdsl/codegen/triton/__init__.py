@@ -1,5 +1,5 @@
 """Prints tile programs as Triton source. Nothing here imports triton."""
 
-from tdsl.codegen.triton.printer import Source, kernel_source, module_text, print_triton
+from tdsl.codegen.triton.kernels import Source, kernel_source, module_text, print_triton
 
 __all__ = ["Source", "kernel_source", "module_text", "print_triton"]

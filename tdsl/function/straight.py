@@ -67,7 +67,7 @@ class Checks:
         return scope.pop("checked")
 
     def first_failure(self) -> str:
-        """What the first condition that does not hold is about, of checks without parameters; else ""."""
+        """What the first `need` that does not hold is about, of checks without parameters; else ""."""
         scope = dict(self._scope)
         for variable, text, about in self._used(()):
             try:

@@ -38,6 +38,11 @@ GPU = Rates(additions=10, launch=4 << 20, tile=128, room=576 << 20, tensor_cores
 PANEL = 16
 
 
+def row_gap(length: Size) -> int:
+    """The floats to leave between rows. A multiple of 256 apart, they would share a few of a cache's sets."""
+    return PANEL if isinstance(length, int) and length % 256 == 0 else 0
+
+
 class Hints:
     def __init__(self, values: Sizes, rates: Rates = CPU) -> None:
         self.rates = rates

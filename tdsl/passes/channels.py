@@ -12,14 +12,13 @@ from typing import NamedTuple
 
 from tdsl.ir import Graph, Hints, Node, Size, ancestors, control, dtypes, prims, sizes
 from tdsl.ir.formulas import axis_before, other_axes, spread, unpermute
-from tdsl.ir.hints import PANEL
+from tdsl.ir.hints import PANEL, row_gap
 from tdsl.ir.windows import has_windows, is_sliding, viewed, views_behind
 from tdsl.passes.anchors import TAPS
 from tdsl.passes.constants import constant_sources
 from tdsl.passes.simplify import merge_views
 
 _VECTOR = 8
-_CROWDING = 256  # rows so many floats apart fall into a few of the sets in a first-level cache
 _LONG = 48  # channels for which a CPU's micro-kernel gladly starts again at each tap
 _MAKE_TAPS = ("broadcast", "reshape")
 _MOST_SHARING = 8  # results for each channel of a convolution that counts as depthwise
@@ -99,8 +98,7 @@ def _through(views: Sequence[Node], x: Node) -> Node:
 def _for_taps(x: Node) -> Node:
     """A float32 copy whose rows do not crowd one another out of the cache."""
     last, length = x.ndim - 1, x.shape[-1]
-    gap = PANEL if isinstance(length, int) and length % _CROWDING == 0 else 0
-    spaced = prims.pad_axis(prims.convert(x, dtypes.float32), last, 0, length + gap)
+    spaced = prims.pad_axis(prims.convert(x, dtypes.float32), last, 0, length + row_gap(length))
     return prims.slice_axis(control.stored(spaced), last, 0, length)
 
 

@@ -13,6 +13,7 @@ from tdsl.codegen.c.context import Context, ScratchTile
 from tdsl.codegen.c.nest import Nest
 from tdsl.codegen.geometry import slope
 from tdsl.ir import DType, Size
+from tdsl.ir.hints import row_gap
 from tdsl.ir.tile import Axis, Launch, Loop, Value, walk
 
 _IN_FLIGHT = 10  # the sums that keep two multipliers busy, if each takes five cycles
@@ -106,8 +107,7 @@ class NestPrinter:
             lengths = [max(lengths[0], m.tile + rows - 1), max(lengths[1], _round_up(n.tile, columns))]
         if lengths:
             lengths[-1] = _round_up(lengths[-1], panel or self.context.width)
-            # Rows a large power of two apart would fight over the same cache sets.
-            lengths[-1] += 16 if len(lengths) > 1 and not panel and lengths[-1] % 256 == 0 else 0
+            lengths[-1] += row_gap(lengths[-1]) if len(lengths) > 1 and not panel else 0
         array = ScratchTile(
             self.context.fresh("tile"), syntax.held(dtype), tuple(axes), tuple(lengths), panel
         )

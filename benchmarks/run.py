@@ -127,7 +127,7 @@ def worst_error(results, truth):
 
 
 def race(calls, device, seconds, pause=0.02):
-    """The median time of each call. One that is far behind gets fewer turns."""
+    """The median time of each call. A peer that is far behind tdsl gets fewer turns."""
 
     def timed(call, count):
         start = time.perf_counter()
@@ -143,7 +143,7 @@ def race(calls, device, seconds, pause=0.02):
     for number in range(rounds):
         for name, call in calls.items():
             known = min(samples[name])
-            if name != "tdsl" and number and known > max(0.3, 4 * min(samples["tdsl"])):
+            if number and known > max(0.3, 4 * min(samples.get("tdsl", [math.inf]))):
                 continue
             time.sleep(pause)  # lets the last contender's threads stop spinning
             if known < 0.1:

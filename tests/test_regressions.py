@@ -8,6 +8,7 @@ import torch
 
 import tdsl
 from tdsl.codegen.configs import Space
+from tdsl.testing.differences import with_gradients
 from tdsl.testing.fuzz import Case, Data, prepared, run_case
 from tdsl.testing.verify import Expectation
 
@@ -348,3 +349,15 @@ def test_a_cotangent_of_attention_that_overflows_is_no_fault_of_the_compiler():
     expected = Expectation(tdsl.jit(gradient), (x, torch.tensor(1000.0).half()), {})
     lost = [np.full(x.shape, np.nan, np.float16)]
     assert expected.compare(lost, finite=False).unchecked == x.numel()
+
+
+def test_ties_that_a_rounding_makes_do_not_pass_for_a_wrong_gradient():
+    """Over many ties, the slopes to the left and to the right can agree by chance."""
+
+    def largest(x):
+        rounded = tdsl.astype(tdsl.astype(x, tdsl.float8_e5m2), tdsl.float32)
+        return tdsl.top_k(rounded, 1)[0] * tdsl.cos(tdsl.arange(40.0) * 2)[:, None]
+
+    function = with_gradients(tdsl.jit(largest))
+    for x in np.random.default_rng(0).uniform(1, 1.3, (30, 40, 4)).astype(np.float32):
+        Expectation(function, (x,), {}).check_gradients()

@@ -112,22 +112,26 @@ def check_gradients(graph: Graph, inputs: Sequence[Any], known: Sizes) -> None:
         )
 
 
+def _unrounded(node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
+    """Differentiation passes over a rounding, which would also put back the ties that the jitter undid."""
+    return args[0] if node.op == "astype" and node.dtype.is_float and node.args[0].dtype.is_float else value
+
+
 class _Frozen:
-    """Replays the first evaluation's roundings, steps and stopped values, as differentiation sees them."""
+    """Replays the first evaluation's steps and stopped values, as differentiation sees them."""
 
     def __init__(self) -> None:
         self.first: dict[tuple[Node, int], np.ndarray] = {}
         self.visits: Counter[Node] = Counter()
 
     def __call__(self, node: Node, args: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray:
-        rounds = node.op == "astype" and node.dtype.is_float and node.args[0].dtype.is_float
         # Steps that are much finer than the difference taken would look like a slope.
         truncates = node.op in ("astype", "bitcast") and node.dtype.kind == "int"
-        if not (rounds or truncates or node.op in ("floor", "ceil", "round") or "frozen" in node.params):
-            return value
+        if not (truncates or node.op in ("floor", "ceil", "round") or "frozen" in node.params):
+            return _unrounded(node, args, value)
         self.visits[node] += 1
-        kept = self.first.setdefault((node, self.visits[node]), value - args[0] if rounds else value)
-        return value if kept.shape != value.shape else np.asarray(args[0] + kept) if rounds else kept
+        kept = self.first.setdefault((node, self.visits[node]), value)
+        return value if kept.shape != value.shape else kept
 
 
 def _tagged(old: Node, node: Node) -> Node:
@@ -164,7 +168,7 @@ class _Probe:
 
         def run(graph: Graph, moves: Sequence[np.ndarray]) -> list[np.ndarray]:
             frozen.visits.clear()
-            observe = frozen if graph is forward else None
+            observe = frozen if graph is forward else _unrounded
             return Evaluator(self.known, checks=False, observe=observe)(graph, [*self.inputs, *moves])
 
         zeros = [np.zeros([sizes.evaluate(n, self.known) for n in x.shape]) for x in variables]

@@ -14,7 +14,7 @@ from tdsl.codegen.triton import expressions as ex
 from tdsl.codegen.triton import helpers
 from tdsl.codegen.triton.expressions import Expr
 from tdsl.codegen.triton.names import identifier
-from tdsl.codegen.triton.printer import BodyPrinter, Signature, indented
+from tdsl.codegen.triton.printer import BodyPrinter, KernelNames, indented
 from tdsl.codegen.triton.scopes import Indexer, Scope
 from tdsl.ir import Size, Sym, sizes
 from tdsl.ir.tile import Buffer, Job, Launch
@@ -48,7 +48,7 @@ def print_triton(launch: Launch, anonymous: bool = False) -> str:
     return module_text([kernel_source(launch, anonymous)])
 
 
-class _KernelPrinter(Signature):
+class _KernelPrinter(KernelNames):
     """Prints the parameters, and the way to each body."""
 
     def source(self) -> Source:

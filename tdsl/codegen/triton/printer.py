@@ -24,7 +24,7 @@ _IN_A_ROW = 128  # terms that a thread adds one by one, before the threads add t
 _STEMS = {"sum": "total", "prod": "product", "max": "largest", "min": "smallest"}
 
 
-class Signature:
+class KernelNames:
     """The names of a kernel and its parameters, which all of its bodies share."""
 
     def __init__(self, launch: Launch, anonymous: bool, name: str) -> None:
@@ -43,7 +43,7 @@ class Signature:
 class BodyPrinter:
     """Prints one body."""
 
-    def __init__(self, launch: Launch, function: Signature) -> None:
+    def __init__(self, launch: Launch, function: KernelNames) -> None:
         self.launch, self.anonymous, self.names = launch, function.anonymous, function.names
         self.stems, self.buffers = function.stems, function.buffers
         self.has_float8 = "float8" in function.launch.options

@@ -6,10 +6,15 @@ Each process takes its share of every batch, so any number of them reach the sam
 """
 
 import argparse
+import gc
 import os
 
 import torch
 import torch.distributed as dist
+
+# Imported any later, as DistributedDataParallel would, this keeps the process group alive for good.
+# gloo's threads then outlast the interpreter, and now and then abort the process as it exits.
+import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 
 import tdsl
@@ -71,7 +76,8 @@ def main():
     if options.save and int(os.environ.get("RANK", 0)) == 0:
         torch.save(module.state_dict(), options.save)
     if dist.is_initialized():
-        dist.barrier()  # gloo can abort a process that exits straight after a backward
+        dist.barrier()
+        gc.collect()  # the wrapper holds the group too, and is in a cycle
         dist.destroy_process_group()
 
 

@@ -1,14 +1,13 @@
 """Tuning, frozen serving, the commands and several processes, for torch's models."""
 
 import importlib
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from bridge.compiling import compiled
+from ranks import run_on_two_ranks
 from tuning import forget_binaries
 
 import tdsl
@@ -112,19 +111,25 @@ def test_a_step_has_one_budget_across_library_calls_graph_breaks_and_its_backwar
 
 
 RANK = """
-import copy, torch, tdsl
+import copy, gc, torch, tdsl
+import torch.distributed.nn  # before there is a group for it to keep
+
+def compare():
+    torch.manual_seed(0)
+    alone = torch.nn.Sequential(torch.nn.Linear(512, 600), torch.nn.GELU(), torch.nn.Linear(600, 512))
+    model, x = copy.deepcopy(alone), torch.randn(2, 4, 512)
+    shared = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    ours = torch.compile(shared, backend=tdsl.torch_backend, options={"strict": True})
+    for _ in range(2):
+        ours(x[torch.distributed.get_rank()]).square().mean().backward()
+        alone(x).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, alone)))
 
 torch.distributed.init_process_group("gloo")
-torch.manual_seed(0)
-alone = torch.nn.Sequential(torch.nn.Linear(512, 600), torch.nn.GELU(), torch.nn.Linear(600, 512))
-model, x = copy.deepcopy(alone), torch.randn(2, 4, 512)
-shared = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
-ours = torch.compile(shared, backend=tdsl.torch_backend, options={"strict": True})
-for _ in range(2):
-    ours(x[torch.distributed.get_rank()]).square().mean().backward()
-    alone(x).square().mean().backward()
-torch.testing.assert_close(*([p.grad for p in one.parameters()] for one in (model, alone)))
+compare()
 torch.distributed.barrier()
+torch.compiler.reset()
+gc.collect()
 torch.distributed.destroy_process_group()
 """
 
@@ -132,7 +137,4 @@ torch.distributed.destroy_process_group()
 @pytest.mark.long
 def test_two_processes_get_the_gradients_of_one(tmp_path):
     (script := tmp_path / "rank.py").write_text(RANK)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run([*launcher, script], env=loopback, check=True, timeout=300)
+    run_on_two_ranks(script)

@@ -361,3 +361,11 @@ def test_ties_that_a_rounding_makes_do_not_pass_for_a_wrong_gradient():
     function = with_gradients(tdsl.jit(largest))
     for x in np.random.default_rng(0).uniform(1, 1.3, (30, 40, 4)).astype(np.float32):
         Expectation(function, (x,), {}).check_gradients()
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+@pytest.mark.parametrize("mode", ["linear", "bilinear", "bicubic"])
+def test_the_truth_of_a_blend_keeps_its_digits_far_along_an_axis(mode, aligned):
+    shape, counts = ((2, 3, 320), (91,)) if mode == "linear" else ((2, 3, 5, 320), (7, 91))
+    blended = f"xp.nn.interpolate(x, {counts}, mode={mode!r}, align_corners={aligned})"
+    assert run_case(case({"x": ("float64", shape)}, f"return {blended},"), "numpy").unchecked == 0

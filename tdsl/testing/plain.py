@@ -113,9 +113,28 @@ def _like_torch(name: str) -> Callable[..., Any]:
 
 
 _TORCHS = """
-    adaptive_avg_pool1d adaptive_avg_pool2d avg_pool2d conv2d conv_transpose2d elu glu hardswish interpolate
+    adaptive_avg_pool1d adaptive_avg_pool2d avg_pool2d conv2d conv_transpose2d elu glu hardswish
     kl_div logsigmoid max_pool2d mish nll_loss
 """
+
+
+def _interpolate(x: Any, counts: tuple[int, ...], mode: str, align_corners: bool = False) -> Any:
+    """As torch's, but with exact places. torch rounds them, which shows far along an axis."""
+    if mode == "nearest":
+        return _like_torch("interpolate")(x, counts, mode=mode)
+    for count in counts[::-1]:
+        new, length = np.arange(count), x.shape[-1]
+        scale = 2 * (max(count - 1, 1) if align_corners else count)
+        places = 2 * new * (length - 1) if align_corners else (2 * new + 1) * length - count
+        left, rest = np.divmod(places if mode == "bicubic" else places.clip(0), scale)
+        t, u = rest / scale, (scale - rest) / scale
+        weights = {0: u, 1: t}
+        if mode == "bicubic":
+            weights = {-1: -0.75 * t * u * u, 0: u * (1 + t - 1.25 * t * t)}
+            weights |= {1: t * (1 + u - 1.25 * u * u), 2: -0.75 * u * t * t}
+        terms = [np.take(x, left + tap, -1, mode="clip") * weight for tap, weight in weights.items()]
+        x = np.moveaxis(x if count == length else sum(terms[1:], terms[0]), -1, 2)
+    return x
 
 
 def _top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
@@ -197,6 +216,7 @@ xp = _Plain(
     random=SimpleNamespace(uniform=_uniform),
     nn=SimpleNamespace(
         **{name: _like_torch(name) for name in _TORCHS.split()},
+        interpolate=_interpolate,
         softmax=_softmax,
         scaled_dot_product_attention=_attention,
         grouped_mm=_grouped_mm,

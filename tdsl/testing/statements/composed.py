@@ -73,8 +73,7 @@ def resize(w: Writer) -> None:
     w.fit((*x.shape[:2], *(max(pair, key=w.number) for pair in zip(x.shape[2:], counts))))
     mode = w.choose(("nearest", "area", *(("linear",) if x.ndim == 3 else ("bilinear", "bicubic"))))
     options = "" if mode == "nearest" else f", align_corners={w.one_in(2)}"
-    # torch, which gives the truth, rounds the places of the taps. That would show where tied values cancel.
-    text = f"interpolate({_finite(x)} + 0.3, {counts}, mode={mode!r}{options})"
+    text = f"interpolate({_finite(x)}, {counts}, mode={mode!r}{options})"
     text = f"adaptive_avg_pool{len(counts)}d({x}, {counts})" if mode == "area" else text
     w.let(f"xp.nn.{text}", (*x.shape[:2], *counts), x.dtype)
 

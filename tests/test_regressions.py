@@ -369,3 +369,12 @@ def test_the_truth_of_a_blend_keeps_its_digits_far_along_an_axis(mode, aligned):
     shape, counts = ((2, 3, 320), (91,)) if mode == "linear" else ((2, 3, 5, 320), (7, 91))
     blended = f"xp.nn.interpolate(x, {counts}, mode={mode!r}, align_corners={aligned})"
     assert run_case(case({"x": ("float64", shape)}, f"return {blended},"), "numpy").unchecked == 0
+
+
+def test_the_fuzzer_exports_for_the_gpu_that_runs_the_module(emulate):
+    """cuda:80 lacks the type through which cuda:90 reads float8_e4m3fn."""
+    line = "return xp.astype(xp.astype(x, xp.float8_e4m3fn)[::-1], xp.float16),"
+    with emulate("cuda:80"):
+        run_case(
+            case({"x": ("float16", (8, 8))}, line, exported=True, disable=("fuse",), tuning=246), "triton"
+        )

@@ -75,8 +75,9 @@ def _results(case: Case, function: Function, args: list[Any], backend: str, comp
         inner, _ = prepared(replace(case, order=case.order - times), backend, compiling)
         return _by_autograd(inner, dict(zip(case.arguments, args)), case.constant, times)
     if case.exported and backend != "numpy" and triton_version() is not None:
-        plan = function.lower(*args, target=None if backend == "triton" else GPU_TARGET)
-        return pytree.tree_leaves(run_exported(plan, args, interpreting=backend != "triton"))
+        gpu = backend == "triton" and choose.backend_for_device(backend, choose.default_device(backend))
+        plan = function.lower(*args, target=gpu.target.name if gpu else GPU_TARGET)
+        return pytree.tree_leaves(run_exported(plan, args, interpreting=not gpu))
     if case.promised and not case.donate:  # the second call has only what the first has kept
         function(*args)
     return pytree.tree_leaves(function(*args))

@@ -378,3 +378,13 @@ def test_the_fuzzer_exports_for_the_gpu_that_runs_the_module(emulate):
         run_case(
             case({"x": ("float16", (8, 8))}, line, exported=True, disable=("fuse",), tuning=246), "triton"
         )
+
+
+def test_two_swaps_in_a_sort_that_cancel_together_may_each_happen_alone():
+    def places(x):
+        order = tdsl.argsort(tdsl.exp(x), axis=1)
+        return order[:, 0] - order[:, 2]
+
+    x = np.tile(np.float32([0.5, 0.5 + 2**-21, 1, 1 + 2**-21]), (200, 1))
+    (tolerance,) = Expectation(tdsl.jit(places), (x,), {}).bounds.tolerance
+    assert (tolerance >= 1).mean() > 0.9

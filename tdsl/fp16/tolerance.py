@@ -262,7 +262,7 @@ class _Runs:
         if op == "scatter" and node["mode"] in ("max", "min"):
             return _outbid(node, runs, args) if len(runs) > 1 and dtype.kind != "bool" else runs
         if op == "argsort" and len(runs) > 1 and runs.size:
-            return _reordered(node, runs, args[0])
+            return _reordered(node, runs, args[0], self.random)
         if op == "gather" and (order := node.args[-1]).op == "argsort" and order.args == node.args[:1]:
             return _sorted_values(node, runs, args[0], args[-1])
         if op == "gather" and dtype.kind != "bool" and runs.size and args[0].size:
@@ -433,15 +433,18 @@ def _outbid(node: Node, runs: np.ndarray, args: list[np.ndarray]) -> np.ndarray:
     return runs
 
 
-def _reordered(node: Node, runs: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Elements that are too close to tell apart take turns at each of their places, as far as runs last."""
+def _reordered(node: Node, runs: np.ndarray, x: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Elements that are too close to tell apart take turns at each of their places, as far as runs last.
+
+    Each group has its own order of turns, or two swaps that cancel in a sum would do so in every run.
+    """
     order = node.primitive.meaning(replace(node, shape=x.shape[1:]), x[0])
     ranked = np.take_along_axis(x, order[None], -1).astype(np.float64)
     if node["descending"]:
         ranked = -np.nan_to_num(ranked, nan=math.inf, posinf=math.inf, neginf=-math.inf)
     first, count = (part[..., : runs.shape[-1]] for part in rivals(ranked, DOUBT * spread_of(ranked)))
-    for run in range(2, RUNS):
-        turn = first + (np.arange(runs.shape[-1]) - first + run - 1) % count
+    for run, shifts in enumerate(1 + random.random((RUNS - 2, *first.shape)).argsort(0), 2):
+        turn = first + (np.arange(runs.shape[-1]) - first + np.take_along_axis(shifts, first, -1)) % count
         runs[run] = np.where(count > 1, np.take_along_axis(order, turn, -1), runs[run])
     return np.where(count < RUNS, runs, unknown(runs))
 

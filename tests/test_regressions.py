@@ -388,3 +388,13 @@ def test_two_swaps_in_a_sort_that_cancel_together_may_each_happen_alone():
     x = np.tile(np.float32([0.5, 0.5 + 2**-21, 1, 1 + 2**-21]), (200, 1))
     (tolerance,) = Expectation(tdsl.jit(places), (x,), {}).bounds.tolerance
     assert (tolerance >= 1).mean() > 0.9
+
+
+@pytest.mark.parametrize("wave", [tdsl.sin, tdsl.cos])
+def test_angles_that_rounding_has_lost_may_all_give_the_same_value(wave):
+    def growth(x):
+        return tdsl.prod(1 + wave(x * x) / 4)
+
+    x = np.random.default_rng(0).uniform(1e6, 2e6, 40).astype(np.float32)
+    (tolerance,) = Expectation(tdsl.jit(growth), (x,), {}).bounds.tolerance
+    assert tolerance > 1.25**40

@@ -294,6 +294,9 @@ class _Runs:
             runs[2] = np.where(unsigned, -runs[0], runs[2])
         if len(runs) == 1:
             return runs
+        if op in ("sin", "cos"):  # an angle that is lost may give any value, and the same for all elements
+            lost = DOUBT * spread_of(args[0]) > math.pi
+            runs[2], runs[3] = np.where(lost, 1, runs[2]), np.where(lost, -1, runs[3])
         if (switched := _switched(node, args)) is not None and switched.any():
             # The value that was not chosen may matter, and all of its uncertainty with it.
             doubt = sum(spread_of(x) for x in args if x.dtype.kind == "f") * np.sign(noise_for(runs[0], 5)[1])
